@@ -1,0 +1,5 @@
+"""`python -m ptaskd`."""
+
+from ptaskd.cli.main import main
+
+main()

@@ -1,0 +1,269 @@
+"""Settings: flags over `ptaskd.toml`, validated once. A Launch keeps what a pool was started with."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ptaskd import handler, options, units
+from ptaskd.errors import UsageError, suggestion
+from ptaskd.options import POLICY, Parser, parse_keys
+from ptaskd.paths import SETTINGS, Paths, check_trusted, open_private, write_file
+from ptaskd.task import DEFAULT_QUEUE
+
+MAX_WORKERS = 4096
+MAX_SETTINGS = 1 << 20
+
+Runner = Mapping[str, str]
+"""What takes a queue's data: `{"handler": CMD}` or `{"call": "MOD:FUNC"}`. Empty for shell lines."""
+
+
+class Queue(NamedTuple):
+    name: str
+    fifo: str
+    runner: Runner
+    defaults: Mapping[str, Any]
+    policy: Mapping[str, Any]
+    limit: int | None
+    spacing: float | None
+    fifo_mode: int
+    fifo_group: str | None
+    allow_shared_shell: bool
+    require_newline: bool
+
+
+class Resource(NamedTuple):
+    """Either a counted `amount`, or named `items` that each serve `share` tasks at once."""
+
+    amount: int = 0
+    items: tuple[str, ...] = ()
+    share: int = 1
+    env: str | None = None
+
+    @property
+    def most(self) -> int:
+        """The most that one task may ask for."""
+        return len(self.items) or self.amount
+
+
+class Settings(NamedTuple):
+    workers: int
+    queues: Mapping[str, Queue]
+    resources: Mapping[str, Resource]
+    host: str
+    shell: str | None = None
+    grace: float = 10.0
+    on_finish: str | None = None
+    max_load: float | None = None
+    min_free_memory: int | None = None
+    max_output: int = 64 << 20
+    keep: float | None = None
+    store: str | None = None
+    lease: float = 30.0
+
+    def queue(self, name: str) -> Queue:
+        if name not in self.queues:
+            raise UsageError(
+                f"there is no queue {name!r} ({suggestion(name, self.queues)}); "
+                f"to make one, add [queues.{name}] to {SETTINGS} and reload"
+            )
+        return self.queues[name]
+
+    def policy(self, queue: str, own: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The options of a task, over the timeout and retry defaults that hold for it now."""
+        defaults = (self.queues.get(queue) or self.queues[DEFAULT_QUEUE]).policy
+        return {**defaults, **own} if defaults else own
+
+    def with_runners(self, remembered: Mapping[str, Runner]) -> "Settings":
+        """These settings, where each queue that names no handler keeps the one it had."""
+        queues = {
+            name: queue._replace(runner=queue.runner or remembered.get(name, {}))
+            for name, queue in self.queues.items()
+        }
+        return self._replace(queues=queues)
+
+
+class Launch(NamedTuple):
+    """The flags and the settings file that a pool last accepted, and the runners that it ended up with.
+
+    Commands read this while the pool runs, so a half-edited `ptaskd.toml` does not affect them.
+    """
+
+    flags: Mapping[str, Any] = {}
+    file: Mapping[str, Any] = {}
+    runners: Mapping[str, Runner] = {}
+    batch: bool = False
+
+    def settings(self, paths: Paths) -> Settings:
+        return parse_settings(paths, self.file, self.flags).with_runners(self.runners)
+
+    def save(self, paths: Paths) -> None:
+        write_file(paths.launch, json.dumps(self._asdict(), default=str).encode(), durable=True)
+
+    @classmethod
+    def load(cls, paths: Paths) -> "Launch | None":
+        try:
+            with open(paths.launch, "rb", opener=open_private) as file:
+                return cls(**json.load(file))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):
+            raise UsageError(f"{paths.launch} is damaged; delete it, then start with your flags") from None
+
+
+def read_settings_file(paths: Paths) -> dict[str, Any]:
+    """The content of `ptaskd.toml`, not yet validated. No file is as good as an empty one."""
+    if not os.path.lexists(paths.settings):
+        return {}
+    import tomllib
+
+    if os.path.islink(paths.settings) or not os.path.isfile(paths.settings):
+        raise UsageError(f"{paths.settings} is not a regular file; put the file itself there, not a link")
+    with open(paths.settings, "rb", opener=open_private) as file:
+        check_trusted(paths.settings, os.fstat(file.fileno()))
+        content = file.read(MAX_SETTINGS + 1)
+    if len(content) > MAX_SETTINGS:
+        raise UsageError(f"{paths.settings} is larger than 1 MiB; is it the right file?")
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UsageError(f"{paths.settings} is not UTF-8; save it with that encoding") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{paths.settings} is not valid TOML: {error}") from None
+
+
+def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
+    top = parse_keys(file, _TOP_KEYS, f"{SETTINGS}: ")
+    flagged = parse_keys(flags, _TOP_KEYS, "--")
+    tables = {DEFAULT_QUEUE: {}} | top.pop("queues", {})
+    top = _over(top, flagged)
+    queues = {}
+    for name, table in tables.items():
+        own = parse_keys(table, _QUEUE_KEYS, f"{SETTINGS}: [queues.{name}] ")
+        if name == DEFAULT_QUEUE:
+            queues[name] = _queue(paths, name, _over(_over(top, own), flagged))
+        else:
+            queues[name] = _queue(paths, name, {key: top[key] for key in _INHERITED if key in top} | own)
+    if len({queue.fifo for queue in queues.values()}) < len(queues):
+        raise UsageError(f"{SETTINGS}: two queues have the same FIFO; give one of them another 'fifo'")
+    top["resources"] = {name: _resource(name, table) for name, table in top.get("resources", {}).items()}
+    top.setdefault("workers", len(os.sched_getaffinity(0)))
+    top.setdefault("host", os.uname().nodename)
+    return Settings(queues=queues, **{key: top[key] for key in Settings._fields if key in top})
+
+
+def _over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """`above` over `below`, where a handler also replaces a call, and a call a handler."""
+    replaced = _RUNNERS if above.keys() & _RUNNERS else ()
+    return {key: value for key, value in below.items() if key not in replaced} | above
+
+
+def _queue(paths: Paths, name: str, given: Mapping[str, Any]) -> Queue:
+    runner = {key: given[key] for key in _RUNNERS if key in given}
+    if len(runner) > 1:
+        raise UsageError(f"queue {name!r} has both a handler and a call; give one of them")
+    fifo = given.get("fifo", "queue.fifo" if name == DEFAULT_QUEUE else f"{name}.fifo")
+    return Queue(
+        name=name,
+        fifo=os.path.normpath(os.path.join(paths.directory, fifo)),
+        runner=runner,
+        defaults={key: given[key] for key in options.OPTIONS if key in given and key not in POLICY},
+        policy={key: given[key] for key in POLICY if key in given},
+        limit=given.get("limit"),
+        spacing=given.get("rate"),
+        fifo_mode=given.get("fifo_mode", 0o600),
+        fifo_group=given.get("fifo_group"),
+        allow_shared_shell=given.get("allow_shared_shell", False),
+        require_newline=given.get("require_newline", False),
+    )
+
+
+def _resource(name: str, table: Mapping[str, Any]) -> Resource:
+    where = f"{SETTINGS}: [resources.{name}] "
+    given = parse_keys(table, _RESOURCE_KEYS, where)
+    if ("items" in given) == ("amount" in given):
+        raise UsageError(f"{where}needs either 'items' or 'amount'")
+    if "share" in given and "amount" in given:
+        raise UsageError(f"{where}'share' goes with 'items'; raise 'amount' instead")
+    return Resource(**given)
+
+
+def _tables(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict) or not all(isinstance(table, dict) for table in value.values()):
+        raise ValueError("needs a table for each name, such as [queues.NAME] or [resources.NAME]")
+    return {options.word(name): table for name, table in value.items()}
+
+
+def _items(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not value or len({str(item) for item in value}) < len(value):
+        raise ValueError('needs a list of different items, such as ["0", "1"]')
+    return tuple(options.text(str(item)) for item in value)
+
+
+def _matching(pattern: str, complaint: str) -> Parser:
+    def parse(value: object) -> str:
+        if not isinstance(value, str) or not re.fullmatch(pattern, value):
+            raise ValueError(complaint)
+        return value
+
+    return parse
+
+
+def _fifo_mode(value: object) -> int:
+    complaint = 'needs a quoted mode that lets the owner and at most a group write, such as "0620"'
+    return int(_matching("0?6[0246]0", complaint)(value), 8)
+
+
+def _load(value: object) -> float:
+    if not isinstance(value, int | float) or isinstance(value, bool) or not value > 0:
+        raise ValueError(f"{value!r} is not a number above zero")
+    return value
+
+
+def _lease(value: object) -> float:
+    if (seconds := units.duration(value)) < 1:
+        raise ValueError("must be at least 1s")
+    return seconds
+
+
+_RUNNERS = {"handler", "call"}
+_INHERITED = (*POLICY, "fifo_mode", "fifo_group", "allow_shared_shell", "require_newline")
+_LINE_KEYS: dict[str, Parser] = {
+    "fifo": options.text,
+    "handler": lambda value: handler.check(options.text(value, 1 << 16)),
+    "call": _matching(r"[\w.]+:[\w.]+", "needs the form MODULE:FUNCTION, such as work:handle"),
+    "fifo_mode": _fifo_mode,
+    "fifo_group": options.text,
+    "allow_shared_shell": options.switch,
+    "require_newline": options.switch,
+}
+_QUEUE_KEYS: dict[str, Parser] = {
+    **_LINE_KEYS,
+    **{key: parse for key, parse in options.PARSERS.items() if key != "queue"},
+    "limit": options.whole(1),
+    "rate": units.spacing,
+}
+_RESOURCE_KEYS: dict[str, Parser] = {
+    "items": _items,
+    "amount": options.whole(1),
+    "share": options.whole(1),
+    "env": _matching(r"[A-Za-z_][A-Za-z0-9_]*", "needs the name of a variable"),
+}
+_TOP_KEYS: dict[str, Parser] = {
+    **_LINE_KEYS,
+    **{key: options.PARSERS[key] for key in POLICY},
+    "workers": options.whole(1, MAX_WORKERS),
+    "shell": options.text,
+    "grace": units.duration,
+    "on_finish": options.text,
+    "max_load": _load,
+    "min_free_memory": units.size,
+    "max_output": units.size,
+    "keep": units.duration,
+    "store": _matching(r"postgres(ql)?://[^\0]*", "needs a postgresql:// URL; leave it out for SQLite"),
+    "host": options.label,
+    "lease": _lease,
+    "queues": _tables,
+    "resources": _tables,
+}

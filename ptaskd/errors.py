@@ -1,0 +1,60 @@
+"""What can go wrong. A message names the cause and the remedy; a failed task is not an error."""
+
+from collections.abc import Iterable
+
+
+class PtaskdError(Exception):
+    """An operation failed. The base of every error that ptaskd raises."""
+
+    exit_code = 1
+
+
+class UsageError(PtaskdError):
+    """An argument, an option or a setting is wrong. Nothing was changed."""
+
+    exit_code = 2
+
+
+class NoSuchTask(UsageError):
+    """An id or a name matches no task."""
+
+
+class NotRunning(PtaskdError):
+    """The operation needs a pool that exists, or one that runs."""
+
+    exit_code = 3
+
+
+class WaitTimeout(PtaskdError):
+    """`wait` ran out of time. The tasks go on."""
+
+    exit_code = 124
+
+
+class StoreError(PtaskdError):
+    """The store cannot be used: it is damaged, too new, out of reach or out of room."""
+
+
+class StoreBusy(StoreError):
+    """Another process kept the store or the FIFOs locked for longer than the caller can wait."""
+
+
+class CommitInDoubt(StoreError):
+    """The connection broke during a commit, which may or may not have taken effect."""
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or all of them."""
+    from difflib import get_close_matches
+
+    words = sorted(known)
+    if nearest := get_close_matches(wrong, words, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"known: {', '.join(words) or 'none'}"
+
+
+def describe(error: Exception) -> str:
+    """One sentence for an error of ours or of the operating system."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

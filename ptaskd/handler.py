@@ -1,0 +1,73 @@
+"""`--handler CMD`: split into words once, then filled with each item. No shell ever sees an item."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable
+from functools import lru_cache
+
+SAFE_FORM = """sh -c '... "$1"' _ {}"""
+_SHELLS = {"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "fish"}
+_PLACEHOLDER = re.compile(rb"\{(|\.|/|//|/\.)\}")
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
+
+
+def _base_name(item: bytes) -> bytes:
+    return os.path.basename(item.rstrip(b"/")) or item
+
+
+_PARTS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"": lambda item: item,
+    b".": lambda item: os.path.splitext(item)[0],
+    b"/": _base_name,
+    b"//": lambda item: os.path.dirname(item.rstrip(b"/") or item) or b".",
+    b"/.": lambda item: os.path.splitext(_base_name(item))[0],
+}
+
+
+@lru_cache(maxsize=64)
+def split(handler: str) -> tuple[bytes, ...]:
+    """The words of a handler, with a last `{}` where it has no placeholder."""
+    words = [os.fsencode(word) for word in shlex.split(handler)]
+    return tuple(words if any(map(_PLACEHOLDER.search, words)) else [*words, b"{}"])
+
+
+def fill(handler: str, item: bytes) -> list[bytes]:
+    """The argv that handles `item`."""
+    return [
+        _PLACEHOLDER.sub(lambda match: _PARTS[match[1]](item), word) if b"{" in word else word
+        for word in split(handler)
+    ]
+
+
+def check(handler: str) -> str:
+    """`handler`, unless it counts on a shell or would let an item become code. Raises ValueError."""
+    try:
+        words = split(handler)
+    except ValueError as error:
+        raise ValueError(f"cannot be split into words ({str(error).lower()})") from None
+    if _PLACEHOLDER.search(words[0]):
+        raise ValueError("must begin with a program; lines that are commands need no handler")
+    if bare := re.search(r"[|&;<>`]+|\$\(", re.sub(_QUOTED, "", handler, flags=re.DOTALL)):
+        raise ValueError(f"is not run by a shell, so {bare[0]} would be plain text; write {SAFE_FORM}")
+    if any(_PLACEHOLDER.search(script) for script in _shell_scripts(words)):
+        raise ValueError(f"puts the line inside a shell script, where it would run as code; write {SAFE_FORM}")
+    return handler
+
+
+def _shell_scripts(words: tuple[bytes, ...]) -> list[bytes]:
+    """The script of each `sh -c` among `words`, also behind `env`, `sudo` or `nice`."""
+    scripts = []
+    for position, word in enumerate(words):
+        if os.fsdecode(os.path.basename(word)) not in _SHELLS:
+            continue
+        rest, has_script = iter(words[position + 1 :]), False
+        for argument in rest:
+            if not argument.startswith((b"-", b"+")):
+                scripts += [argument] * has_script
+                break
+            if not argument.startswith(b"--"):
+                has_script |= b"c" in argument
+                if argument.endswith((b"o", b"O")):
+                    next(rest, None)
+    return scripts

@@ -1,0 +1,56 @@
+"""The two C library calls that Python's `os` lacks or gets subtly wrong for us.
+
+`os.posix_spawn` cannot name signals 32 and 33, so glibc leaves them ignored in every child; it
+also has no working directory, and converts the whole environment anew for each call.
+"""
+
+import ctypes
+import os
+from collections.abc import Sequence
+
+_C = ctypes.CDLL(None, use_errno=True)
+_OPAQUE = 1024  # larger than any libc's posix_spawnattr_t, posix_spawn_file_actions_t and sigset_t
+_SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
+_PR_SET_CHILD_SUBREAPER = 36
+
+_ATTRIBUTES = ctypes.create_string_buffer(_OPAQUE)
+_C.posix_spawnattr_init(_ATTRIBUTES)
+_C.posix_spawnattr_setsigdefault(_ATTRIBUTES, b"\xff" * _OPAQUE)
+_C.posix_spawnattr_setsigmask(_ATTRIBUTES, b"\0" * _OPAQUE)
+_C.posix_spawnattr_setflags(_ATTRIBUTES, _SETPGROUP | _SETSIGDEF | _SETSIGMASK)
+
+
+class Environment:
+    """`NAME=value` entries in C form: a fixed part, converted once, and a few that change."""
+
+    def __init__(self, fixed: Sequence[bytes], changing: int) -> None:
+        self._fixed = len(fixed)
+        self.array = (ctypes.c_char_p * (self._fixed + changing + 1))(*fixed)
+
+    def change(self, entries: Sequence[bytes | None]) -> None:
+        self.array[self._fixed : self._fixed + len(entries)] = entries
+
+
+def spawn(program: bytes, argv: Sequence[bytes], env: Environment, cwd: bytes, files: Sequence[int]) -> int:
+    """Start `program` in a new process group, with default signals and `files` as descriptors 0, 1, ...
+
+    Each of `files` must be numbered above all the descriptors that they become. Returns the PID.
+    """
+    actions = ctypes.create_string_buffer(_OPAQUE)
+    pid = ctypes.c_int()
+    _C.posix_spawn_file_actions_init(actions)
+    try:
+        for target, source in enumerate(files):
+            _C.posix_spawn_file_actions_adddup2(actions, source, target)
+        _C.posix_spawn_file_actions_addchdir_np(actions, cwd)
+        words = (ctypes.c_char_p * (len(argv) + 1))(*argv)
+        if code := _C.posix_spawn(ctypes.byref(pid), program, actions, _ATTRIBUTES, words, env.array):
+            raise OSError(code, os.strerror(code), os.fsdecode(program))
+    finally:
+        _C.posix_spawn_file_actions_destroy(actions)
+    return pid.value
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent dies."""
+    _C.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), ctypes.c_ulong(0), ctypes.c_ulong(0), 0)

@@ -1,0 +1,159 @@
+"""Slots: who is alive, as the kernel knows it. Slot 0 is the supervisor's, 1..N are the workers'.
+
+A process holds a record lock on its slot's file for life. The kernel gives it back however the
+process dies, and tells anyone who asks the holder's PID, so no pid file is ever believed.
+
+The file also has two small fields. Their space is claimed beforehand, so they work on a full
+disk: an order for the holder, and a note from the holder for whoever cleans up after it.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ptaskd.paths import Paths, open_private, remove, write_file
+
+SUPERVISOR = 0
+NUDGE = signal.SIGUSR1
+"""Tells a worker to read its order, and to ask the store whether its task was cancelled."""
+
+_FLOCK = struct.Struct("hhqqi4x")
+_ORDER, _NOTE, _SIZE = 0, 128, 4096
+
+
+class Slots:
+    """The slots of one pool.
+
+    A process drops its record lock when it closes any descriptor of that file, so it must do
+    all of its looking through the one object with which it took its slot.
+    """
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self.held: dict[int, int] = {}
+
+    def take(self, index: int, inherited: int | None = None) -> bool:
+        """Hold a slot from now on. False if another process has it.
+
+        The flock beside the record lock passes to a child until that child executes its program.
+        So a slot does not come free while a half-spawned task is still invisible.
+        """
+        descriptor = inherited or open_private(self._path(index), os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.posix_fallocate(descriptor, 0, _SIZE)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                return False
+            raise
+        os.set_inheritable(descriptor, False)
+        self.held[index] = descriptor
+        with suppress(OSError):
+            write_file(self._pid_file(index), b"%d\n" % os.getpid())
+        return True
+
+    def release(self, index: int) -> None:
+        self.remove_pid_file(index)
+        os.close(self.held.pop(index))
+
+    def remove_pid_file(self, index: int) -> None:
+        remove(self._pid_file(index))
+
+    def holder(self, index: int) -> int | None:
+        """The PID that holds a slot."""
+        if index in self.held:
+            return os.getpid()
+        with suppress(FileNotFoundError), self._open(index) as descriptor:
+            answer = fcntl.fcntl(descriptor, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+            kind, *_, pid = _FLOCK.unpack(answer)
+            return None if kind == fcntl.F_UNLCK else int(pid)
+        return None
+
+    def is_free(self, index: int) -> bool:
+        """Whether the last holder is gone, and any child of it has executed its program."""
+        with suppress(FileNotFoundError), self._open(index) as descriptor:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return True
+
+    def indexes(self) -> list[int]:
+        """Every worker's slot that was ever taken."""
+        with suppress(FileNotFoundError):
+            return sorted(int(name) for name in os.listdir(self._paths.slots) if name.isdigit() and name != "0")
+        return []
+
+    def workers(self) -> dict[int, int]:
+        """The PID of each live worker, by slot."""
+        return {index: pid for index in self.indexes() if (pid := self.holder(index)) is not None}
+
+    def pidfd(self, index: int) -> int | None:
+        """A pidfd of the holder, for the caller to close. It cannot be that of a stranger."""
+        if not (pid := self.holder(index)):
+            return None
+        try:
+            pidfd = os.pidfd_open(pid)
+        except ProcessLookupError:
+            return None
+        if self.holder(index) == pid:
+            return pidfd
+        os.close(pidfd)
+        return None
+
+    def send(self, index: int, *numbers: int) -> None:
+        """Signal the holder, if there is one."""
+        if (pidfd := self.pidfd(index)) is not None:
+            with suppress(ProcessLookupError):
+                for number in numbers:
+                    signal.pidfd_send_signal(pidfd, number)
+            os.close(pidfd)
+
+    def order(self, index: int) -> dict[str, Any]:
+        return self._read(index, _ORDER, _NOTE)
+
+    def set_order(self, index: int, order: dict[str, Any]) -> None:
+        self._write(index, _ORDER, order)
+
+    def note(self, index: int) -> dict[str, Any]:
+        return self._read(index, _NOTE, _SIZE)
+
+    def set_note(self, index: int, note: dict[str, Any]) -> None:
+        self._write(index, _NOTE, note)
+
+    def _read(self, index: int, start: int, end: int) -> dict[str, Any]:
+        with suppress(FileNotFoundError, ValueError, TypeError), self._open(index) as descriptor:
+            return dict(json.loads(os.pread(descriptor, end - start, start).partition(b"\n")[0]))
+        return {}
+
+    def _write(self, index: int, start: int, content: dict[str, Any]) -> None:
+        line = json.dumps(content).encode() + b"\n"
+        if index in self.held:
+            os.pwrite(self.held[index], line, start)
+            return
+        with suppress(FileNotFoundError), self._open(index) as descriptor:
+            os.pwrite(descriptor, line, start)
+
+    @contextmanager
+    def _open(self, index: int) -> Iterator[int]:
+        if index in self.held:
+            yield self.held[index]
+            return
+        descriptor = open_private(self._path(index), os.O_RDWR)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _path(self, index: int) -> str:
+        return f"{self._paths.slots}/{index}"
+
+    def _pid_file(self, index: int) -> str:
+        return f"{self._paths.pids}/{f'worker-{index}' if index else 'supervisor'}.pid"

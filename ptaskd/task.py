@@ -1,0 +1,196 @@
+"""The vocabulary: a task on its way in (Draft), at a worker (Claim, Outcome) and on record (Task)."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+DEFAULT_QUEUE = "default"
+MAX_LINE = 1 << 20
+MAX_ID = (1 << 63) - 1
+
+Grants = Mapping[str, int | list[str]]
+"""What an attempt holds of each resource: an amount, or named items."""
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+OPEN = (State.QUEUED, State.RUNNING)
+ENDED = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+UNSUCCESSFUL = (State.FAILED, State.CANCELLED)
+
+
+class Reason(StrEnum):
+    """Why a task or an attempt failed."""
+
+    EXIT = "exit"
+    SIGNAL = "signal"
+    TIMEOUT = "timeout"
+    SPAWN = "spawn"
+    EXCEPTION = "exception"
+    REJECTED = "rejected"
+    INTERRUPTED = "interrupted"
+    DEPENDENCY = "dependency"
+
+
+class Kind(StrEnum):
+    """How the bytes of a command are run."""
+
+    SHELL = "shell"
+    ARGV = "argv"  # the words, joined by NULs
+    DATA = "data"  # an item for the task's `handler` or `call`
+    SCRIPT = "script"  # words, as for ARGV, for a subshell that a task script has parked
+
+
+class Draft(NamedTuple):
+    """A task before it has an id. With `rejection` set it is stored as failed and never runs."""
+
+    kind: Kind
+    command: bytes
+    options: Mapping[str, Any]
+    rejection: str | None = None
+    line: int | None = None
+
+
+class Claim(NamedTuple):
+    """One attempt, as handed to a worker. Its `token` is committed before anything is spawned."""
+
+    id: int
+    attempt: int
+    token: str
+    worker: int
+    queue: str
+    kind: Kind
+    command: bytes
+    options: Mapping[str, Any]
+    environment: bytes | None
+    grants: Grants
+
+
+class Outcome(NamedTuple):
+    """How an attempt ended. No `reason` means success; output that is absent here is in files."""
+
+    reason: Reason | None = None
+    error: str | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    cpu_time: float | None = None
+    peak_memory: int | None = None
+    crashed: bool = False
+    stdout: bytes | None = None
+    stderr: bytes | None = None
+
+
+class Selection(NamedTuple):
+    """Which tasks a command is about. The fields narrow each other; with none set, all tasks."""
+
+    ids: tuple[int, ...] = ()
+    ranges: tuple[tuple[int, int], ...] = ()
+    states: tuple[State, ...] = ()
+    queue: str | None = None
+    name: str | None = None
+    older_than: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A task as it stood when it was read. Bytes that are not UTF-8 appear as by `os.fsdecode`."""
+
+    id: int
+    name: str | None
+    queue: str
+    command: str | list[str] = field(hash=False)
+    cwd: str
+    priority: int
+    after: list[int] = field(hash=False)
+    resources: dict[str, int] = field(hash=False)
+    state: State
+    reason: Reason | None
+    error: str | None
+    exit_code: int | None
+    signal: int | None
+    attempts: int
+    worker: int | None
+    host: str | None
+    submitted_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def command_base64(self) -> str | list[str] | None:
+        """The exact bytes of a command that is not UTF-8, in the shape of `command`."""
+        from base64 import b64encode
+
+        words = [self.command] if isinstance(self.command, str) else self.command
+        if not any(re.search("[\udc80-\udcff]", word) for word in words if not word.isascii()):
+            return None
+        encoded = [b64encode(os.fsencode(word)).decode() for word in words]
+        return encoded[0] if isinstance(self.command, str) else encoded
+
+    def to_json(self) -> dict[str, Any]:
+        """The object that `list --json` prints."""
+        exact = self.command_base64
+        return _to_json(self) | ({"command_base64": exact} if exact else {})
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One run of a task. `cpu_time` is in seconds and `peak_memory` in bytes."""
+
+    number: int
+    host: str
+    worker: int
+    started_at: datetime
+    finished_at: datetime | None
+    reason: Reason | None
+    error: str | None
+    exit_code: int | None
+    signal: int | None
+    cpu_time: float | None
+    peak_memory: int | None
+
+    def to_json(self) -> dict[str, Any]:
+        """The object that `show --json` prints for this attempt."""
+        return _to_json(self)
+
+
+def _to_json(record: Task | Attempt) -> dict[str, Any]:
+    return {each.name: _json_value(getattr(record, each.name)) for each in fields(record)}
+
+
+def _json_value(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="microseconds")
+    if isinstance(value, list):
+        return [_json_value(item) for item in value]
+    if isinstance(value, str) and not value.isascii():
+        return os.fsencode(value).decode(errors="replace")
+    return value
+
+
+def decode_command(kind: str, command: bytes) -> str | list[str]:
+    """A stored command as users see it: a string, or an argv."""
+    text = os.fsdecode(command)
+    return text.split("\0") if kind in (Kind.ARGV, Kind.SCRIPT) else text
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control characters and stray bytes written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else _escape(each) for each in text)
+
+
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character.encode("unicode_escape").decode()
