@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ptaskd.client import Client, Logs
+    from ptaskd.client import Client
     from ptaskd.errors import (
         NoSuchTask,
         NotRunning,
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         UsageError,
         WaitTimeout,
     )
-    from ptaskd.task import Attempt, Reason, State, Task
+    from ptaskd.task import Attempt, Logs, Reason, State, Task
 
 __version__ = "0.1.0"
 __all__ = [

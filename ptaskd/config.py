@@ -57,7 +57,7 @@ class Settings(NamedTuple):
     on_finish: str | None = None
     max_load: float | None = None
     min_free_memory: int | None = None
-    max_output: int = 64 << 20
+    max_output: int | None = 64 << 20
     keep: float | None = None
     store: str | None = None
     lease: float = 30.0
@@ -78,8 +78,7 @@ class Settings(NamedTuple):
     def with_runners(self, remembered: Mapping[str, Runner]) -> "Settings":
         """These settings, where each queue that names no handler keeps the one it had."""
         queues = {
-            name: queue._replace(runner=queue.runner or remembered.get(name, {}))
-            for name, queue in self.queues.items()
+            name: queue._replace(runner=queue.runner or remembered.get(name, {})) for name, queue in self.queues.items()
         }
         return self._replace(queues=queues)
 
@@ -93,10 +92,12 @@ class Launch(NamedTuple):
     flags: Mapping[str, Any] = {}
     file: Mapping[str, Any] = {}
     runners: Mapping[str, Runner] = {}
+    scale: int | None = None
     batch: bool = False
 
     def settings(self, paths: Paths) -> Settings:
-        return parse_settings(paths, self.file, self.flags).with_runners(self.runners)
+        settings = parse_settings(paths, self.file, self.flags).with_runners(self.runners)
+        return settings._replace(workers=self.scale or settings.workers)
 
     def save(self, paths: Paths) -> None:
         write_file(paths.launch, json.dumps(self._asdict(), default=str).encode(), durable=True)

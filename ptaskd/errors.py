@@ -39,7 +39,11 @@ class StoreBusy(StoreError):
     """Another process kept the store or the FIFOs locked for longer than the caller can wait."""
 
 
-class CommitInDoubt(StoreError):
+class StoreAway(StoreError):
+    """The store's server cannot be reached now. It may come back."""
+
+
+class CommitInDoubt(StoreAway):
     """The connection broke during a commit, which may or may not have taken effect."""
 
 

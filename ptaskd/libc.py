@@ -28,7 +28,7 @@ class Environment:
         self.array = (ctypes.c_char_p * (self._fixed + changing + 1))(*fixed)
 
     def change(self, entries: Sequence[bytes | None]) -> None:
-        self.array[self._fixed : self._fixed + len(entries)] = entries
+        self.array[self._fixed : self._fixed + len(entries)] = list(entries)
 
 
 def spawn(program: bytes, argv: Sequence[bytes], env: Environment, cwd: bytes, files: Sequence[int]) -> int:

@@ -136,6 +136,13 @@ def boot_id() -> str:
         return file.read().strip()
 
 
+def machine_id() -> str:
+    """Tells this machine from others, and stays the same across a reboot."""
+    with suppress(OSError), open("/etc/machine-id") as file:
+        return f"{os.uname().nodename}:{file.read(8)}"
+    return os.uname().nodename
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

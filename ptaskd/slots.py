@@ -10,6 +10,7 @@ disk: an order for the holder, and a note from the holder for whoever cleans up 
 import fcntl
 import json
 import os
+import select
 import signal
 import struct
 from collections.abc import Iterator
@@ -116,16 +117,26 @@ class Slots:
                     signal.pidfd_send_signal(pidfd, number)
             os.close(pidfd)
 
+    def wait_until_gone(self, index: int, seconds: float) -> None:
+        """Sleep until the holder has exited, for `seconds` at most."""
+        if (pidfd := self.pidfd(index)) is not None:
+            select.select([pidfd], [], [], seconds)
+            os.close(pidfd)
+
     def order(self, index: int) -> dict[str, Any]:
         return self._read(index, _ORDER, _NOTE)
 
     def set_order(self, index: int, order: dict[str, Any]) -> None:
-        self._write(index, _ORDER, order)
+        self._write(index, _ORDER, json.dumps(order))
 
     def note(self, index: int) -> dict[str, Any]:
         return self._read(index, _NOTE, _SIZE)
 
     def set_note(self, index: int, note: dict[str, Any]) -> None:
+        self.write_note(index, json.dumps(note))
+
+    def write_note(self, index: int, note: str) -> None:
+        """As `set_note`, for a worker that has the JSON ready."""
         self._write(index, _NOTE, note)
 
     def _read(self, index: int, start: int, end: int) -> dict[str, Any]:
@@ -133,8 +144,8 @@ class Slots:
             return dict(json.loads(os.pread(descriptor, end - start, start).partition(b"\n")[0]))
         return {}
 
-    def _write(self, index: int, start: int, content: dict[str, Any]) -> None:
-        line = json.dumps(content).encode() + b"\n"
+    def _write(self, index: int, start: int, content: str) -> None:
+        line = content.encode() + b"\n"
         if index in self.held:
             os.pwrite(self.held[index], line, start)
             return

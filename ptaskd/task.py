@@ -99,6 +99,27 @@ class Selection(NamedTuple):
     queue: str | None = None
     name: str | None = None
     older_than: float | None = None
+    nothing: bool = False
+    """An empty list of ids was given, which must not mean all tasks."""
+
+
+class Output(NamedTuple):
+    """Where an attempt's output is: in the files that its `token` names, or else right here."""
+
+    task: int
+    attempt: int
+    token: str | None
+    attempt_ended: bool
+    task_open: bool
+    stdout: bytes | None
+    stderr: bytes | None
+
+
+class Logs(NamedTuple):
+    """What tasks printed, byte for byte."""
+
+    stdout: bytes
+    stderr: bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,63 @@
+"""A pool as a whole, in the records that `status`, `top` and `metrics` show."""
+
+from typing import Any, NamedTuple
+
+from ptaskd.task import State, Task
+
+BUCKETS = (0.001, 0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86400)
+"""The upper bounds, in seconds, of the histograms of wait and run time. Stored counts depend on them."""
+
+
+class Histogram(NamedTuple):
+    """How many observations fell in each of BUCKETS and beyond the last, and their sum in seconds."""
+
+    counts: list[int]
+    total: float
+
+
+class QueueFigures(NamedTuple):
+    """`counts` is of the tasks stored now. `ended` counts every ending, and never falls."""
+
+    name: str
+    paused: bool
+    limit: int | None
+    spacing: float | None
+    counts: dict[State, int]
+    ended: dict[State, int]
+    oldest_ready: float
+    wait: Histogram
+    run: Histogram
+
+
+class Host(NamedTuple):
+    name: str
+    alive: bool
+    workers: int
+    running: int
+
+
+class WorkerStatus(NamedTuple):
+    slot: int
+    pid: int
+    task: Task | None
+
+
+class Status(NamedTuple):
+    supervisor_pid: int | None
+    workers: list[WorkerStatus]
+    workers_wanted: int
+    fifo: str | None
+    counts: dict[State, int]
+    paused: list[str]
+    hosts: list[Host]
+    warnings: list[str]
+
+    @property
+    def running(self) -> bool:
+        return self.supervisor_pid is not None
+
+    def to_json(self) -> dict[str, Any]:
+        """The object that `status --json` prints."""
+        workers = [{"index": slot, "pid": pid, "task_id": task and task.id} for slot, pid, task in self.workers]
+        hosts = [host._asdict() for host in self.hosts]
+        return {"running": self.running, **self._asdict(), "workers": workers, "hosts": hosts}

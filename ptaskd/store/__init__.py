@@ -1,0 +1,102 @@
+"""The store: the record of all tasks, and the only SQL. It owns the clock.
+
+Each method of its parts is one atomic operation. Inside `with store.turn():` several commit as one.
+"""
+
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from ptaskd.config import Settings
+from ptaskd.paths import Paths
+from ptaskd.store import timers
+from ptaskd.store.arrivals import Arrivals
+from ptaskd.store.attempts import Attempts, Standing
+from ptaskd.store.database import KNOCK_INTERVAL, Database
+from ptaskd.store.endings import Endings
+from ptaskd.store.figures import Figures
+from ptaskd.store.hosts import Hosts
+from ptaskd.store.outbox import Letter, Outbox
+from ptaskd.store.queries import Queries
+from ptaskd.task import Task
+
+if TYPE_CHECKING:
+    from ptaskd.store.changes import Changes
+    from ptaskd.store.pruning import Pruning
+
+__all__ = ["KNOCK_INTERVAL", "Letter", "Standing", "Store"]
+
+_EXCERPT = 1 << 20
+
+
+class Store:
+    """One thread's connection. It opens on first use, and again after a fork or a failure.
+
+    With `patience`, a wait for other writers ends in StoreBusy after that many seconds.
+    """
+
+    def __init__(self, paths: Paths, settings: Settings, patience: float | None = None) -> None:
+        self._database = database = _engine(paths, settings, patience)
+        self._settings = settings
+        self._endings = Endings(database, paths.directory, settings.on_finish is not None)
+        self.hosts = Hosts(database, settings)
+        self.arrivals = Arrivals(database, self._endings, self.hosts)
+        self.attempts = Attempts(database, settings, self._endings)
+        self.queries = Queries(database, paths.directory)
+        self.figures = Figures(database, settings.host)
+        self.outbox = Outbox(database, settings.host)
+        self.excerpt = _EXCERPT if database.shared else 0
+        """How many bytes the store wants of each stream that is in files, for other hosts to read."""
+
+    @cached_property
+    def changes(self) -> "Changes":
+        from ptaskd.store.changes import Changes
+
+        return Changes(self._database, self._endings, self.hosts)
+
+    @cached_property
+    def pruning(self) -> "Pruning":
+        from ptaskd.store.pruning import Pruning
+
+        return Pruning(self._database)
+
+    def turn(self) -> AbstractContextManager[None]:
+        return self._database.write()
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        """Reads inside it all see the same moment."""
+        return self._database.read()
+
+    def advance(self) -> tuple[bool, float | None]:
+        """Release what is due. Returns whether a task can be claimed, and the seconds to the next timer."""
+        return timers.advance(self._database, self.attempts)
+
+    def obstacles(self, task: Task) -> list[str]:
+        from ptaskd.store.obstacles import obstacles
+
+        return obstacles(self._database, self._settings, self.attempts, task)
+
+    def sync(self, idle: bool = False) -> None:
+        self._database.sync(idle)
+
+    def listen(self) -> int | None:
+        return self._database.listen()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _engine(paths: Paths, settings: Settings, patience: float | None) -> Database:
+    if settings.store is None:
+        from ptaskd.store.sqlite import SQLite
+
+        return SQLite(paths, patience)
+    from ptaskd.store.postgres import Postgres
+
+    return Postgres(paths, settings.store, settings.lease, patience)

@@ -1,0 +1,180 @@
+"""New tasks: from a spool, whose position is committed with them, or from `submit`."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ptaskd.errors import UsageError
+from ptaskd.options import POLICY
+from ptaskd.store import graph
+from ptaskd.store.database import POOL, Database, Row
+from ptaskd.store.endings import Ended, Endings
+from ptaskd.store.hosts import Hosts
+from ptaskd.store.lanes import lane_of
+from ptaskd.store.schema import OPEN
+from ptaskd.task import DEFAULT_QUEUE, Draft, Reason, State, printable
+
+KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", *POLICY)
+"""The options that only a worker reads. The others have columns."""
+
+_ROWS_AT_ONCE = 2000
+_INSERT = """INSERT INTO tasks (id, state, kind, command, unmet, submitted_at,
+                                queue, lane, priority, name, unique_key, due_at, environment, options)
+             VALUES (?, 'queued', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+
+
+class _Columns(NamedTuple):
+    """What a draft's options become. Most drafts share theirs with the one before."""
+
+    queue: str
+    lane: str
+    priority: int
+    name: str | None
+    unique_key: str | None
+    due_at: float | None
+    environment: int | None
+    options: str
+
+
+class Arrivals:
+    def __init__(self, database: Database, endings: Endings, hosts: Hosts) -> None:
+        self._database = database
+        self._endings = endings
+        self._hosts = hosts
+
+    def position(self, stream: str) -> int:
+        """How many bytes of a spool's stream have become tasks."""
+        with self._database.read():
+            return int(self._database.value("SELECT position FROM cursors WHERE stream = ?", stream) or 0)
+
+    def ingest(self, stream: str, position: int, drafts: Iterable[Draft]) -> None:
+        """Add the lines of a stream up to `position`. A draft that cannot be a task becomes a rejected one."""
+        with self._database.write():
+            intake = _Intake(self._database, self._endings, self._hosts, None)
+            for draft in drafts:
+                try:
+                    intake.add(draft)
+                except UsageError as error:
+                    queue = draft.options.get("queue", DEFAULT_QUEUE)
+                    kept = {key: draft.options[key] for key in ("name", *KEPT_OPTIONS) if key in draft.options}
+                    intake.add(draft._replace(options=kept | {"queue": queue}, rejection=str(error)))
+            intake.flush()
+            self._database.run(
+                """INSERT INTO cursors (stream, position) VALUES (?, ?)
+                   ON CONFLICT (stream) DO UPDATE SET position = excluded.position""",
+                stream,
+                position,
+            )
+
+    def submit(self, drafts: Iterable[Draft], environment: bytes | None = None, durable: bool = True) -> list[int]:
+        """Add all of `drafts` or none, and return their ids. `environment` never leaves this host."""
+        with self._database.write(durable):
+            kept = None if self._database.shared else environment
+            intake, ids = _Intake(self._database, self._endings, self._hosts, kept), []
+            for draft in drafts:
+                try:
+                    ids.append(intake.add(draft))
+                except UsageError as error:
+                    raise type(error)(f"line {draft.line}: {error}" if draft.line else str(error)) from None
+            intake.flush()
+            return ids
+
+
+class _Intake:
+    """The new tasks of one transaction. Rows are inserted in bulk, unless a draft looks at earlier ones."""
+
+    def __init__(self, database: Database, endings: Endings, hosts: Hosts, environment: bytes | None) -> None:
+        self._database = database
+        self._endings = endings
+        self._hosts = hosts
+        self._environment = environment
+        self._digest: int | None = None
+        self._last_id = database.counter(POOL, "ids")
+        self._rows: list[Row] = []
+        self._queues: set[str] = set()
+        self._latest: tuple[Mapping[str, Any], _Columns] | None = None
+
+    def add(self, draft: Draft) -> int:
+        options = draft.options
+        if self._latest is None or self._latest[0] is not options:
+            self._latest = options, self._columns(options)
+        columns = self._latest[1]
+        if columns.unique_key is not None:
+            self.flush()
+            if twin := holder_of_key(self._database, columns.unique_key):
+                return twin
+        parents: graph.Parents = {}
+        if "after" in options or "after_any" in options:
+            self.flush()
+            parents = graph.resolve(self._database, options)
+        self._last_id = task = self._last_id + 1
+        unmet = graph.unmet(parents) if parents else 0
+        self._rows.append((task, str(draft.kind), draft.command, unmet, self._database.now, *columns))
+        if parents:
+            graph.link(self._database, task, parents)
+        if draft.rejection:
+            self._fail(task, columns.queue, Reason.REJECTED, printable(draft.rejection))
+        elif parents and (error := graph.fatal(parents)):
+            self._fail(task, columns.queue, Reason.DEPENDENCY, error)
+        elif len(self._rows) >= _ROWS_AT_ONCE:
+            self.flush()
+        return task
+
+    def flush(self) -> None:
+        if self._rows:
+            self._database.run_many(_INSERT, self._rows)
+            self._database.count(POOL, "ids", len(self._rows))
+            for row in self._rows:
+                self._database.count(row[5], "queued")
+            self._database.wake_worker = True
+            self._rows = []
+
+    def _fail(self, task: int, queue: str, reason: Reason, error: str) -> None:
+        self.flush()
+        self._endings.end_queued([Ended(task, queue, False, State.FAILED.value)], reason, error)
+
+    def _columns(self, options: Mapping[str, Any]) -> _Columns:
+        queue, needs = options.get("queue", DEFAULT_QUEUE), options.get("needs", {})
+        if needs:
+            self._hosts.check_needs(needs)
+        if queue not in self._queues:
+            self._queues.add(queue)
+            add_queue(self._database, queue)
+        return _Columns(
+            queue=queue,
+            lane=lane_of(queue, needs),
+            priority=options.get("priority", 0),
+            name=options.get("name"),
+            unique_key=options.get("unique"),
+            due_at=due_at(self._database, options),
+            environment=None if options.get("clean_env") else self._stored_environment(),
+            options=json.dumps({key: options[key] for key in KEPT_OPTIONS if key in options}),
+        )
+
+    def _stored_environment(self) -> int | None:
+        if self._digest is None and self._environment is not None:
+            from hashlib import blake2b
+
+            self._digest = int.from_bytes(blake2b(self._environment, digest_size=8).digest(), signed=True)
+            self._database.run(
+                "INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING",
+                self._digest,
+                self._environment,
+            )
+        return self._digest
+
+
+def add_queue(database: Database, name: str) -> None:
+    database.run("INSERT INTO queues (name) VALUES (?) ON CONFLICT DO NOTHING", name)
+
+
+def holder_of_key(database: Database, key: str) -> int | None:
+    holder: int | None = database.value(f"SELECT id FROM tasks WHERE unique_key = ? AND {OPEN}", key)
+    return holder
+
+
+def due_at(database: Database, options: Mapping[str, Any]) -> float | None:
+    """When `at` or `delay` lets a task start, if that is still to come. The supervisor is told."""
+    due: float = options.get("at", database.now + options.get("delay", 0))
+    database.wake_supervisor |= due > database.now
+    return due if due > database.now else None

@@ -1,0 +1,160 @@
+"""Attempts: claiming a task, and recording how it went. Each step is guarded by the attempt's token."""
+
+import json
+import os
+from bisect import bisect_left
+from enum import Enum
+from functools import lru_cache
+from typing import Any
+
+from ptaskd import schedule
+from ptaskd.config import Settings
+from ptaskd.overview import BUCKETS
+from ptaskd.store import lanes
+from ptaskd.store.database import Database, Row
+from ptaskd.store.endings import THIS_ENDING, Ended, Endings
+from ptaskd.task import Claim, Grants, Kind, Outcome, State, printable
+
+_CLAIM_COLUMNS = "id, attempts, token, worker, queue, kind, command, options, environment, grants"
+_START = f"""
+    UPDATE tasks SET state = 'running', attempts = attempts + 1, token = ?, host = ?, worker = ?, grants = ?,
+                     started_at = ?, reason = NULL, error = NULL, exit_code = NULL, signal = NULL
+    WHERE id = ? AND state = 'queued'
+    RETURNING {_CLAIM_COLUMNS}, coalesce(ready_at, submitted_at)"""
+_STILL_RUNNING = """SELECT cancel_requested, failures, crashes, has_dependents, host, started_at FROM tasks
+                    WHERE id = ? AND token = ? AND state = 'running'"""
+_RECORD = "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_END = f"""
+    UPDATE tasks SET state = ?, failures = ?, crashes = ?, reason = ?, error = ?, exit_code = ?, signal = ?,
+                     finished_at = ?, ending = {THIS_ENDING}
+    WHERE id = ? AND token = ? AND state = 'running'"""
+_REQUEUE = """UPDATE tasks SET state = 'queued', failures = ?, crashes = ?, due_at = ?, ready_at = ?
+              WHERE id = ? AND token = ? AND state = 'running'"""
+
+_WAIT_BUCKETS = [f"wait {index}" for index in range(len(BUCKETS) + 1)]
+_RUN_BUCKETS = [f"run {index}" for index in range(len(BUCKETS) + 1)]
+
+
+class Standing(Enum):
+    """Whether an attempt may go on."""
+
+    GOOD = "good"
+    CANCELLED = "cancelled"
+    LOST = "lost"  # its host's lease ended, and the task was queued again
+
+
+class Attempts:
+    def __init__(self, database: Database, settings: Settings, endings: Endings) -> None:
+        self._database = database
+        self._settings = settings
+        self._endings = endings
+        self._limited = {name for name, queue in settings.queues.items() if queue.limit}
+        self._environment: tuple[int | None, bytes | None] = None, None
+
+    def claim(self, worker: int) -> Claim | None:
+        """Start an attempt of the next task that may run. If others may be left, a worker is woken."""
+        database, settings = self._database, self._settings
+        with database.write():
+            heads, several = lanes.front(database)
+            choice, now = self.choose(heads), database.now
+            database.work_left = several and choice is not None
+            database.wake_supervisor |= any(head.throttle.obstacle(now) == "rate" for head in heads)
+            if choice is None:
+                return None
+            head, grants = choice
+            granted = json.dumps(grants) if grants else None
+            [(*row, ready_at)] = database.rows(
+                _START, os.urandom(8).hex(), settings.host, worker, granted, now, head.id
+            )
+            claim = self._claim(tuple(row))
+            if head.throttle.spacing:
+                database.run("UPDATE queues SET last_start = ? WHERE name = ?", now, claim.queue)
+            database.count(claim.queue, "queued", -1)
+            database.count(claim.queue, "running")
+            self._observe(claim.queue, _WAIT_BUCKETS, "wait sum", now - ready_at)
+            return claim
+
+    def choose(self, heads: list[schedule.Head]) -> tuple[schedule.Head, Grants] | None:
+        resources = self._settings.resources
+        held = self.held() if resources and any(head.needs for head in heads) else []
+        return schedule.choose(heads, resources, held, self._database.now)
+
+    def finish(self, claim: Claim, outcome: Outcome) -> State | None:
+        """Record an attempt, and return its task's new state. None if the attempt no longer counts."""
+        database = self._database
+        with database.write():
+            if not (rows := database.rows(_STILL_RUNNING, claim.id, claim.token)):
+                return None
+            cancelled, failures, crashes, has_dependents, host, started_at = rows[0]
+            now, queue = database.now, claim.queue
+            reason, error = (
+                outcome.reason and outcome.reason.value,
+                outcome.error and printable(outcome.error),
+            )
+            status = (outcome.exit_code, outcome.signal)
+            usage = (outcome.cpu_time, outcome.peak_memory, outcome.stdout, outcome.stderr)
+            identity = (claim.id, claim.attempt, host, claim.worker, claim.token, started_at, now)
+            database.run(_RECORD, *identity, reason, error, *status, *usage)
+            database.count(queue, "running", -1)
+            database.wake_worker |= queue in self._limited
+            self._observe(queue, _RUN_BUCKETS, "run sum", now - started_at)
+
+            policy, chance = self._settings.policy(queue, claim.options), int(claim.token[:4], 16) / 0x10000
+            state, failures, crashes, delay = schedule.sequel(outcome, policy, failures, crashes, cancelled, chance)
+            if state is State.QUEUED:
+                database.run(_REQUEUE, failures, crashes, now + delay if delay else None, now, claim.id, claim.token)
+                database.count(queue, "queued")
+                database.wake_worker = database.wake_supervisor = True
+                return state
+            verdict = (None, None) if state is State.CANCELLED else (reason, error)
+            database.run(_END, state.value, failures, crashes, *verdict, *status, now, claim.id, claim.token)
+            self._endings.follow([Ended(claim.id, queue, has_dependents, state.value)])
+            return state
+
+    def standing(self, claim: Claim) -> Standing:
+        with self._database.read():
+            rows = self._database.rows(_STILL_RUNNING, claim.id, claim.token)
+        return Standing.LOST if not rows else Standing.CANCELLED if rows[0][0] else Standing.GOOD
+
+    def running(self, host: str | None = None, started_before: float = float("inf")) -> list[Claim]:
+        """The attempts that a host, by default this one, has on record as running."""
+        with self._database.write():  # a commit that is in doubt settles first
+            rows = self._database.rows(
+                f"SELECT {_CLAIM_COLUMNS} FROM tasks WHERE state = 'running' AND host = ? AND started_at < ?",
+                host or self._settings.host,
+                started_before,
+            )
+            return [self._claim(row) for row in rows]
+
+    def workers_to_cancel(self) -> list[int]:
+        with self._database.read():
+            rows = self._database.rows(
+                "SELECT worker FROM tasks WHERE state = 'running' AND host = ? AND cancel_requested = 1",
+                self._settings.host,
+            )
+        return [worker for (worker,) in rows]
+
+    def held(self) -> list[Grants]:
+        """What the running tasks of this host hold."""
+        rows = self._database.rows(
+            "SELECT grants FROM tasks WHERE state = 'running' AND host = ? AND grants IS NOT NULL",
+            self._settings.host,
+        )
+        return [_parse(grants) for (grants,) in rows]
+
+    def _claim(self, row: Row) -> Claim:
+        task, attempt, token, worker, queue, kind, command, options, digest, grants = row
+        if digest != self._environment[0]:
+            content = self._database.value("SELECT content FROM environments WHERE digest = ?", digest)
+            self._environment = digest, content
+        environment, granted = self._environment[1], _parse(grants) if grants else {}
+        return Claim(task, attempt, token, worker, queue, Kind(kind), command, _parse(options), environment, granted)
+
+    def _observe(self, queue: str, buckets: list[str], total: str, seconds: float) -> None:
+        self._database.count(queue, buckets[bisect_left(BUCKETS, seconds)])
+        self._database.count(queue, total, max(0, int(seconds * 1e6)))
+
+
+@lru_cache(maxsize=16)
+def _parse(text: str) -> Any:
+    return json.loads(text)

@@ -1,0 +1,162 @@
+"""What the store needs of a database engine, and the part of a transaction that all engines share.
+
+Writers take turns: a writing transaction sees no change but its own. So the statements of the
+store are the same for every engine, and none of them has a race to think about.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, Self
+
+from ptaskd.bells import Bell
+from ptaskd.paths import Paths
+
+Row = tuple[Any, ...]
+POOL = ""
+"""Stands for the queue in counters that belong to no queue."""
+KNOCK_INTERVAL = 0.4
+"""A process that commits tells the supervisor at most this often, in seconds, so that it syncs."""
+
+_CHUNK = 500
+
+
+class Database(ABC):
+    """Use as `with database.read():` or `with database.write():`. An inner block joins the outer one.
+
+    Statements mark their parameters with `?`. Every failure is a StoreError.
+    """
+
+    shared: bool
+    """Whether pools on other hosts may use the same database."""
+
+    def __init__(self, paths: Paths) -> None:
+        self.pending: dict[tuple[str, str], int] = {}
+        """The changes to counters that this transaction will commit."""
+        self.wake_worker = False
+        """Set it when this transaction leaves work that can be claimed."""
+        self.work_left: bool | None = None
+        """What a claim saw. It overrules `wake_worker` on this host, and means nothing to others."""
+        self.wake_supervisor = False
+        """Set it when this transaction leaves a timer, a cancel request or a hook to see to."""
+        self._worker_bell = Bell(paths.worker_bell)
+        self._supervisor_bell = Bell(paths.supervisor_bell)
+        self._knocked = 0.0
+        self._depth = 0
+        self._mode = (False, False)
+
+    @property
+    @abstractmethod
+    def now(self) -> float:
+        """The Unix time of this transaction, by the one clock that all hosts share."""
+
+    @abstractmethod
+    def rows(self, statement: str, *parameters: object) -> list[Row]: ...
+
+    @abstractmethod
+    def run(self, statement: str, *parameters: object) -> None:
+        """Run a statement that returns nothing. It may be sent late, but never out of order."""
+
+    @abstractmethod
+    def run_many(self, statement: str, rows: Sequence[Row]) -> None: ...
+
+    @abstractmethod
+    def _begin(self, write: bool, durable: bool) -> None: ...
+
+    @abstractmethod
+    def _commit(self) -> None: ...
+
+    @abstractmethod
+    def _rollback(self) -> None:
+        """End the transaction, whatever state it is in. Never fails."""
+
+    @abstractmethod
+    def sync(self, idle: bool = False) -> None:
+        """Put every commit so far beyond a power cut. With `idle`, also give back scratch space."""
+
+    @abstractmethod
+    def shrink(self) -> None:
+        """Give back the space of deleted rows, without holding writers up for long."""
+
+    def listen(self) -> int | None:
+        """A descriptor that turns readable when another host has news. Each call clears it."""
+        return None
+
+    def close(self) -> None:
+        self._worker_bell.close()
+        self._supervisor_bell.close()
+
+    def read(self) -> Self:
+        self._mode = (False, False)
+        return self
+
+    def write(self, durable: bool = False) -> Self:
+        self._mode = (True, durable)
+        return self
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            self._begin(*self._mode)
+        self._depth += 1
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        try:
+            if kind is None:
+                self._add_up_counters()
+                self._ring()
+                self._commit()
+            else:
+                self._rollback()
+        except BaseException:
+            self._rollback()
+            raise
+        finally:
+            self.pending.clear()
+            self.wake_worker = self.wake_supervisor = False
+            self.work_left = None
+
+    def value(self, statement: str, *parameters: object) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.rows(statement, *parameters)
+        return rows[0][0] if rows else None
+
+    def count(self, queue: str, name: str, change: int = 1) -> None:
+        key = (queue, name)
+        self.pending[key] = self.pending.get(key, 0) + change
+
+    def counter(self, queue: str, name: str) -> int:
+        stored = self.value("SELECT value FROM counters WHERE queue = ? AND name = ?", queue, name)
+        return int(stored or 0) + self.pending.get((queue, name), 0)
+
+    def _add_up_counters(self) -> None:
+        changes = [(*key, change) for key, change in self.pending.items() if change]
+        for start in range(0, len(changes), 16):
+            some = changes[start : start + 16]
+            self.run(_add_to_counters(len(some)), *[value for change in some for value in change])
+
+    def _ring(self) -> None:
+        """Rings come before the commit, so that no crash falls between the two.
+
+        Whoever wakes waits for its turn to write, and so sees the commit.
+        """
+        if self.wake_worker if self.work_left is None else self.work_left:
+            self._worker_bell.ring()
+        if self.wake_supervisor or (self.pending and time.monotonic() > self._knocked + KNOCK_INTERVAL):
+            self._knocked = time.monotonic()
+            self._supervisor_bell.ring()
+
+
+@cache
+def _add_to_counters(count: int) -> str:
+    return f"""INSERT INTO counters (queue, name, value) VALUES {", ".join(["(?, ?, ?)"] * count)}
+               ON CONFLICT (queue, name) DO UPDATE SET value = counters.value + excluded.value"""
+
+
+def id_lists(ids: Sequence[int]) -> Iterator[str]:
+    """`ids` as SQL lists, such as `(1, 2, 3)`, each of a size that suits one statement."""
+    for start in range(0, len(ids), _CHUNK):
+        yield f"({', '.join(format(each, 'd') for each in ids[start : start + _CHUNK])})"

@@ -1,0 +1,75 @@
+"""Counts and histograms, from the counters: they cost the same whatever the number of tasks."""
+
+from collections import Counter, defaultdict
+
+from ptaskd.overview import BUCKETS, Histogram, QueueFigures
+from ptaskd.store import lanes
+from ptaskd.store.database import POOL, Database
+from ptaskd.store.schema import READY
+from ptaskd.task import ENDED, State
+
+_MOST_PRIORITIES = 64
+_FIRST_BELOW_PRIORITY = f"""SELECT priority, coalesce(ready_at, submitted_at) FROM tasks
+                            WHERE {READY} AND lane = ? AND priority < ? ORDER BY priority DESC, id LIMIT 1"""
+
+
+class Figures:
+    def __init__(self, database: Database, host: str) -> None:
+        self._database = database
+        self._host = host
+
+    def counts(self) -> dict[State, int]:
+        with self._database.read():
+            counters = self._counters().values()
+        return {state: sum(each[state] for each in counters) for state in State}
+
+    def paused(self) -> list[str]:
+        with self._database.read():
+            return [name for (name,) in self._database.rows("SELECT name FROM queues WHERE paused = 1 ORDER BY name")]
+
+    def respawns(self) -> int:
+        with self._database.read():
+            return self._database.counter(POOL, f"respawns {self._host}")
+
+    def queues(self) -> list[QueueFigures]:
+        with self._database.read():
+            counters, oldest = self._counters(), self._oldest_ready()
+            rows = self._database.rows("SELECT name, paused, most_running, spacing FROM queues ORDER BY name")
+        return [
+            QueueFigures(
+                name=name,
+                paused=bool(paused),
+                limit=limit,
+                spacing=spacing,
+                counts={state: counters[name][state] for state in State},
+                ended={state: counters[name][f"ended {state}"] for state in ENDED},
+                oldest_ready=oldest.get(name, 0.0),
+                wait=_histogram(counters[name], "wait"),
+                run=_histogram(counters[name], "run"),
+            )
+            for name, paused, limit, spacing in rows
+        ]
+
+    def _counters(self) -> dict[str, Counter[str]]:
+        counters: dict[str, Counter[str]] = defaultdict(Counter)
+        for queue, name, value in self._database.rows("SELECT queue, name, value FROM counters"):
+            counters[queue][name] = value
+        return counters
+
+    def _oldest_ready(self) -> dict[str, float]:
+        """By queue, the longest wait among the first tasks of each lane and priority."""
+        database = self._database
+        ages: dict[str, float] = defaultdict(float)
+        for head in lanes.front(database).heads:
+            queue, lane = database.rows("SELECT queue, lane FROM tasks WHERE id = ?", head.id)[0]
+            priority = head.priority + 1
+            for _ in range(_MOST_PRIORITIES):
+                if not (rows := database.rows(_FIRST_BELOW_PRIORITY, lane, priority)):
+                    break
+                priority, ready_at = rows[0]
+                ages[queue] = max(ages[queue], database.now - ready_at)
+        return ages
+
+
+def _histogram(counters: Counter[str], name: str) -> Histogram:
+    return Histogram([counters[f"{name} {index}"] for index in range(len(BUCKETS) + 1)], counters[f"{name} sum"] / 1e6)

@@ -1,0 +1,83 @@
+"""Dependencies. Whatever a task's state, its `unmet` is the number of its parents that are open."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ptaskd.errors import NoSuchTask, UsageError
+from ptaskd.store import records
+from ptaskd.store.database import Database, Row, id_lists
+from ptaskd.task import OPEN, UNSUCCESSFUL, State
+
+Parents = dict[int, tuple[str, bool]]
+"""By id: the parent's state, and whether it must succeed."""
+
+
+def resolve(database: Database, options: Mapping[str, Any]) -> Parents:
+    """The tasks that `after` and `after_any` stand for now."""
+    parents: Parents = {}
+    for key in ("after_any", "after"):
+        for wanted in options.get(key, ()):
+            parents |= {task: (state, key == "after") for task, state in _find(database, key, wanted)}
+    return parents
+
+
+def _find(database: Database, key: str, wanted: str | tuple[int, int]) -> list[Row]:
+    if isinstance(wanted, str):
+        found, what = records.named(database, wanted), f"named {wanted!r}"
+    else:
+        found = database.rows("SELECT id, state FROM tasks WHERE id BETWEEN ? AND ?", *wanted)
+        what = "-".join(map(str, sorted(set(wanted))))
+    if not found:
+        raise NoSuchTask(f"{key}: there is no task {what}; a task can only follow one that came before it")
+    return found
+
+
+def parents_of(database: Database, child: int) -> Parents:
+    rows = database.rows("SELECT id, state, needs_success FROM edges JOIN tasks ON id = parent WHERE child = ?", child)
+    return {parent: (state, bool(needs_success)) for parent, state, needs_success in rows}
+
+
+def unmet(parents: Parents) -> int:
+    return sum(state in OPEN for state, _ in parents.values())
+
+
+def fatal(parents: Parents) -> str | None:
+    """Why a task with these parents cannot run, if it cannot."""
+    for parent, (state, needs_success) in parents.items():
+        if needs_success and state in UNSUCCESSFUL:
+            return blame(parent, state)
+    return None
+
+
+def blame(parent: int, state: str) -> str:
+    return f"it runs after task {parent}, which {'failed' if state == State.FAILED else 'was cancelled'}"
+
+
+def link(database: Database, child: int, parents: Parents) -> None:
+    edges = [(parent, child, int(needs_success)) for parent, (_, needs_success) in parents.items()]
+    database.run_many("INSERT INTO edges (parent, child, needs_success) VALUES (?, ?, ?)", edges)
+    for some in id_lists(list(parents)):
+        database.run(f"UPDATE tasks SET has_dependents = 1 WHERE id IN {some} AND has_dependents = 0")
+
+
+def relink(database: Database, child: int, parents: Parents) -> None:
+    """Give a task other parents, unless it would then wait for itself."""
+    below, unvisited = {child}, [child]
+    while unvisited:
+        children = {task for (task,) in database.rows("SELECT child FROM edges WHERE parent = ?", unvisited.pop())}
+        unvisited += children - below
+        below |= children
+    if circle := below & parents.keys():
+        raise UsageError(f"task {child} cannot run after task {min(circle)}: it would wait for itself")
+    database.run("DELETE FROM edges WHERE child = ?", child)
+    link(database, child, parents)
+
+
+def shift_unmet(database: Database, parent: int, change: int) -> None:
+    """Tell the children that their parent has ended (-1) or is open again (+1)."""
+    database.run(
+        "UPDATE tasks SET unmet = unmet + ?, ready_at = ? WHERE id IN (SELECT child FROM edges WHERE parent = ?)",
+        change,
+        database.now,
+        parent,
+    )

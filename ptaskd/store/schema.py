@@ -1,0 +1,147 @@
+"""The tables, as a list of migrations. A released migration never changes: add the next one."""
+
+import os
+from collections.abc import Mapping
+
+from ptaskd.errors import StoreError
+from ptaskd.store.database import Database
+
+READY = "state = 'queued' AND unmet = 0 AND due_at IS NULL"
+OPEN = "state IN ('queued', 'running')"
+DELAYED = "state = 'queued' AND due_at IS NOT NULL"
+
+_FIRST = """
+CREATE TABLE meta (name {text} PRIMARY KEY, value {text} NOT NULL);
+
+CREATE TABLE tasks (
+    id {integer} PRIMARY KEY,
+    state {text} NOT NULL,
+    queue {text} NOT NULL,
+    lane {text} NOT NULL,                      -- the queue, then the needs
+    priority {integer} NOT NULL,
+    name {text},
+    unique_key {text},
+    unmet {integer} NOT NULL,                  -- how many of its parents are open
+    has_dependents {integer} NOT NULL DEFAULT 0,
+    cancel_requested {integer} NOT NULL DEFAULT 0,
+    attempts {integer} NOT NULL DEFAULT 0,
+    failures {integer} NOT NULL DEFAULT 0,
+    crashes {integer} NOT NULL DEFAULT 0,
+    ending {integer} NOT NULL DEFAULT 0,       -- rises with each transaction that ends tasks; 0 while open
+    submitted_at {real} NOT NULL,
+    due_at {real},                             -- set while it waits for a time
+    ready_at {real},                           -- when it last became ready, if not at submitted_at
+    started_at {real},
+    finished_at {real},
+    host {text},                               -- from here to `error`: the latest attempt
+    worker {integer},
+    token {text},
+    grants {text},
+    exit_code {integer},
+    signal {integer},
+    reason {text},
+    error {text},
+    environment {integer},
+    kind {text} NOT NULL,
+    options {text} NOT NULL,                   -- JSON: handler or call, cwd, env, timeout and retries
+    command {bytes} NOT NULL
+);
+CREATE INDEX ready ON tasks (lane, priority DESC, id) WHERE state = 'queued' AND unmet = 0 AND due_at IS NULL;
+CREATE INDEX delayed ON tasks (due_at) WHERE state = 'queued' AND due_at IS NOT NULL;
+CREATE INDEX by_state ON tasks (state, ending, id);
+CREATE INDEX by_name ON tasks (name, state, id) WHERE name IS NOT NULL;
+CREATE INDEX by_environment ON tasks (environment) WHERE environment IS NOT NULL;
+CREATE UNIQUE INDEX by_key ON tasks (unique_key) WHERE unique_key IS NOT NULL AND state IN ('queued', 'running');
+
+CREATE TABLE attempts (                        -- those that have ended
+    task {integer} NOT NULL,
+    number {integer} NOT NULL,
+    host {text} NOT NULL,
+    worker {integer} NOT NULL,
+    token {text} NOT NULL,
+    started_at {real} NOT NULL,
+    finished_at {real} NOT NULL,
+    reason {text},
+    error {text},
+    exit_code {integer},
+    signal {integer},
+    cpu_time {real},
+    peak_memory {integer},
+    stdout {bytes},                            -- output that is in no file, or an excerpt for other hosts
+    stderr {bytes},
+    PRIMARY KEY (task, number)
+);
+
+CREATE TABLE edges (
+    parent {integer} NOT NULL,
+    child {integer} NOT NULL,
+    needs_success {integer} NOT NULL,
+    PRIMARY KEY (parent, child)
+) {clustered};
+CREATE INDEX by_child ON edges (child, parent);
+
+CREATE TABLE environments (digest {integer} PRIMARY KEY, content {bytes} NOT NULL);
+
+CREATE TABLE queues (
+    name {text} PRIMARY KEY,
+    runner {text} NOT NULL DEFAULT '{{}}',
+    paused {integer} NOT NULL DEFAULT 0,
+    most_running {integer},
+    spacing {real},
+    last_start {real}
+) {clustered};
+
+CREATE TABLE counters (
+    queue {text} NOT NULL,
+    name {text} NOT NULL,
+    value {integer} NOT NULL,
+    PRIMARY KEY (queue, name)
+) {clustered};
+
+CREATE TABLE cursors (stream {text} PRIMARY KEY, position {integer} NOT NULL) {clustered};
+
+CREATE TABLE outbox (
+    task {integer} NOT NULL,
+    ending {integer} NOT NULL,
+    due_at {real} NOT NULL,
+    tries {integer} NOT NULL DEFAULT 0,
+    host {text},                               -- set while a host runs the hook
+    payload {text} NOT NULL,
+    PRIMARY KEY (task, ending)
+);
+CREATE INDEX outbox_due ON outbox (due_at, task);
+
+CREATE TABLE hosts (
+    name {text} PRIMARY KEY,
+    pool {text} NOT NULL,                      -- tells apart two pools that take one name
+    workers {integer} NOT NULL,
+    resources {text} NOT NULL,
+    lease {real} NOT NULL,
+    seen_at {real}                             -- null once the pool has stopped, or its lease has ended
+)
+"""
+
+MIGRATIONS = (_FIRST,)
+VERSION = len(MIGRATIONS)
+
+
+def stored_version(database: Database, where: str) -> int:
+    """The version of a store that has its tables. One from a newer release is refused."""
+    version = int(database.value("SELECT value FROM meta WHERE name = 'version'"))
+    if version > VERSION:
+        raise StoreError(
+            f"{where} is from a newer release of ptaskd (format {version}; this one reads up to {VERSION}); "
+            "upgrade ptaskd to open it"
+        )
+    return version
+
+
+def migrate(database: Database, version: int, dialect: Mapping[str, str]) -> None:
+    """Bring the tables from `version`, which is 0 where there are none, up to date."""
+    with database.write(durable=True):
+        for migration in MIGRATIONS[version:]:
+            for statement in migration.format_map(dialect).split(";\n"):
+                database.run(statement)
+        if version == 0:
+            database.run("INSERT INTO meta VALUES ('version', '0'), ('identity', ?)", os.urandom(8).hex())
+        database.run("UPDATE meta SET value = ? WHERE name = 'version'", str(VERSION))

@@ -1,0 +1,228 @@
+"""The SQLite engine. Writers queue on a flock in the kernel, not on SQLite's sleeping busy handler."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from weakref import WeakSet
+
+from ptaskd.errors import StoreBusy, StoreError, describe
+from ptaskd.flock import Flock
+from ptaskd.paths import Paths, open_private, remove, sync_file
+from ptaskd.store import schema
+from ptaskd.store.database import Database, Row
+
+_DIALECT = {
+    "integer": "INTEGER",
+    "real": "REAL",
+    "text": "TEXT",
+    "bytes": "BLOB",
+    "clustered": "WITHOUT ROWID",
+}
+_NEW_FILE = "PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY"
+_EACH_CONNECTION = """
+    PRAGMA synchronous = NORMAL;
+    PRAGMA secure_delete = ON;
+    PRAGMA cache_size = -1024;
+    PRAGMA temp_store = MEMORY;
+    PRAGMA wal_autocheckpoint = 16384;
+    PRAGMA journal_size_limit = 33554432;
+"""
+_BUSY_MILLISECONDS = 10_000
+_PAGES_PER_SHRINK = 2000
+
+# A connection must not cross a fork: the child would believe that it holds its parent's file locks.
+# So a fork waits for transactions in other threads, and every connection is closed first.
+_IN_TRANSACTION = threading.RLock()
+_CONNECTED: WeakSet["SQLite"] = WeakSet()
+
+
+def _before_fork() -> None:
+    _IN_TRANSACTION.acquire()
+    for database in list(_CONNECTED):
+        database.close()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_IN_TRANSACTION.release, after_in_child=_IN_TRANSACTION.release
+)
+
+
+class SQLite(Database):
+    shared = False
+
+    def __init__(self, paths: Paths, patience: float | None = None) -> None:
+        super().__init__(paths)
+        self._path = paths.database
+        self._turn = Flock(paths.store_lock, patience)
+        self._connection: sqlite3.Connection | None = None
+        self._active = self._writing = self._durable = False
+        self._now = 0.0
+
+    @property
+    def now(self) -> float:
+        return self._now
+
+    def rows(self, statement: str, *parameters: object) -> list[Row]:
+        try:
+            return (self._connection or self._connect()).execute(statement, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+
+    def run(self, statement: str, *parameters: object) -> None:
+        try:
+            (self._connection or self._connect()).execute(statement, parameters)
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+
+    def run_many(self, statement: str, rows: Sequence[Row]) -> None:
+        try:
+            (self._connection or self._connect()).executemany(statement, rows)
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+
+    def _begin(self, write: bool, durable: bool) -> None:
+        _IN_TRANSACTION.acquire()
+        try:
+            if self._connection is None:
+                self._open()
+            if write:
+                self._turn.__enter__()
+        except BaseException:
+            _IN_TRANSACTION.release()
+            raise
+        self._active, self._writing, self._durable = True, write, durable
+        try:
+            self.run("BEGIN IMMEDIATE" if write else "BEGIN")
+        except BaseException:
+            self._rollback()
+            raise
+        self._now = time.time()
+
+    def _commit(self) -> None:
+        self.run("COMMIT")
+        durable = self._durable
+        self._end()
+        if durable:
+            self._sync_log()
+
+    def _rollback(self) -> None:
+        if self._active:
+            with suppress(StoreError):
+                self.run("ROLLBACK")
+            self._end()
+
+    def _end(self) -> None:
+        self._active = False
+        if self._writing:
+            self._turn.__exit__()
+        _IN_TRANSACTION.release()
+
+    def sync(self, idle: bool = False) -> None:
+        with _IN_TRANSACTION:
+            self._sync_log()
+            self.rows("PRAGMA wal_checkpoint(PASSIVE)")
+            with self._turn:  # the log starts over only once a checkpoint has caught up with the writers
+                self.rows("PRAGMA busy_timeout = 0")
+                try:
+                    self.rows(f"PRAGMA wal_checkpoint({'TRUNCATE' if idle else 'PASSIVE'})")
+                finally:
+                    self.rows(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
+
+    def shrink(self) -> None:
+        while self.value("PRAGMA freelist_count"):
+            with _IN_TRANSACTION, self._turn:
+                try:
+                    (self._connection or self._connect()).executescript(
+                        f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})"
+                    )
+                except sqlite3.Error as error:
+                    raise self._explain(error) from None
+        self.sync(idle=True)
+
+    def close(self) -> None:
+        with _IN_TRANSACTION:
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None
+            _CONNECTED.discard(self)
+            self._turn.close()
+            super().close()
+
+    def _sync_log(self) -> None:
+        """What `synchronous = FULL` would do in a commit, but without holding up other writers."""
+        try:
+            sync_file(f"{self._path}-wal")
+        except FileNotFoundError:
+            pass  # the last connection to close has moved it into the database, and synced that
+        except OSError as error:
+            raise StoreError(f"cannot sync {self._path}: {describe(error)}") from None
+
+    def _open(self) -> None:
+        if not os.path.lexists(self._path):
+            with self._turn:
+                if not os.path.lexists(self._path):
+                    self._create()
+        self._connect()
+        try:
+            if schema.stored_version(self, self._path) < schema.VERSION:
+                schema.migrate(self, schema.stored_version(self, self._path), _DIALECT)
+        except BaseException:
+            self.close()
+            raise
+
+    def _create(self) -> None:
+        """The file appears with its tables in it. So an empty file is a damaged store, never a new one."""
+        draft = f"{self._path}.new"
+        with ExitStack() as cleanup:
+            for leftover in (draft, f"{self._path}-wal", f"{self._path}-shm"):
+                remove(leftover)
+            cleanup.callback(remove, draft)
+            os.close(open_private(draft, os.O_CREAT | os.O_EXCL))
+            try:
+                with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+                    connection.executescript(_NEW_FILE)
+                    self._connection, self._depth = connection, 1
+                    self.run("BEGIN")
+                    schema.migrate(self, 0, _DIALECT)
+                    connection.executescript("PRAGMA journal_mode = WAL")
+            except sqlite3.Error as error:
+                raise self._explain(error) from None
+            finally:
+                self._connection, self._depth = None, 0
+            os.rename(draft, self._path)
+        sync_file(os.path.dirname(self._path))
+
+    def _connect(self) -> sqlite3.Connection:
+        if os.path.islink(self._path) or not os.path.isfile(self._path):
+            raise StoreError(f"{self._path} is missing, or is a link; put the store itself there")
+        if not os.path.getsize(self._path):  # SQLite would delete the log, which may still hold tasks
+            raise self._damaged("it is empty")
+        try:
+            connection = sqlite3.connect(
+                self._path, timeout=_BUSY_MILLISECONDS / 1000, isolation_level=None, check_same_thread=False
+            )
+            connection.executescript(_EACH_CONNECTION)
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+        self._connection = connection
+        _CONNECTED.add(self)
+        return connection
+
+    def _explain(self, error: sqlite3.Error) -> StoreError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or "no such table" in str(error):
+            return self._damaged(str(error))
+        if code == sqlite3.SQLITE_BUSY:
+            return StoreBusy(f"another program keeps {self._path} locked; close it")
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            return StoreError(f"cannot write {self._path} ({error}); if the disk is full, make room on it")
+        return StoreError(f"cannot use {self._path}: {error}")
+
+    def _damaged(self, symptom: str) -> StoreError:
+        return StoreError(
+            f"{self._path} is damaged ({symptom}); restore it from a backup, "
+            "or move it and its -wal file away to begin with an empty store"
+        )

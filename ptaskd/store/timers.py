@@ -1,0 +1,23 @@
+"""The passing of time: delayed tasks come due, and rates allow the next start."""
+
+from ptaskd.store import lanes
+from ptaskd.store.attempts import Attempts
+from ptaskd.store.database import Database
+from ptaskd.store.schema import DELAYED
+
+_RELEASE_DUE = f"""UPDATE tasks SET ready_at = due_at, due_at = NULL
+                   WHERE id IN (SELECT id FROM tasks WHERE {DELAYED} AND due_at <= ? ORDER BY due_at LIMIT 2000)"""
+_NEXT_DUE = f"SELECT min(due_at) FROM tasks WHERE {DELAYED}"
+
+
+def advance(database: Database, attempts: Attempts) -> tuple[bool, float | None]:
+    """Release what is due. Returns whether a task can be claimed, and the seconds until the next timer."""
+    with database.write():
+        due, now = database.value(_NEXT_DUE), database.now
+        if due is not None and due <= now:
+            database.run(_RELEASE_DUE, now)
+            due = database.value(_NEXT_DUE)
+        heads = lanes.front(database).heads
+        times = [head.throttle.rate_allows_at(now) for head in heads if head.throttle.obstacle(now) == "rate"]
+        times += [] if due is None else [due]
+        return attempts.choose(heads) is not None, max(0.0, min(times) - now) if times else None
