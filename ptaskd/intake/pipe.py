@@ -1,0 +1,73 @@
+"""The reading end of one FIFO inode, and how to let go of it without dropping a byte."""
+
+import fcntl
+import os
+import select
+import termios
+import time
+from contextlib import suppress
+
+from ptaskd.config import Queue
+from ptaskd.intake.spool import Spool
+
+_SIZES = (1 << 20, 1 << 15)
+"""No pipe has one of these sizes by default, so either shows that a pipe outlived its last pool."""
+_LINGER = 0.05
+
+
+class Pipe:
+    """With `lent`, the descriptor is systemd's: it keeps the pipe alive, and we never see an EOF."""
+
+    def __init__(self, queue: Queue, spool: Spool, descriptor: int, lent: bool = False) -> None:
+        self.queue = queue
+        self.spool = spool
+        self.descriptor = descriptor
+        self.lent = lent
+        self._keeper: int | None = None
+
+    def take_over(self, ours_are_reading: bool) -> None:
+        """Begin to read. A line that was half written when the last pool went away must not run."""
+        survived = fcntl.fcntl(self.descriptor, fcntl.F_GETPIPE_SZ) in _SIZES
+        if not (survived and (ours_are_reading or self.lent)):
+            self.spool.cut(writer_may_go_on=survived)
+        fcntl.flock(self.descriptor, fcntl.LOCK_SH)
+        for size in _SIZES:
+            with suppress(OSError):
+                fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, size)
+                break
+
+    def drain(self) -> tuple[bool, bool | None]:
+        return self.spool.fill(self.descriptor, self.queue.require_newline)
+
+    def linger(self) -> None:
+        """Read for a moment more: a writer that has opened the FIFO is usually about to write and leave."""
+        deadline = time.monotonic() + _LINGER
+        waiting = select.poll()
+        waiting.register(self.descriptor, select.POLLIN)
+        while self.descriptor >= 0 and self.drain()[1] is not False and time.monotonic() < deadline:
+            waiting.poll(max(0.0, deadline - time.monotonic()) * 1000)
+
+    def shut(self) -> None:
+        """Stop reading, as the last reader. Each write so far is in the spool; each later one gets EPIPE.
+
+        A writing end keeps the pipe's content alive while there is no reader, so that it can be looked
+        at without a race. If the disk is full this raises OSError, and can be called again.
+        """
+        if self.lent:
+            return
+        if self._keeper is None:
+            self._keeper = os.open(f"/proc/self/fd/{self.descriptor}", os.O_WRONLY | os.O_NONBLOCK)
+        self.close()
+        while any(fcntl.ioctl(self._keeper, termios.FIONREAD, bytes(4))):
+            self.descriptor = os.open(f"/proc/self/fd/{self._keeper}", os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                self.drain()
+            finally:
+                self.close()
+        self.spool.cut(writer_may_go_on=True)
+        os.close(self._keeper)
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1

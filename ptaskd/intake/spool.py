@@ -1,0 +1,162 @@
+"""A spool: the bytes of one FIFO, on disk until the store has made tasks of them.
+
+The bytes form a stream whose positions never repeat. The file's header names the stream and the
+position of its first byte; the store holds the position up to which lines have become tasks. So a
+kill at any point neither loses nor repeats a line, and half a line belongs to no process.
+
+Whatever reads or changes the content needs the queue lock.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ptaskd.errors import StoreError
+from ptaskd.intake.lines import CUT, EXCERPT, LONGEST, OVERLONG, REST, UNFINISHED
+from ptaskd.paths import open_private, write_file
+
+Positions = Callable[[str], int]
+"""Given a stream, the position that the store has committed."""
+
+_HEADER = 34
+_SPLICE = 1 << 20
+_SPLICES_IN_A_ROW = 8
+_BLOCK = 1 << 17
+
+
+class Lines(NamedTuple):
+    """Whole lines of a stream, which end at `position`. With `more`, others may follow."""
+
+    stream: str
+    position: int
+    lines: list[bytes]
+    more: bool
+
+
+class Spool:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def create(self) -> None:
+        if not os.path.exists(self.path):
+            self._replace(os.urandom(8).hex(), 0, b"")
+
+    def fill(self, fifo: int, require_newline: bool) -> tuple[bool, bool | None]:
+        """Move what the FIFO holds here, in kernel steps that leave it in the pipe if the disk is full.
+
+        Returns whether the spool grew, and whether a writer is attached: None if bytes are left to move.
+        """
+        with self._open() as file:
+            grew = False
+            for _ in range(_SPLICES_IN_A_ROW):
+                size = os.lseek(file, 0, os.SEEK_END)
+                try:
+                    moved = os.splice(fifo, file, _SPLICE, offset_dst=size, flags=os.SPLICE_F_NONBLOCK)
+                except BlockingIOError:
+                    return grew, True
+                if not moved:
+                    return self._end_line(file, size, require_newline) or grew, False
+                grew = True
+                self._shorten_overlong(file, size + moved)
+            return grew, None
+
+    def cut(self, writer_may_go_on: bool) -> None:
+        """Spoil a half-written last line. If its writer may still send the rest, spoil that too."""
+        with self._open() as file:
+            size = os.lseek(file, 0, os.SEEK_END)
+            start = _line_start(file, size)
+            if start < size and not _is_only_rest(file, start, size):
+                os.write(file, CUT + b"\n" + REST)
+                start = size + len(CUT) + 1
+            if not writer_may_go_on:
+                os.ftruncate(file, start)
+
+    def read(self, committed: Positions) -> Lines | None:
+        """The next whole lines that are not tasks yet."""
+        with self._open() as file:
+            size = os.lseek(file, 0, os.SEEK_END)
+            stream, base = self._header(file)
+            position = max(base, committed(stream))
+            offset, content = _HEADER + position - base, b""
+            while b"\n" not in content and (block := os.pread(file, _BLOCK, offset + len(content))):
+                content += block
+        whole, newline, _ = content.rpartition(b"\n")
+        if not newline:
+            return None
+        return Lines(stream, position + len(whole) + 1, whole.split(b"\n"), offset + len(content) < size)
+
+    def position(self, committed: Positions) -> tuple[str, int] | None:
+        """The stream and its committed position, if `reclaim` would free enough to be worth a copy."""
+        with self._open() as file:
+            stream, base = self._header(file)
+            done, size = committed(stream) - base, os.lseek(file, 0, os.SEEK_END) - _HEADER
+        return (stream, base + done) if done > 0 and size - done <= min(done, 2 * LONGEST) else None
+
+    def reclaim(self, stream: str, position: int) -> None:
+        """Drop the bytes before `position`, which the store must have synced.
+
+        After a power cut the position may lie beyond the end; the stream then goes on from there.
+        """
+        with self._open() as file:
+            offset = _HEADER + position - self._header(file)[1]
+            rest = os.lseek(file, 0, os.SEEK_END) - offset
+            if rest <= 4 * LONGEST:
+                self._replace(stream, position, os.pread(file, max(rest, 0), offset))
+
+    def has_content(self) -> bool:
+        try:
+            return os.stat(self.path).st_size > _HEADER
+        except FileNotFoundError:
+            return False
+
+    def _end_line(self, file: int, size: int, require_newline: bool) -> bool:
+        """Every writer has left, so a last line without a newline is as whole as it will be."""
+        start = _line_start(file, size)
+        if start == size:
+            return False
+        if _is_only_rest(file, start, size):
+            os.ftruncate(file, start)
+            return False
+        os.pwrite(file, UNFINISHED + b"\n" if require_newline else b"\n", size)
+        return True
+
+    def _shorten_overlong(self, file: int, size: int) -> None:
+        if size > LONGEST and size - (start := _line_start(file, size)) > LONGEST:
+            os.pwrite(file, OVERLONG, start + EXCERPT)
+            os.ftruncate(file, start + EXCERPT + len(OVERLONG))
+
+    def _header(self, file: int) -> tuple[str, int]:
+        try:
+            stream, base = os.pread(file, _HEADER, 0).decode().split()
+            return stream, int(base, 16)
+        except ValueError:
+            raise StoreError(f"{self.path} is damaged; copy out any lines that you need, then delete it") from None
+
+    def _replace(self, stream: str, base: int, content: bytes) -> None:
+        write_file(self.path, f"{stream} {base:016x}\n".encode() + content, durable=True)
+
+    @contextmanager
+    def _open(self) -> Iterator[int]:
+        file = open_private(self.path, os.O_RDWR)
+        try:
+            yield file
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.path) from None
+        finally:
+            os.close(file)
+
+
+def _line_start(file: int, size: int) -> int:
+    """Where the last line begins. That is `size` if the file ends in a newline, as the header does."""
+    end, step = size, 256
+    while end > _HEADER:
+        start = max(_HEADER, end - step)
+        if (found := os.pread(file, end - start, start).rfind(b"\n")) >= 0:
+            return start + found + 1
+        end, step = start, _BLOCK
+    return _HEADER
+
+
+def _is_only_rest(file: int, start: int, size: int) -> bool:
+    return size - start == len(REST) and os.pread(file, len(REST), start) == REST
