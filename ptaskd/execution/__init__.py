@@ -1,0 +1,1 @@
+"""Execution: one attempt of one task, from its command to its outcome and its output."""

@@ -1,0 +1,193 @@
+"""An attempt's output: capturing it from pipes with flat memory, and reading it back.
+
+Little output from a short attempt goes to the store with the result, and costs no file. Anything
+else is kept as segments, files named for their stream and the offset of their first byte. Beyond the
+limit the head stays and the oldest segments of the tail go. A reader notes each gap, whether the
+limit or a full disk made it.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from io import FileIO
+from itertools import groupby
+
+from ptaskd.paths import Paths, open_private, remove
+
+STREAMS = ("stdout", "stderr")
+_INLINE = 1 << 14
+_BLOCK = 1 << 16
+
+
+def directory_of(paths: Paths, task: int, token: str) -> str:
+    return f"{paths.output}/{task // 1000}/{task}-{token}"
+
+
+class Capture:
+    """One stream of one attempt. With a `limit` it keeps the first and the last half of that many bytes."""
+
+    def __init__(self, directory: str, stream: str, limit: int | None) -> None:
+        self._directory = directory
+        self._stream = stream
+        self._limit = limit
+        self._held = b""
+        self._size = 0
+        self._segments: list[int] = []
+        self._file: int | None = None
+        self._in_files = False
+
+    def write(self, data: bytes) -> None:
+        self._held += data
+        if self._in_files or len(self._held) > min(_INLINE, _INLINE if self._limit is None else self._limit):
+            self.spill()
+
+    def spill(self) -> None:
+        """Put what there is in files, where `logs` can see it and a crash cannot take it."""
+        self._in_files |= bool(self._held)
+        data, self._held = self._held, b""
+        end = self._size + len(data)
+        try:
+            while self._size < end:
+                self._size += self._append(data[len(data) - (end - self._size) :])
+        except OSError:  # the disk is full: this part is left out, and the task goes on
+            self._close()
+            self._size = end
+
+    def finish(self) -> bytes | None:
+        """The whole output, if it is in no file."""
+        if not self._in_files:
+            if self._limit is None or len(self._held) <= self._limit:
+                return self._held
+            self.spill()
+        with suppress(OSError):
+            if self._file is None:
+                self._begin_segment()  # an empty one, to mark where a last gap ends
+            self._close()
+            self._trim()
+        return None
+
+    def _append(self, data: bytes) -> int:
+        if self._limit is None:
+            room = len(data)
+        elif self._size < (head := self._limit // 2):
+            room = head - self._size
+        else:
+            step = max(self._limit // 8, _BLOCK)
+            room = step - (self._size - head) % step
+            if room == step:
+                self._close()
+                self._drop_old_tail()
+        file = self._begin_segment() if self._file is None else self._file
+        return os.write(file, data[:room])
+
+    def _begin_segment(self) -> int:
+        os.makedirs(self._directory, 0o700, exist_ok=True)
+        self._file = open_private(self._path(self._size), os.O_WRONLY | os.O_CREAT)
+        self._segments.append(self._size)
+        return self._file
+
+    def _drop_old_tail(self) -> list[int]:
+        """Delete the segments that lie wholly between the two halves. Returns those left of the tail."""
+        assert self._limit is not None
+        tail = [start for start in self._segments if start >= self._limit // 2]
+        while len(tail) > 1 and tail[1] <= self._size - (self._limit - self._limit // 2):
+            self._segments.remove(tail[0])
+            remove(self._path(tail.pop(0)))
+        return tail
+
+    def _trim(self) -> None:
+        """Cut the oldest segment of the tail, so that exactly the last half stays."""
+        if self._limit is None or self._size <= self._limit or not (tail := self._drop_old_tail()):
+            return
+        if tail[0] < (start := self._size - (self._limit - self._limit // 2)):
+            with (
+                open(self._path(tail[0]), "rb") as old,
+                open(self._path(start), "wb", opener=open_private) as new,
+            ):
+                old.seek(start - tail[0])
+                shutil.copyfileobj(old, new)
+            remove(self._path(tail[0]))
+
+    def _path(self, start: int) -> str:
+        return f"{self._directory}/{self._stream}.{start}"
+
+    def _close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+
+class Reader:
+    """One stream of one attempt, read from its files. Each `read` goes on where the last ended."""
+
+    def __init__(self, directory: str, stream: str) -> None:
+        self._directory = directory
+        self._stream = stream
+        self.position = 0
+
+    def segments(self) -> list[int]:
+        with suppress(FileNotFoundError):
+            names = (name.partition(".") for name in os.listdir(self._directory))
+            return sorted(int(start) for stream, _, start in names if stream == self._stream)
+        return []
+
+    def read(self) -> Iterator[bytes]:
+        for start in self.segments():
+            with suppress(FileNotFoundError), self._open(start) as file:
+                if start > self.position:
+                    yield gap_note(start - self.position)
+                    self.position = start
+                file.seek(self.position - start)
+                while block := file.read(_BLOCK):
+                    self.position += len(block)
+                    yield block
+
+    def skip_to_last_lines(self, count: int) -> None:
+        """Go forward to where the last `count` lines begin, reading only those."""
+        newlines, at_end = 0, True
+        for offset, block in self._backwards():
+            end = len(block) - (at_end and block.endswith(b"\n"))
+            if at_end and not count:
+                self.position = offset + len(block)
+                return
+            at_end = False
+            while (end := block.rfind(b"\n", 0, end)) >= 0:
+                if (newlines := newlines + 1) == count:
+                    self.position = offset + end + 1
+                    return
+
+    def excerpt(self, limit: int) -> bytes:
+        """The stream if it fits in `limit` bytes, or else its first and last halves of that."""
+        head, tail, size = bytearray(), bytearray(), 0
+        for block in self.read():
+            size += len(block)
+            room = limit // 2 - len(head)
+            head += block[:room]
+            tail += block[room:]
+            del tail[: -(limit // 2)]
+        return bytes(head + (gap_note(size - limit) if size > limit else b"") + tail)
+
+    def _backwards(self) -> Iterator[tuple[int, bytes]]:
+        for start in reversed(self.segments()):
+            with suppress(FileNotFoundError), self._open(start) as file:
+                for offset in reversed(range(0, file.seek(0, os.SEEK_END), _BLOCK)):
+                    yield start + offset, os.pread(file.fileno(), _BLOCK, offset)
+
+    def _open(self, start: int) -> FileIO:
+        return FileIO(f"{self._directory}/{self._stream}.{start}")
+
+
+def gap_note(count: int) -> bytes:
+    return b"\n[ptaskd: %d bytes of output were not kept here]\n" % count
+
+
+def delete(paths: Paths, tasks: Sequence[int]) -> None:
+    """Remove the files of every attempt of `tasks`."""
+    for thousand, some in groupby(tasks, key=lambda task: task // 1000):
+        directory, wanted = f"{paths.output}/{thousand}", {str(task) for task in some}
+        with suppress(OSError):
+            for name in os.listdir(directory):
+                if name.partition("-")[0] in wanted:
+                    shutil.rmtree(f"{directory}/{name}", ignore_errors=True)
+            os.rmdir(directory)
