@@ -1,0 +1,108 @@
+"""Before a start or a reload: settling on the settings, and refusing bad ones while nothing has changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ptaskd.config import Launch, Settings, parse_settings, read_settings_file
+from ptaskd.errors import PtaskdError, UsageError
+from ptaskd.execution.check import check_runners
+from ptaskd.intake import Intake
+from ptaskd.paths import SETTINGS, Paths
+from ptaskd.pool import reading
+from ptaskd.slots import Slots
+from ptaskd.store import Store
+from ptaskd.task import DEFAULT_QUEUE, OPEN
+
+
+class Plan(NamedTuple):
+    launch: Launch
+    notices: list[str]
+
+
+class Wishes(NamedTuple):
+    """What the user asked of `start`. `lent` are FIFOs that systemd holds."""
+
+    flags: Mapping[str, Any]
+    no_handler: bool = False
+    scale: int | None = None
+    lent: Sequence[int] = ()
+
+
+def for_start(paths: Paths, wishes: Wishes) -> Plan:
+    """Also makes tasks of the lines that the last pool left, under that pool's settings."""
+    old, file = Launch.load(paths), read_settings_file(paths)
+    settings = parse_settings(paths, file, wishes.flags)
+    if old and old.batch:
+        raise UsageError(f"{paths.directory} holds the record of a batch; start a pool somewhere else")
+    if old and old.settings(paths).store != settings.store:
+        _refuse_to_strand(paths, old)
+    elif old:
+        reading.catch_up(paths, old)
+    with Store(paths, settings) as store:
+        remembered = {**(old.runners if old else {}), **store.hosts.runners()}
+    if wishes.no_handler:
+        if settings.queues[DEFAULT_QUEUE].runner:
+            raise UsageError(f"--no-handler conflicts with the handler or call in the flags or {SETTINGS}; drop one")
+        remembered.pop(DEFAULT_QUEUE, None)
+    plan = _plan(paths, Launch(wishes.flags, file, remembered, wishes.scale), settings)
+    _check(paths, plan.launch.settings(paths), wishes.lent)
+    return plan
+
+
+def for_reload(paths: Paths, lent: Sequence[int]) -> Plan:
+    """Runs in a child of the supervisor, on the code that is installed now."""
+    old, file = Launch.load(paths), read_settings_file(paths)
+    if old is None:
+        raise PtaskdError(f"{paths.launch} is gone; stop the pool and start it again")
+    before, after = parse_settings(paths, old.file, old.flags), parse_settings(paths, file, old.flags)
+    moved = [name for name, queue in after.queues.items() if before.queues.get(name, queue).fifo != queue.fifo]
+    for key, changed in (
+        ("store", before.store != after.store),
+        ("host", before.host != after.host),
+        ("fifo", moved),
+    ):
+        if changed:
+            raise UsageError(f"{SETTINGS}: {key} cannot change while the pool runs; use 'ptaskd restart'")
+    departed = {name: old.file["queues"][name] for name in before.queues.keys() - after.queues.keys()}
+    file["queues"] = {**departed, **file.get("queues", {})}
+    launch = old._replace(file=file, scale=old.scale if before.workers == after.workers else None)
+    plan = _plan(paths, launch, parse_settings(paths, file, old.flags))
+    plan.notices.extend(f"queue {name} is gone from {SETTINGS}; it stays until the pool restarts" for name in departed)
+    with Store(paths, settings := plan.launch.settings(paths)) as store:
+        store.hosts.runners()
+    _check(paths, settings, lent)
+    return plan
+
+
+def _plan(paths: Paths, launch: Launch, stated: Settings) -> Plan:
+    """`stated` are the settings without the runners that queues remember."""
+    runners = {name: queue.runner for name, queue in launch.settings(paths).queues.items() if queue.runner}
+    notices = [
+        f"queue {name} takes data, so it keeps its {kind} {value!r}"
+        + "; --no-handler drops it" * (name == DEFAULT_QUEUE)
+        for name, runner in runners.items()
+        for kind, value in runner.items()
+        if not stated.queues[name].runner
+    ]
+    return Plan(launch._replace(runners={**launch.runners, **runners}), notices)
+
+
+def _check(paths: Paths, settings: Settings, lent: Sequence[int]) -> None:
+    slots = Slots(paths)
+    Intake(paths, settings).check(lent, ours_are_reading=bool(slots.workers() or slots.holder(0)))
+    check_runners(paths, settings)
+
+
+def _refuse_to_strand(paths: Paths, old: Launch) -> None:
+    """Tasks in a shared store are other hosts' to run. Those in this pool's own would be forgotten."""
+    settings = old.settings(paths)
+    if settings.store is not None:
+        return
+    reading.catch_up(paths, old)
+    with Store(paths, settings) as store:
+        counts = store.figures.counts()
+    if stranded := sum(counts[state] for state in OPEN):
+        raise UsageError(
+            f"{paths.database} still has {stranded} open task{'s' * (stranded > 1)}, which the new store would "
+            f"strand; take 'store' out of {SETTINGS} until they have ended, or run 'ptaskd cancel --all'"
+        )

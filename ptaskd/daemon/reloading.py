@@ -1,0 +1,103 @@
+"""A reload: the installed code tries the new settings in a child, and then takes this PID over by exec.
+
+What passes between the two is JSON, and must stay readable by every later release.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ptaskd import control
+from ptaskd.config import Launch
+from ptaskd.errors import PtaskdError
+from ptaskd.paths import Paths
+from ptaskd.pool.signals import Signals
+
+_SECONDS_FOR_TRIAL = 60
+
+
+def _command(step: str, paths: Paths) -> list[str]:
+    return [sys.executable, "-P", "-m", "ptaskd.daemon.successor", step, paths.directory]
+
+
+class Trial:
+    """Its descriptor turns readable when it has a verdict."""
+
+    def __init__(self, paths: Paths, lent: Sequence[int]) -> None:
+        self._output = open(os.memfd_create("trial"), "w+b")  # noqa: SIM115 (closed by `verdict`)
+        self._child = subprocess.Popen(
+            [*_command("try", paths), *map(str, lent)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=lent,
+            process_group=0,
+        )
+        self._pidfd = os.pidfd_open(self._child.pid)
+        self._deadline = time.monotonic() + _SECONDS_FOR_TRIAL
+
+    def fileno(self) -> int:
+        return self._pidfd
+
+    def overdue(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def verdict(self) -> tuple[Launch, list[str]]:
+        """The new launch and what to tell the user, or else the reason to refuse."""
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        os.close(self._pidfd)
+        self._child.returncode = 0  # the supervisor reaps all children
+        with self._output as output:
+            output.seek(0)
+            last = os.fsdecode(output.read()).strip().rpartition("\n")[2]
+        try:
+            reply = control.accepted(json.loads(last))
+        except ValueError:
+            raise PtaskdError(f"the installed code does not work: {last or 'it gave no answer'}") from None
+        return Launch(**reply["launch"]), reply["notices"]
+
+
+class Handover(NamedTuple):
+    """The descriptors stay open across the exec, so the slot is never free and the FIFOs never unread."""
+
+    launch: Launch
+    notices: list[str]
+    echo: bool
+    slot: int
+    listener: int
+    fifos: list[int]
+    waiting: list[int]
+
+    def execute(self, paths: Paths, lent: Sequence[int], signals: Signals) -> None:
+        """Become the new code. Returns only by raising."""
+        with open(os.memfd_create("handover"), "w+") as letter:
+            json.dump(self._asdict() | {"launch": self.launch._asdict()}, letter)
+            letter.seek(0)
+            passed = (letter.fileno(), self.slot, self.listener, *self.fifos, *self.waiting, *lent)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            try:
+                for number in signals.take():  # they stay pending until the new code can catch them
+                    os.kill(os.getpid(), number)
+                for descriptor in passed:
+                    os.set_inheritable(descriptor, True)
+                os.execv(sys.executable, [*_command("take-over", paths), str(letter.fileno())])
+            finally:
+                for descriptor in passed:
+                    os.set_inheritable(descriptor, False)
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    @classmethod
+    def receive(cls, descriptor: int) -> "Handover":
+        with open(descriptor) as letter:
+            content = json.load(letter)
+        handover = cls(**content | {"launch": Launch(**content["launch"])})
+        for each in (*handover.fifos, *handover.waiting):
+            os.set_inheritable(each, False)
+        return handover

@@ -1,0 +1,64 @@
+"""How a pool is, from what the kernel says of its slots. No pid file is believed."""
+
+import os
+from contextlib import suppress
+
+import psutil
+
+from ptaskd.config import Settings
+from ptaskd.errors import StoreError
+from ptaskd.overview import Status, WorkerStatus
+from ptaskd.paths import Paths
+from ptaskd.slots import SUPERVISOR, Slots
+from ptaskd.store import Store
+from ptaskd.task import DEFAULT_QUEUE, State
+
+
+def status(paths: Paths, settings: Settings, store: Store) -> Status:
+    slots = Slots(paths)
+    supervisor, warnings = slots.holder(SUPERVISOR), []
+    note = slots.note(SUPERVISOR) if supervisor else {}
+    try:
+        with store.snapshot():
+            counts, running, hosts = store.figures.counts(), store.queries.running(), store.hosts.all()
+            paused = store.figures.paused()
+    except StoreError as error:
+        counts, running, hosts, paused = None, [], [], []
+        warnings.append(str(error))
+    tasks = {task.worker: task for task in running if task.host == settings.host}
+    workers = [WorkerStatus(index, pid, tasks.get(index)) for index, pid in slots.workers().items()]
+    if counts and (trouble := note.get("stuck") or note.get("trouble")):
+        warnings.append(trouble)
+    if note.get("stopping"):
+        warnings.append("the pool is stopping")
+    if workers and supervisor is None:
+        warnings.append("the supervisor is gone, and these workers leave after their tasks; run 'ptaskd start'")
+    if supervisor:
+        warnings += _frozen([supervisor, *(worker.pid for worker in workers)]) + _replaced_fifos(settings)
+    return Status(
+        supervisor_pid=supervisor,
+        workers=workers,
+        workers_wanted=note.get("wanted", settings.workers),
+        fifo=settings.queues[DEFAULT_QUEUE].fifo,
+        counts=counts or dict.fromkeys(State, 0),
+        paused=paused,
+        hosts=hosts,
+        warnings=warnings,
+    )
+
+
+def _frozen(pids: list[int]) -> list[str]:
+    warnings = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+                warnings.append(f"process {pid} is suspended; run 'kill -CONT {pid}'")
+    return warnings
+
+
+def _replaced_fifos(settings: Settings) -> list[str]:
+    return [
+        f"{queue.fifo} was deleted or replaced, so lines written to it do not arrive; restart the pool"
+        for queue in settings.queues.values()
+        if not os.path.exists(queue.fifo) or os.path.isfile(queue.fifo)
+    ]

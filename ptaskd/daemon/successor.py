@@ -1,0 +1,40 @@
+"""The new code's half of a reload. A running supervisor calls it by this name, with these arguments."""
+
+import json
+import socket
+import sys
+
+from ptaskd import control
+from ptaskd.daemon import preparing, starting
+from ptaskd.daemon.reloading import Handover
+from ptaskd.daemon.service import Service
+from ptaskd.errors import PtaskdError
+from ptaskd.invocation import undo_locale_coercion
+from ptaskd.paths import Paths
+
+
+def try_settings(paths: Paths, lent: list[int]) -> None:
+    try:
+        launch, notices = preparing.for_reload(paths, lent)
+        print(json.dumps({"launch": launch._asdict(), "notices": notices}, default=str))
+    except (PtaskdError, OSError) as error:
+        print(json.dumps(control.refusal(error)))
+
+
+def take_over(paths: Paths, descriptor: int) -> None:
+    handover = Handover.receive(descriptor)
+    with starting.supervisor_lock(paths):
+        service = Service(paths, handover.launch, handover.echo, starting.lent_fifos(), handover)
+        service.start()
+        for waiting in handover.waiting:
+            control.answer(socket.socket(fileno=waiting), {"notices": handover.notices})
+        service.run()
+
+
+if __name__ == "__main__":
+    undo_locale_coercion()
+    step, directory, *numbers = sys.argv[1:]
+    if step == "try":
+        try_settings(Paths(directory), [int(number) for number in numbers])
+    else:
+        take_over(Paths(directory), int(numbers[0]))

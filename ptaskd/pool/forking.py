@@ -1,0 +1,83 @@
+"""Forking a worker: it keeps only what is its own, takes its slot, and says that it is ready."""
+
+import gc
+import os
+import select
+import signal
+import traceback
+from collections.abc import Iterable
+from typing import NoReturn
+
+from ptaskd.errors import PtaskdError, describe
+from ptaskd.intake import Intake
+from ptaskd.pool.context import Pool
+from ptaskd.pool.log import ERROR
+from ptaskd.pool.post import Post
+from ptaskd.pool.worker import Worker
+from ptaskd.slots import Slots
+
+_SECONDS_TO_BOOT = 5
+
+
+class CannotBoot(PtaskdError):
+    """A worker could not begin to work."""
+
+
+def fork_worker(pool: Pool, intake: Intake, index: int) -> int:
+    """Returns a pidfd of the new worker, once it holds its slot."""
+    reader, writer = os.pipe()
+    lifeline = os.pidfd_open(os.getpid())
+    gc.freeze()  # or the collector would touch, and so copy, every page that a worker shares
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if (pid := os.fork()) == 0:
+            _become_worker(pool, intake, index, lifeline, writer)
+        pidfd = os.pidfd_open(pid)
+    except OSError as error:
+        os.close(reader)
+        raise CannotBoot(f"cannot fork worker {index}: {describe(error)}; raise the limit, or use fewer") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(writer)
+        os.close(lifeline)
+    with open(reader, "rb") as report:
+        waiting = select.poll()
+        waiting.register(reader, select.POLLIN)
+        if waiting.poll(_SECONDS_TO_BOOT * 1000) and (complaint := report.read()):
+            os.close(pidfd)
+            raise CannotBoot(f"worker {index} cannot start: {os.fsdecode(complaint)}")
+    return pidfd
+
+
+def _become_worker(pool: Pool, intake: Intake, index: int, lifeline: int, report: int) -> NoReturn:
+    code = 1
+    try:
+        try:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            close_all_but([lifeline, report, *intake.pipes, *pool.observer.descriptors])
+            pool.log.after_fork()
+            intake.after_fork()
+            if not (slots := Slots(pool.paths)).take(index):
+                raise CannotBoot("another worker holds its slot")
+            worker = Worker(pool, Post(pool, slots, index, intake, lifeline), intake)
+        except (OSError, PtaskdError) as error:
+            os.write(report, os.fsencode(describe(error)))
+        else:
+            os.close(report)
+            worker.work()
+            code = 0
+    except BaseException:
+        pool.log.write(f"worker {index} failed: {traceback.format_exc()}", ERROR)
+    finally:
+        os._exit(code)
+
+
+def close_all_but(keep: Iterable[int]) -> None:
+    """Close every descriptor above stderr, except `keep`."""
+    first = 3
+    for kept in (*sorted(keep), 2**31 - 1):
+        if first < kept:
+            os.closerange(first, kept)
+        first = max(first, kept + 1)

@@ -1,0 +1,48 @@
+"""What a worker leaves in its slot for whoever must clean up after it."""
+
+import os
+from typing import NamedTuple
+
+from ptaskd.process import Leader, Process, boot_id
+from ptaskd.slots import Slots
+from ptaskd.task import Outcome, Reason
+
+
+class Note(NamedTuple):
+    """An attempt that runs, with its `leader`, or one that has ended, with an `outcome` not yet recorded."""
+
+    token: str
+    leader: Leader | None
+    outcome: Outcome | None
+    worker_lives: bool
+    """Its writer is alive without holding this slot. So the pool's directory is a copy of a live one."""
+
+
+class Writer:
+    def __init__(self, slots: Slots, index: int) -> None:
+        self._slots = slots
+        self._index = index
+        me = Process.find(os.getpid())
+        assert me is not None
+        self._worker = f'"boot": "{boot_id()}", "worker": [{me.pid}, {me.started}]'
+
+    def running(self, token: str, leader: Leader) -> None:
+        self._slots.write_note(self._index, f'{{"token": "{token}", "leader": {list(leader)}, {self._worker}}}')
+
+    def ended(self, token: str, outcome: Outcome) -> None:
+        brief = outcome._replace(error=outcome.error and outcome.error[:300], stdout=None, stderr=None)
+        self._slots.set_note(self._index, {"token": token, "outcome": brief})
+
+    def nothing(self) -> None:
+        self._slots.write_note(self._index, "{}")
+
+
+def read(slots: Slots, index: int) -> Note | None:
+    note = slots.note(index)
+    if "outcome" in note:
+        reason, *rest = note["outcome"]
+        return Note(note["token"], None, Outcome(reason and Reason(reason), *rest), False)
+    if note.get("boot") != boot_id():
+        return None
+    worker = Process.find(note["worker"][0])
+    return Note(note["token"], Leader(*note["leader"]), None, bool(worker and worker.started == note["worker"][1]))

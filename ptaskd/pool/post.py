@@ -1,0 +1,125 @@
+"""A worker's post: its slot, and everything that may wake it or tell it to leave."""
+
+import os
+import select
+import signal
+
+from ptaskd.bells import Bell
+from ptaskd.errors import describe
+from ptaskd.execution.attempt import Attempt
+from ptaskd.execution.output import STREAMS, Capture, directory_of
+from ptaskd.intake import Intake
+from ptaskd.pool import notes, reading
+from ptaskd.pool.context import Pool
+from ptaskd.pool.signals import Signals
+from ptaskd.process import Leader
+from ptaskd.slots import NUDGE, Slots
+from ptaskd.task import Claim, Outcome
+
+_TERMINATING = {signal.SIGTERM, signal.SIGINT}
+
+
+class Post:
+    """`lifeline` is a pidfd of the supervisor. Without its supervisor a worker finishes its task and leaves."""
+
+    def __init__(self, pool: Pool, slots: Slots, index: int, intake: Intake, lifeline: int) -> None:
+        self.index = index
+        self.leaving = False
+        """Claim nothing more."""
+        self.grace: float | None = None
+        """If set, end the running attempt too, with this grace."""
+        self.terminated = False
+        """Someone sent TERM without an order. That counts as a crash, or a task could do it for ever."""
+        self.nudged = False
+        self.has_lines = False
+        """This worker has spooled lines that it has not made tasks of."""
+        self._pool = pool
+        self._slots = slots
+        self._intake = intake
+        self._lifeline: int | None = lifeline
+        self._notes = notes.Writer(slots, index)
+        self._signals = Signals(NUDGE, signal.SIGHUP, *_TERMINATING)
+        self._bell = Bell(pool.paths.worker_bell)
+        self._supervisor_bell = Bell(pool.paths.supervisor_bell)
+        self._poller = select.epoll()
+        self._poller.register(self._signals, select.EPOLLIN)
+        self._poller.register(lifeline, select.EPOLLIN)
+        self._poller.register(self._bell, select.EPOLLIN | select.EPOLLET | select.EPOLLEXCLUSIVE)
+        intake.watch(self._poller)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Sleep until there may be a task to claim or a reason to leave, or for `timeout` seconds."""
+        while not self._attend([descriptor for descriptor, _ in self._poller.poll(timeout)]) and timeout is None:
+            pass
+
+    def check_orders(self) -> None:
+        if self._signals.caught:
+            self._take_signals()
+
+    def lend_descriptors(self, attempt: Attempt) -> None:
+        """While an attempt runs, it does the waiting, and hands what it wakes for to `attend`."""
+        attempt.watch(self._signals.fileno())
+        attempt.watch(self._lifeline or self._poller.fileno())
+
+    def attend(self, descriptors: list[int], attempt: Attempt) -> None:
+        """With the supervisor gone, busy workers keep the FIFOs empty so that writers need not wait."""
+        if self._lifeline in descriptors:
+            attempt.unwatch(self._lifeline)
+            attempt.watch(self._poller.fileno())
+        self._attend([descriptor for descriptor, _ in self._poller.poll(0)])
+
+    def knock(self, trouble: Exception | None = None) -> None:
+        """Leave the rest to the supervisor."""
+        self._supervisor_bell.ring(describe(trouble) if trouble else "")
+
+    def note_attempt(self, claim: Claim, leader: Leader) -> None:
+        self._notes.running(claim.token, leader)
+
+    def note_nothing(self) -> None:
+        self._notes.nothing()
+
+    def note_outcome(self, claim: Claim, outcome: Outcome) -> None:
+        """Keep a result that the store cannot take now, in case this worker does not live to record it."""
+        for stream, inline in zip(STREAMS, (outcome.stdout, outcome.stderr), strict=True):
+            directory = directory_of(self._pool.paths, claim.id, claim.token)
+            if inline and not os.path.exists(f"{directory}/{stream}.0"):
+                capture = Capture(directory, stream, None)
+                capture.write(inline)
+                capture.spill()
+                capture.finish()
+        self._notes.ended(claim.token, outcome)
+
+    def leave(self) -> None:
+        self._poller.close()
+        reading.leave(self._pool.paths, self._intake, self._slots, self.index, self._supervisor_bell.ring)
+
+    def _attend(self, descriptors: list[int]) -> bool:
+        """Deal with what is readable. True if a turn is called for."""
+        if pipes := [descriptor for descriptor in descriptors if descriptor in self._intake.pipes]:
+            self._drain(pipes)
+        if self._signals.fileno() in descriptors:
+            self._take_signals()
+        if self._lifeline in descriptors:
+            self._poller.unregister(self._lifeline)
+            self._poller.unregister(self._bell)
+            self._lifeline, self.leaving = None, True
+        rung = self._bell.fileno() in descriptors and bool(self._bell.answer())
+        return rung or self.has_lines or self.leaving
+
+    def _drain(self, pipes: list[int]) -> None:
+        try:
+            grew, more = self._intake.drain(pipes)
+        except OSError as error:
+            self.knock(error)
+            return
+        self.has_lines |= grew
+        if more or (grew and self.leaving):
+            self.knock()
+
+    def _take_signals(self) -> None:
+        caught, order = self._signals.take(), self._slots.order(self.index)
+        self.nudged |= NUDGE in caught
+        if caught & _TERMINATING and "grace" not in order:
+            self.terminated, order = True, {"grace": self._pool.settings.grace}
+        self.leaving |= bool(order)
+        self.grace = order.get("grace", self.grace)

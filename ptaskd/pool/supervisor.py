@@ -1,0 +1,225 @@
+"""The supervisor: one loop that compares what is with what is wanted. It never runs a task.
+
+Each step does every duty, whatever woke it, so a lost or a doubled hint does no harm. A duty that
+fails is logged once and tried again; it holds up no other.
+"""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ptaskd import libc
+from ptaskd.bells import Bell
+from ptaskd.errors import PtaskdError, StoreBusy, describe
+from ptaskd.gates import closed_gate
+from ptaskd.intake import Intake
+from ptaskd.pool import reading
+from ptaskd.pool.context import Pool
+from ptaskd.pool.crew import LEAVE, Crew
+from ptaskd.pool.forking import CannotBoot, fork_worker
+from ptaskd.pool.hook import Hook
+from ptaskd.pool.log import WARNING
+from ptaskd.pool.signals import Signals
+from ptaskd.pool.trouble import Trouble
+from ptaskd.pool.upkeep import Upkeep
+from ptaskd.slots import NUDGE, SUPERVISOR, Slots
+from ptaskd.store import Store
+
+PATIENCE = 0.5
+"""How long the supervisor waits for a lock before it sees to its other duties."""
+
+_RETRY_AFTER = 0.5
+_LONGEST_TIMER = 60.0  # timers are in wall-clock time, which may be set while we sleep
+_LAST_DUTIES = 5.0
+_MOST_BACKOFF = 5.0
+
+
+class Supervisor:
+    """Whoever makes one holds slot 0 already. Call `start`, then `step` until `finished`, then `leave`."""
+
+    def __init__(self, pool: Pool, slots: Slots, intake: Intake) -> None:
+        self.pool = pool
+        self.wanted = pool.settings.workers
+        self.store = Store(pool.paths, pool.settings, PATIENCE)
+        self.signals = Signals(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, NUDGE)
+        self.poller = select.epoll()
+        self.crew = Crew(pool, slots, self.poller)
+        self.trouble = Trouble(pool.log)
+        self.stopping = False
+        self.caught_up = False
+        """Every whole line that was written before the last step began is a task."""
+        self._slots = slots
+        self._intake = intake
+        self.grace: float | None = None
+        self._hooks_until: float | None = None
+        self._hook = Hook(pool, self.store)
+        self._upkeep = Upkeep(pool, self.store, intake)
+        self._bell = Bell(pool.paths.supervisor_bell)
+        self._worker_bell = Bell(pool.paths.worker_bell)
+        self._forked_at: dict[int, float] = {}
+        self._backoff = self._fork_at = 0.0
+        self._respawns = 0
+        self._timeout: float | None = 0
+
+    def start(self) -> None:
+        """Clean up after an earlier pool and fork the workers. A worker that cannot boot stops the start."""
+        libc.adopt_orphans()
+        self._bell.install()
+        self._worker_bell.install()
+        self.poller.register(self.signals, select.EPOLLIN)
+        self.poller.register(self._bell, select.EPOLLIN)
+        self._intake.watch(self.poller)
+        self.crew.find_workers()
+        self.crew.order(LEAVE)
+        with suppress(StoreBusy):
+            self.crew.recover(self.store)
+        self._fork_workers()
+        deadline = time.monotonic() + _LAST_DUTIES
+        while self.crew.is_changing() and not self.trouble.current and time.monotonic() < deadline:
+            self.step(0.01)
+
+    def stop(self, grace: float | None) -> None:
+        """Start no more attempts. End the running ones with `grace`, or with None let them finish."""
+        if grace is not None:
+            self.grace = grace if self.grace is None else min(grace, self.grace)
+        self.stopping, self._timeout = True, 0
+
+    def retire(self) -> None:
+        """Before a reload: lines written so far become tasks under these settings."""
+        deadline = time.monotonic() + _LAST_DUTIES
+        while self._do(self._read) is not None and time.monotonic() < deadline:
+            pass
+        self.store.close()
+
+    def hurry(self) -> None:
+        """Have the next step come at once."""
+        self._timeout = 0
+
+    @property
+    def finished(self) -> bool:
+        if not self.stopping or self.crew.live:
+            return False
+        self._hooks_until = self._hooks_until or time.monotonic() + _LAST_DUTIES
+        settled = self.trouble.current or not (self.crew.vacated or self._hook.busy)
+        return bool(settled) or time.monotonic() > self._hooks_until
+
+    def step(self, longest: float | None = None) -> list[int]:
+        """Sleep until something happens and do what follows. Returns the descriptors that were readable."""
+        timeouts = [each for each in (self._timeout, longest) if each is not None]
+        readable = [descriptor for descriptor, _ in self.poller.poll(max(0, min(timeouts)) if timeouts else None)]
+        self._notice(readable)
+        self.caught_up = False
+        duties = (self._listen, self._read, self._recover, self._staff, self._keep_lease, self._dispatch)
+        waits = [self._do(duty) for duty in (*duties, self._hook.tend, self._upkeep.prune, self._upkeep.sync)]
+        waits.append(self.trouble.review())
+        self._timeout = min([_LONGEST_TIMER, *found]) if (found := [w for w in waits if w is not None]) else None
+        return readable
+
+    def leave(self) -> None:
+        self._hook.abandon()
+        with suppress(PtaskdError, OSError):
+            self.store.hosts.leave()
+        self.store.close()
+        self.poller.close()
+        self._reap()
+        reading.leave(self.pool.paths, self._intake, self._slots, SUPERVISOR, self._complain)
+
+    def _do(self, duty: Callable[[], float | None]) -> float | None:
+        try:
+            return duty()
+        except StoreBusy:
+            return 0.01
+        except (PtaskdError, OSError) as error:
+            self.trouble.report(describe(error))
+            return _RETRY_AFTER
+
+    def _complain(self, message: str) -> None:
+        self.trouble.report(message)
+        self._slots.set_note(SUPERVISOR, self._slots.note(SUPERVISOR) | {"stuck": message})
+
+    def _notice(self, readable: list[int]) -> None:
+        for descriptor in readable:
+            if (index := self.crew.notice(descriptor)) and index in self._forked_at:
+                self._note_death(index)
+        self._reap()
+        if self._bell.fileno() in readable:
+            self._upkeep.note_activity()
+            for message in filter(None, self._bell.answer()):
+                self.trouble.report(message)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                self._hook.reaped(*found)
+
+    def _note_death(self, index: int) -> None:
+        """Workers that die young, one after another, are replaced more and more slowly."""
+        now = time.monotonic()
+        young = now - self._forked_at.pop(index) < 0.05 and not self._slots.note(index)
+        self._backoff = min(max(2 * self._backoff, 0.01), _MOST_BACKOFF) if young else 0.0
+        self._fork_at = now + self._backoff
+        self._respawns += 1
+        self.pool.log.write(f"worker {index} died; another takes its place", WARNING)
+
+    def _read(self) -> float | None:
+        """Bytes that reach a spool are safe, so the FIFOs are emptied even if the store then fails."""
+        try:
+            grew, more = self._intake.drain()
+            if grew:
+                self._upkeep.note_activity()
+        finally:
+            backlog = reading.ingest(self._intake, self.store)
+        self.caught_up = not (more or backlog)
+        return None if self.caught_up else 0
+
+    def _recover(self) -> float | None:
+        self.crew.recover(self.store)
+        if self._respawns:
+            self.store.hosts.count_respawns(self._respawns)
+            self._respawns = 0
+        return 0.02 if self.crew.vacated else None
+
+    def _staff(self) -> float | None:
+        if self.stopping:
+            return self.crew.stop(self.grace) if self.crew.live else 0.1
+        self.crew.order(LEAVE, above=self.wanted)
+        if (wait := self._fork_at - time.monotonic()) > 0:
+            return wait
+        self._fork_workers()
+        return None
+
+    def _fork_workers(self) -> None:
+        for index in self.crew.free_slots(self.wanted):
+            self._slots.set_order(index, {})
+            try:
+                self.crew.add(index, fork_worker(self.pool, self._intake, index))
+            except CannotBoot:
+                self.crew.vacated.add(index)
+                self._fork_at = time.monotonic() + _RETRY_AFTER
+                raise
+            self._forked_at[index] = time.monotonic()
+            self._intake.watch(self.poller)  # again, so that idle workers are woken before the supervisor
+
+    def _dispatch(self) -> float | None:
+        """Release delayed tasks, wake a worker if one could start, and pass on requests to cancel."""
+        claimable, wait = self.store.advance()
+        for index in self.store.attempts.workers_to_cancel():
+            self._slots.send(index, NUDGE)
+        if claimable and closed_gate(self.pool.settings):
+            return min(1.0, 1.0 if wait is None else wait)
+        if claimable:
+            self._worker_bell.ring()
+        return wait
+
+    def _keep_lease(self) -> float | None:
+        return self._upkeep.keep_lease(self.wanted)
+
+    def _listen(self) -> float | None:
+        """Have other hosts wake us. Listening comes before looking, so no news falls between the two."""
+        if (descriptor := self.store.listen()) is not None:
+            with suppress(FileExistsError):
+                self.poller.register(descriptor, select.EPOLLIN)
+        return None

@@ -1,0 +1,70 @@
+"""The supervisor's periodic duties: syncing, pruning by `keep`, and the lease. An idle pool has none."""
+
+import time
+
+from ptaskd.execution import output
+from ptaskd.intake import Intake
+from ptaskd.pool import reading, recovery
+from ptaskd.pool.context import Pool
+from ptaskd.pool.vigil import RENEWALS_PER_LEASE
+from ptaskd.store import KNOCK_INTERVAL, Store
+
+SYNC_INTERVAL = 0.5
+_PRUNE_INTERVAL = 1.0
+
+
+class Upkeep:
+    """Each duty returns the seconds until it is next due, or None if only new work can make it so."""
+
+    def __init__(self, pool: Pool, store: Store, intake: Intake) -> None:
+        self._pool = pool
+        self._store = store
+        self._intake = intake
+        self._active_at = time.monotonic()
+        self._sync_at: float | None = self._active_at
+        self._prune_at = self._renew_at = 0.0
+        self._pruned = False
+        self._in_contact_since: float | None = None
+
+    def note_activity(self) -> None:
+        """Something was committed or spooled. A process that goes on committing knocks again soon."""
+        self._active_at = time.monotonic()
+        self._sync_at = self._sync_at or self._active_at + SYNC_INTERVAL
+
+    def sync(self) -> float | None:
+        if self._sync_at is not None and (now := time.monotonic()) >= self._sync_at:
+            idle = now > self._active_at + 2 * KNOCK_INTERVAL
+            self._pool.log.rotate()
+            reading.settle(self._intake, self._store, idle)
+            self._sync_at = None if idle else now + SYNC_INTERVAL
+        return self._sync_at and self._sync_at - time.monotonic()
+
+    def prune(self) -> float | None:
+        if (keep := self._pool.settings.keep) is None:
+            return None
+        if (now := time.monotonic()) < self._prune_at:
+            return self._prune_at - now
+        gone, wait = self._store.pruning.expire(keep)
+        output.delete(self._pool.paths, sorted(gone))
+        self._pruned |= bool(gone)
+        if wait == 0:
+            return 0
+        if self._pruned and self._sync_at is None:
+            self._store.pruning.shrink()
+            self._pruned = False
+        self._prune_at = now + _PRUNE_INTERVAL if gone or self._sync_at else 0.0
+        return _PRUNE_INTERVAL if self._pruned else wait and max(wait, _PRUNE_INTERVAL)
+
+    def keep_lease(self, workers: int) -> float | None:
+        """After an outage every host looks silent, so each gets time to renew before its tasks are taken."""
+        if (lease := self._store.hosts.lease) is None:
+            return None
+        if (now := time.monotonic()) >= self._renew_at:
+            since, self._in_contact_since = self._in_contact_since, None
+            if since is None or now > self._renew_at + lease / 2:
+                since = now
+            self._store.hosts.renew(workers)
+            if now - since >= lease / 2:
+                recovery.reclaim_from_silent_hosts(self._pool, self._store)
+            self._in_contact_since, self._renew_at = since, now + lease / RENEWALS_PER_LEASE
+        return self._renew_at - now

@@ -1,0 +1,94 @@
+"""A worker: the way of a task, top to bottom.
+
+One turn is one transaction: record the last result, take in new lines, claim the next task. A claim
+is committed before its attempt is spawned, and nothing sleeps or runs a task inside a turn.
+"""
+
+from ptaskd.errors import PtaskdError
+from ptaskd.gates import closed_gate
+from ptaskd.intake import Intake
+from ptaskd.pool import reading
+from ptaskd.pool.context import Pool
+from ptaskd.pool.log import DEBUG, INFO
+from ptaskd.pool.post import Post
+from ptaskd.pool.vigil import Vigil, boot_time
+from ptaskd.store import Store
+from ptaskd.task import Claim, Outcome
+
+_RETRY_AFTER = 0.5
+
+Result = tuple[Claim, Outcome]
+
+
+class Worker:
+    def __init__(self, pool: Pool, post: Post, intake: Intake) -> None:
+        self._pool = pool
+        self._post = post
+        self._intake = intake
+        self._store = Store(pool.paths, pool.settings)
+        self._vigil = Vigil(pool, post, self._store)
+        self._in_doubt = False
+
+    def work(self) -> None:
+        post, result = self._post, None
+        while result or not post.leaving:
+            claimed_at = boot_time()
+            try:
+                claim = self._turn(result)
+            except (PtaskdError, OSError) as error:
+                if not self._bear(error, result):
+                    break
+                continue
+            if result:
+                self._report(*result)
+            if claim:
+                result = claim, self._run(claim, claimed_at)
+            else:
+                result = None
+                if not post.leaving:
+                    post.wait()
+        self._vigil.close()
+        self._store.close()
+        post.leave()
+
+    def _turn(self, result: Result | None) -> Claim | None:
+        post, store, more = self._post, self._store, False
+        with store.turn():
+            if result:
+                self._pool.observer.recording(store, store.attempts.finish(*result))
+            post.check_orders()
+            if post.has_lines and not post.leaving:
+                more = reading.ingest(self._intake, store)
+            gated = closed_gate(self._pool.settings)
+            claim = self._claim_in_doubt() or (None if post.leaving or gated else store.attempts.claim(post.index))
+        post.has_lines = self._in_doubt = False
+        if more or gated:
+            post.knock()
+        return claim
+
+    def _run(self, claim: Claim, claimed_at: float) -> Outcome:
+        self._pool.log.write(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}", DEBUG)
+        self._pool.observer.started(claim)
+        return self._vigil.run(claim, claimed_at)
+
+    def _report(self, claim: Claim, outcome: Outcome) -> None:
+        how = f"did not succeed: {outcome.error}" if outcome.reason else "succeeded"
+        message = f"task {claim.id} attempt {claim.attempt} on worker {claim.worker} {how}"
+        self._pool.log.write(message, INFO if outcome.reason else DEBUG)
+        self._pool.observer.recorded(claim)
+
+    def _claim_in_doubt(self) -> Claim | None:
+        """A turn that seemed to fail may have committed, with a claim that nobody has run."""
+        if not self._in_doubt:
+            return None
+        self._store.hosts.renew()
+        return next((claim for claim in self._store.attempts.running() if claim.worker == self._post.index), None)
+
+    def _bear(self, error: Exception, result: Result | None) -> bool:
+        """The disk is full or the store is away. Keep the result and wait. False if it is time to leave."""
+        self._in_doubt = True
+        if result:
+            self._post.note_outcome(*result)
+        self._post.knock(error)
+        self._post.wait(_RETRY_AFTER)
+        return self._post.grace is None
