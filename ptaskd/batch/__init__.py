@@ -1,0 +1,1 @@
+"""A batch: a pool on a finite input, in the foreground."""

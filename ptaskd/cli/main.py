@@ -1,0 +1,92 @@
+"""The entry point. A command's module is imported only when that command runs."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ptaskd import __version__, invocation
+from ptaskd.errors import PtaskdError, describe
+
+SECTIONS = {
+    "The pool": {
+        "start": "lifecycle",
+        "status": "status",
+        "stop": "lifecycle",
+        "restart": "lifecycle",
+        "reload": "lifecycle",
+        "scale": "lifecycle",
+    },
+    "Tasks": {"submit": "submit", "list": "inspect", "show": "inspect", "logs": "logs", "wait": "wait"},
+    "Changing tasks": dict.fromkeys(("cancel", "retry", "edit", "pause", "resume", "prune"), "change"),
+    "Without a daemon": {"run": "run"},
+    "Watching": {"top": "top", "metrics": "status"},
+    "Setting up": {"completion": "completion", "units": "units"},
+}
+_MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        commands = vars(import_module(f"ptaskd.cli.{_MODULES[cmd_name]}")).values()
+        return next(each for each in commands if isinstance(each, click.Command) and each.name == cmd_name)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[Any, Any, list[str]]:
+        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from ptaskd.errors import suggestion
+
+            ctx.fail(f"there is no command {args[0]!r}; {suggestion(args[0], _MODULES)}")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in SECTIONS.items():
+            commands = [command for name in names if (command := self.get_command(ctx, name))]
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:10}", each.get_short_help_str(66)) for each in commands])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Errors become one line and an exit code here, before click would make its own of them."""
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            ctx.exit(128 + signal.SIGPIPE)
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
+        except (PtaskdError, OSError) as error:
+            from ptaskd.cli.shared import say
+
+            say(describe(error))
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            ctx.exit(getattr(error, "exit_code", PtaskdError.exit_code))
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("-C", "directory", metavar="DIR", type=click.Path(), help="The pool's directory; also PTASKD_DIR.")
+@click.version_option(__version__, message="ptaskd %(version)s")
+def ptaskd(directory: str | None) -> None:
+    """A worker pool that takes its tasks from a FIFO, and loses none.
+
+    \b
+    Example:
+      ptaskd start -n 3
+      echo 'echo hello' >> queue.fifo
+      ptaskd wait && ptaskd logs 1
+    """
+
+
+def main() -> None:
+    invocation.open_standard_streams()
+    invocation.undo_locale_coercion()
+    ptaskd(prog_name="ptaskd")

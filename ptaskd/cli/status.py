@@ -1,0 +1,51 @@
+"""status and metrics."""
+
+import json
+import sys
+
+import click
+
+from ptaskd.cli.shared import json_option, say, session, write_lines
+from ptaskd.daemon.status import status as status_of
+from ptaskd.errors import NotRunning
+from ptaskd.overview import Status
+from ptaskd.report import text
+from ptaskd.report.status import status_lines
+from ptaskd.task import State
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show the workers and the counts. Exits 3 if the pool is down.
+
+    \b
+    Example:
+      ptaskd status --json | jq .counts
+    """
+    try:
+        with session() as pool:
+            found = status_of(pool.paths, pool.settings, pool.store)
+        lines = list(status_lines(found, text.width_of(sys.stdout), text.wants_colour(sys.stdout)))
+    except NotRunning as error:
+        found, lines = Status(None, [], 0, None, dict.fromkeys(State, 0), [], [], [str(error)]), ["NOK"]
+    for warning in found.warnings:
+        say(warning)
+    write_lines([json.dumps(found.to_json())] if as_json else lines)
+    sys.exit(0 if found.running else NotRunning.exit_code)
+
+
+@click.command()
+def metrics() -> None:
+    """Print figures in the Prometheus text format.
+
+    \b
+    Example:
+      ptaskd metrics > ptaskd.prom.new && mv ptaskd.prom.new ptaskd.prom
+    """
+    from ptaskd.report.metrics import metrics as metric_lines
+
+    with session() as pool, pool.store.snapshot():
+        found, figures = status_of(pool.paths, pool.settings, pool.store), pool.store.figures
+        lines = list(metric_lines(found, figures.queues(), figures.respawns()))
+    write_lines(lines)

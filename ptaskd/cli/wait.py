@@ -1,0 +1,47 @@
+"""wait."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from ptaskd.cli.shared import Duration, say, selection, selection_options, session
+from ptaskd.client.session import Session
+from ptaskd.client.waiting import Waiter
+from ptaskd.report import text
+from ptaskd.report.progress import Bar
+
+_MOST_NAMED = 20
+
+
+@click.command()
+@selection_options
+@click.option("--timeout", metavar="D", type=Duration(), help="Give up after D, with exit 124.")
+def wait(timeout: float | None, **flags: Any) -> None:
+    """Wait until tasks have ended. Exits 1 if any did not succeed.
+
+    With no selection it waits until nothing is open, and answers for all that ended since the last
+    such wait. Scripts that share a pool should wait by selection.
+
+    \b
+    Examples:
+      ptaskd wait
+      ptaskd wait --name 'build-*' --timeout 10m
+    """
+    chosen, bar = selection(flags), Bar(sys.stderr)
+    with session() as pool:
+        try:
+            failed = Waiter(pool, timeout, bar.update if bar.shown else None).wait(chosen, only_unsuccessful=True)
+        finally:
+            bar.clear()
+        name_unsuccessful(pool, failed)
+    sys.exit(1 if failed else 0)
+
+
+def name_unsuccessful(pool: Session, ids: Sequence[int]) -> None:
+    for task in pool.tasks(ids[:_MOST_NAMED]):
+        how = f"failed: {task.error}" if task.error else "was cancelled"
+        say(f"task {task.id} ({text.clip(text.label_of(task), 40)}) {how}")
+    if len(ids) > _MOST_NAMED:
+        say(f"and {len(ids) - _MOST_NAMED:,} more; see 'ptaskd list --state failed,cancelled'")

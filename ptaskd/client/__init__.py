@@ -1,0 +1,173 @@
+"""The Python API: a method for each task command, of the same name and with its options as keywords."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from ptaskd import options, units
+from ptaskd.client import selecting
+from ptaskd.client.selecting import Filters, Which
+from ptaskd.client.session import Session
+from ptaskd.errors import UsageError
+from ptaskd.options import Duration, TaskOptions
+from ptaskd.paths import Paths, find_pool
+from ptaskd.task import Attempt, Draft, Logs, Selection, Task
+
+if TYPE_CHECKING:
+    from ptaskd.intake.drafts import Drafter
+
+Word = str | bytes | os.PathLike[str]
+Command = Word | Sequence[Word]
+"""A shell line, a data item, or an argv."""
+
+
+class Client:
+    """A pool, running or not. One client serves any number of threads, and survives a fork.
+
+    Tasks are selected by ids, ranges such as `"3-9"` or Task objects, and by the keywords `state`,
+    `queue` and `name` (a glob), which narrow each other; or by `all=True`. Errors are subclasses of
+    PtaskdError. A failed task is a result, not an error.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
+        """Without `directory`: the pool that PTASKD_DIR names, or else the nearest at or above this one."""
+        directory = directory or os.environ.get("PTASKD_DIR")
+        self._paths = Paths(directory) if directory else find_pool(os.getcwd())
+
+    def __repr__(self) -> str:
+        return f"Client({self._paths.directory!r})"
+
+    def submit(self, command: Command, *, wait: bool = False, **given: Unpack[TaskOptions]) -> Task:
+        """Add a task, which is on disk when this returns. With `wait`, return only when it has ended."""
+        with Session(self._paths, strict=True) as session:
+            [task] = session.submit([drafter(session, given).draft(command)])
+            return self.wait(task)[0] if wait else session.task(task)
+
+    def submit_many(
+        self, commands: Iterable[Command | Mapping[str, Any]], **given: Unpack[TaskOptions]
+    ) -> builtins.list[Task]:
+        """Add all or none. A mapping is as a JSON line: `command`, and options that beat the given ones."""
+        if isinstance(commands, str | bytes):
+            raise UsageError("submit_many takes several commands; for one, use submit")
+        with Session(self._paths, strict=True) as session:
+            maker = drafter(session, given)
+            ids = session.submit(_draft(maker, each, number) for number, each in enumerate(commands, 1))
+            tasks = {task.id: task for task in session.tasks(ids)}
+        return [tasks[task] for task in ids if task in tasks]
+
+    def list(self, *which: Which, **filters: Unpack[Filters]) -> builtins.list[Task]:
+        """The selected tasks by id; with no selection, all."""
+        with Session(self._paths) as session:
+            return [*session.tasks(session.select(selecting.selection(which, filters) or Selection()))]
+
+    def show(self, task: int | str | Task) -> Task:
+        with Session(self._paths) as session:
+            return session.task(selecting.one(task))
+
+    def attempts(self, task: int | str | Task) -> builtins.list[Attempt]:
+        """Each run of a task, with its CPU time and peak memory."""
+        with Session(self._paths) as session:
+            return session.store.queries.attempts(session.task(selecting.one(task)))
+
+    def obstacles(self, task: int | str | Task) -> builtins.list[str]:
+        """Why a queued task is not running yet, in sentences."""
+        with Session(self._paths) as session:
+            return session.obstacles(session.task(selecting.one(task)))
+
+    def logs(
+        self, *which: Which, attempt: int | None = None, tail: int | None = None, **filters: Unpack[Filters]
+    ) -> Logs:
+        """What the selected tasks have printed so far, joined in order of id."""
+        from ptaskd.client.logs import pieces
+
+        options.parse_keys({"attempt": attempt, "tail": tail}, {"attempt": options.whole(1), "tail": options.whole(0)})
+        with Session(self._paths) as session:
+            ids = session.select(selecting.required(selecting.selection(which, filters), "read"))
+            found = [*pieces(session, ids, attempt, tail)]
+        return Logs(*(b"".join(data for stream, data in found if stream == each) for each in Logs._fields))
+
+    def wait(self, *which: Which, timeout: Duration | None = None, **filters: Unpack[Filters]) -> builtins.list[Task]:
+        """Return the selected tasks once they have ended. Raises WaitTimeout, or NotRunning if they cannot.
+
+        With no selection: wait until nothing is open, and return all that ended since the last such wait.
+        """
+        from ptaskd.client.waiting import Waiter
+
+        seconds = options.parse_keys({"timeout": timeout}, {"timeout": units.duration}).get("timeout")
+        with Session(self._paths) as session:
+            return [*session.tasks(Waiter(session, seconds).wait(selecting.selection(which, filters), False))]
+
+    def cancel(self, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]) -> builtins.list[Task]:
+        """Queued tasks never start, and running ones are ended. Returns those that were open."""
+        chosen = selecting.required(selecting.selection(which, filters), "cancel")
+        with Session(self._paths) as session:
+            return [*session.tasks(session.cancel(chosen, dry_run))]
+
+    def retry(self, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]) -> builtins.list[Task]:
+        """Queue ended tasks again, with those that failed for depending on them. Returns all of these."""
+        chosen = selecting.required(selecting.selection(which, filters), "retry")
+        with Session(self._paths) as session:
+            return [*session.tasks(session.retry(chosen, dry_run))]
+
+    def edit(
+        self,
+        *which: Which,
+        where: Filters | None = None,
+        command: Command | None = None,
+        dry_run: bool = False,
+        **given: Unpack[TaskOptions],
+    ) -> builtins.list[Task]:
+        """Change tasks that are not running. `name` and `queue` are new values; filters go in `where`."""
+        chosen = selecting.required(selecting.selection(which, where or {}), "edit")
+        with Session(self._paths, strict=True) as session:
+            return [*session.tasks(session.edit(chosen, {**given, "command": command}, dry_run))]
+
+    def pause(self, queue: str | None = None) -> None:
+        """Start no more attempts in a queue, or in any. Running tasks go on."""
+        with Session(self._paths) as session:
+            session.set_paused(queue, True)
+
+    def resume(self, queue: str | None = None) -> None:
+        with Session(self._paths) as session:
+            session.set_paused(queue, False)
+
+    def prune(
+        self,
+        *which: Which,
+        older_than: Duration | None = None,
+        dry_run: bool = False,
+        **filters: Unpack[Filters],
+    ) -> builtins.list[int]:
+        """Delete ended tasks and their output, except those that an open task depends on. Returns their ids."""
+        chosen = selecting.required(selecting.selection(which, filters, older_than), "prune")
+        with Session(self._paths) as session:
+            return session.prune(chosen, dry_run)
+
+    def scale(self, workers: int) -> None:
+        """Change the number of workers of the running pool. Surplus ones leave after their task."""
+        from ptaskd import control
+        from ptaskd.config import MAX_WORKERS
+
+        wanted = options.parse_keys({"workers": workers}, {"workers": options.whole(1, MAX_WORKERS)})
+        self._paths.check()
+        control.ask(self._paths, {"do": "scale", **wanted})
+
+
+def drafter(session: Session, given: Mapping[str, Any]) -> Drafter:
+    """Makes drafts that run in this process's directory."""
+    from ptaskd.intake.drafts import Drafter
+
+    return Drafter(session.settings_for_new_tasks(), options.parse_options(given), os.getcwd())
+
+
+def _draft(maker: Drafter, command: Command | Mapping[str, Any], number: int) -> Draft:
+    try:
+        if not isinstance(command, Mapping):
+            return maker.draft(command, None, number)
+        own = options.parse_options({key: value for key, value in command.items() if key != "command"})
+        return maker.draft(command.get("command"), own, number)
+    except UsageError as error:
+        raise UsageError(f"line {number}: {error}") from None

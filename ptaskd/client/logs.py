@@ -1,0 +1,75 @@
+"""Reading what tasks have printed, from the store or from files, and following it as it comes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from io import BytesIO
+
+from ptaskd.client.session import Session
+from ptaskd.client.waiting import Waiter
+from ptaskd.errors import NoSuchTask, StoreAway
+from ptaskd.execution.output import STREAMS, Reader, directory_of
+from ptaskd.task import Output
+
+Piece = tuple[str, bytes]
+"""Some bytes, and whether they are of `stdout` or `stderr`."""
+
+
+def pieces(
+    session: Session,
+    ids: Sequence[int],
+    attempt: int | None = None,
+    tail: int | None = None,
+    follow: bool = False,
+) -> Iterator[Piece]:
+    """The output of each task in turn. With `follow`, each is read until it has ended."""
+    waiter = Waiter(session)
+    if follow:
+        waiter.refuse_own_task(ids)
+    for output in session.store.queries.outputs(ids, attempt):
+        if follow and output.task_open:
+            yield from _follow(session, waiter, output.task, attempt, tail)
+        elif output.token:
+            yield from _Recording(session, output, tail).read(output)
+        elif attempt is not None and len(ids) == 1:
+            raise NoSuchTask(f"task {output.task} has no attempt {attempt}; 'ptaskd show {output.task}' lists them")
+
+
+def _follow(session: Session, waiter: Waiter, task: int, only: int | None, tail: int | None) -> Iterator[Piece]:
+    """From the attempt that runs now, or the first that will, through each later one."""
+    number, recording, up = only, None, True
+    while True:
+        with suppress(StoreAway):
+            output = next(session.store.queries.outputs([task], number), None)
+            if output is None:
+                return
+            if output.token:
+                recording, number = recording or _Recording(session, output, tail), output.attempt
+                yield from recording.read(output)
+            if output.attempt_ended and only is None:
+                number, recording, tail = output.attempt + 1, None, None
+                continue
+            if output.attempt_ended or not output.task_open:
+                return
+            if not up:
+                raise waiter.down(1)
+        up = waiter.pause(0, 1)
+
+
+class _Recording:
+    """The two streams of one attempt. Files have all that was kept; the store may have only an excerpt."""
+
+    def __init__(self, session: Session, output: Output, tail: int | None) -> None:
+        self._excerpts = bool(session.store.excerpt)
+        self._tail = tail
+        directory = directory_of(session.paths, output.task, output.token or "")
+        self._readers = [Reader(directory, stream) for stream in STREAMS]
+
+    def read(self, output: Output) -> Iterator[Piece]:
+        tail, self._tail = self._tail, None
+        for stream, reader, inline in zip(STREAMS, self._readers, (output.stdout, output.stderr), strict=True):
+            if inline is None or (self._excerpts and reader.segments()):
+                if tail is not None:
+                    reader.skip_to_last_lines(tail)
+                yield from ((stream, block) for block in reader.read())
+            elif inline and tail != 0:
+                yield stream, inline if tail is None else b"".join(BytesIO(inline).readlines()[-tail:])

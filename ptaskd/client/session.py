@@ -1,0 +1,160 @@
+"""A session: one operation's view of a pool, in terms of task ids. It belongs to one thread."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from ptaskd import options
+from ptaskd.config import Launch, Settings, read_settings_file
+from ptaskd.errors import NoSuchTask, NotRunning, UsageError
+from ptaskd.paths import Paths
+from ptaskd.slots import NUDGE, SUPERVISOR, Slots
+from ptaskd.store import Store
+from ptaskd.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
+
+_CANCEL_PATIENCE = 10.0
+
+
+class Session:
+    """With `strict`, the settings file of a stopped pool must be good. Without, the last good one serves."""
+
+    def __init__(self, paths: Paths, strict: bool = False) -> None:
+        if not os.path.lexists(paths.state) and os.path.exists(paths.settings):
+            paths.create()
+        paths.check()
+        self.paths = paths
+        self.slots = Slots(paths)
+        self.settings = self._current_settings(strict)
+        self.store = Store(paths, self.settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.store.close()
+
+    def is_up(self) -> bool:
+        """Whether anything, on any host, could still end a task."""
+        local = self.slots.holder(SUPERVISOR) is not None or self.slots.workers()
+        return bool(local) or any(host.alive for host in self.store.hosts.all())
+
+    def catch_up(self, timeout: float | None = None) -> bool:
+        """Return once every line written so far is a task. False if there is no supervisor to see to that."""
+        from ptaskd import control
+
+        try:
+            control.ask(self.paths, {"do": "sync"}, timeout)
+        except NotRunning:
+            return False
+        return True
+
+    def settings_for_new_tasks(self) -> Settings:
+        """Where no pool runs here, the store knows best which queues take data."""
+        if self.slots.holder(SUPERVISOR) is not None:
+            return self.settings
+        return self.settings.with_runners(self.store.hosts.runners())
+
+    def submit(self, drafts: Iterable[Draft]) -> list[int]:
+        """All are read before the store is locked, and all are on disk before this returns."""
+        accepted = []
+        for draft in drafts:
+            if draft.rejection:
+                raise UsageError(f"line {draft.line}: {draft.rejection}")
+            accepted.append(draft)
+        environment = b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
+        return self.store.arrivals.submit(accepted, environment)
+
+    def select(self, selection: Selection) -> list[int]:
+        return self.store.queries.select(self._checked(selection))
+
+    def tasks(self, ids: Iterable[int]) -> Iterator[Task]:
+        return self.store.queries.tasks(sorted(set(ids)))
+
+    def task(self, task: int) -> Task:
+        for found in self.tasks([task]):
+            return found
+        raise NoSuchTask(f"there is no task {task}; 'ptaskd list --all' shows the ids")
+
+    def obstacles(self, task: Task) -> list[str]:
+        """Why a queued task is not running."""
+        from ptaskd.gates import closed_gate
+
+        if task.state is not State.QUEUED:
+            return []
+        reasons = self.store.obstacles(task) + [each for each in [closed_gate(self.settings)] if each]
+        if self.slots.holder(SUPERVISOR) is None and not any(host.alive for host in self.store.hosts.all()):
+            reasons.append("the pool is not running")
+        return reasons or ["it waits for a free worker"]
+
+    def cancel(self, selection: Selection, dry_run: bool = False) -> list[int]:
+        """Returns once the running ones have ended, if there is anyone to end them."""
+        with suppress(TimeoutError):
+            self.catch_up(_CANCEL_PATIENCE)
+        ids = self.store.changes.cancel(self._checked(selection), dry_run)
+        if not dry_run:
+            for index in self.store.attempts.workers_to_cancel():
+                self.slots.send(index, NUDGE)
+            deadline, running = time.monotonic() + self.settings.grace + _CANCEL_PATIENCE, ids
+            while (running := self.store.queries.still_open(running)) and self.is_up() and time.monotonic() < deadline:
+                time.sleep(0.01)
+        return ids
+
+    def retry(self, selection: Selection, dry_run: bool = False) -> list[int]:
+        return self.store.changes.retry(self._checked(selection), dry_run)
+
+    def edit(self, selection: Selection, given: Mapping[str, Any], dry_run: bool = False) -> list[int]:
+        from ptaskd.intake.drafts import redraft
+
+        changes = options.parse_keys(given, options.PARSERS | {"command": lambda command: command})
+        if not changes:
+            raise UsageError("there is nothing to change; give a command or an option, such as a priority")
+        if "cwd" in changes:
+            changes["cwd"] = os.path.abspath(changes["cwd"])
+        settings, queue, command = self.settings_for_new_tasks(), changes.get("queue"), changes.get("command")
+        settings.queue(queue or DEFAULT_QUEUE)
+        return self.store.changes.edit(
+            self._checked(selection), changes, lambda old: redraft(settings, old, queue, command), dry_run
+        )
+
+    def set_paused(self, queue: str | None, paused: bool) -> None:
+        self._checked(Selection(queue=queue))
+        known = [queue] if queue else [*self.settings.queues, *(each.name for each in self.store.figures.queues())]
+        self.store.changes.set_paused(known, paused)
+
+    def prune(self, selection: Selection, dry_run: bool = False) -> list[int]:
+        from ptaskd.execution import output
+
+        pruned: list[int] = []
+        for some in self.store.pruning.prune(self._checked(selection), dry_run):
+            if not dry_run:
+                output.delete(self.paths, some)
+            pruned += some
+        return pruned
+
+    def _checked(self, selection: Selection) -> Selection:
+        """A misspelt queue is an error, not an empty selection."""
+        name = selection.queue
+        if name is not None and name not in {each.name for each in self.store.figures.queues()}:
+            self.settings.queue(name)
+        return selection
+
+    def _current_settings(self, strict: bool) -> Settings:
+        """A running pool's are those that it accepted. A stopped pool's are those that it would start with."""
+        paths, launch = self.paths, Launch.load(self.paths)
+        if launch and (launch.batch or self.slots.holder(SUPERVISOR) is not None):
+            return launch.settings(paths)
+        last = launch or Launch()
+        try:
+            flags = {key: value for key, value in last.flags.items() if key not in ("handler", "call")}
+            settings = last._replace(file=read_settings_file(paths), flags=flags).settings(paths)
+        except UsageError:
+            if strict or launch is None:
+                raise
+            return launch.settings(paths)
+        if launch and settings.store and not (old := launch.settings(paths)).store:
+            with Store(paths, old) as store:  # the pool will not start on the new store before these have ended
+                if any(count for state, count in store.figures.counts().items() if state in OPEN):
+                    return settings._replace(store=None)
+        return settings

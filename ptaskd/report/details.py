@@ -1,0 +1,45 @@
+"""What `show` prints: one task, why it waits, and each of its attempts."""
+
+from collections.abc import Iterator, Sequence
+
+from ptaskd.report import text
+from ptaskd.task import Attempt, Task, printable
+from ptaskd.units import show_duration, show_size
+
+_MOST_PARENTS = 20
+
+
+def details(task: Task, attempts: Sequence[Attempt], obstacles: Sequence[str], colour: bool) -> Iterator[str]:
+    state = text.paint(task.state, text.COLOURS.get(task.state) if colour else None)
+    yield f"Task {task.id}: {state}" + (f" ({task.reason})" if task.reason else "")
+    more = f" and {len(task.after) - _MOST_PARENTS} more" if len(task.after) > _MOST_PARENTS else ""
+    fields = [
+        ("Error", task.error),
+        *(("Waiting", obstacle) for obstacle in obstacles),
+        ("Name", task.name),
+        ("Command", text.command_of(task)),
+        ("Directory", task.cwd),
+        ("Queue", task.queue),
+        ("Priority", task.priority and str(task.priority)),
+        ("After", ", ".join(map(str, task.after[:_MOST_PARENTS])) + more),
+        ("Needs", ", ".join(f"{name}={count}" for name, count in task.resources.items())),
+        ("Submitted", text.local(task.submitted_at)),
+        ("Finished", task.finished_at and text.local(task.finished_at)),
+    ]
+    yield from (f"  {title:<10} {printable(value)}" for title, value in fields if value)
+    for attempt in attempts:
+        yield ""
+        yield from _attempt(attempt)
+
+
+def _attempt(attempt: Attempt) -> Iterator[str]:
+    how = "running" if attempt.finished_at is None else attempt.error or "succeeded"
+    yield f"Attempt {attempt.number}: {how}"
+    yield f"  {'Started':<10} {text.local(attempt.started_at)}, on worker {attempt.worker} of {printable(attempt.host)}"
+    if attempt.finished_at:
+        used = [show_duration((attempt.finished_at - attempt.started_at).total_seconds())]
+        if attempt.cpu_time is not None:
+            used.append(f"CPU time {show_duration(attempt.cpu_time)}")
+        if attempt.peak_memory is not None:
+            used.append(f"peak memory {show_size(attempt.peak_memory)}")
+        yield f"  {'Took':<10} {', '.join(used)}"

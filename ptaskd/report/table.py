@@ -1,0 +1,45 @@
+"""The table of `list`. It streams: the widths come from the first rows."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+
+from ptaskd.report import text
+from ptaskd.task import DEFAULT_QUEUE, Task, printable
+
+_SAMPLE = 1000
+_WIDEST_NAME = 20
+_COLUMNS: dict[str, Callable[[Task], str]] = {
+    "ID": lambda task: str(task.id),
+    "STATE": lambda task: task.state,
+    "REASON": text.result_of,
+    "QUEUE": lambda task: task.queue,
+    "NAME": lambda task: printable(task.name or ""),
+    "TIME": text.run_time,
+}
+_RIGHT = ("ID", "TIME")
+
+
+def table(tasks: Iterable[Task], last_id: int, width: int | None, colour: bool) -> Iterator[str]:
+    """Lines, cut to `width` if there is one. A column that says nothing about the first rows is left out."""
+    rest = iter(tasks)
+    first = list(islice(rest, _SAMPLE))
+    widths = {}
+    for title, cell in _COLUMNS.items():
+        values = {cell(task) for task in first}
+        if len(first) == _SAMPLE or values - {"", DEFAULT_QUEUE if title == "QUEUE" else ""}:
+            widths[title] = max(map(text.cells, [title, *values]))
+    widths["ID"] = max(2, len(str(last_id)))
+    if len(first) == _SAMPLE:
+        widths["STATE"], widths["TIME"] = 9, 6
+    if width and "NAME" in widths:
+        widths["NAME"] = min(widths["NAME"], _WIDEST_NAME)
+    room = width and max(width - sum(each + 2 for each in widths.values()), 10)
+    titles = [text.pad(title, each, title in _RIGHT) for title, each in widths.items()]
+    yield text.paint("  ".join([*titles, "COMMAND"]), "1" if colour else None)
+    for task in chain(first, rest):
+        row = []
+        for title, each in widths.items():
+            value = text.clip(_COLUMNS[title](task) or "-", each if width and title == "NAME" else None)
+            shade = text.COLOURS.get(task.state) if colour and title == "STATE" else None
+            row.append(text.paint(text.pad(value, each, title in _RIGHT), shade))
+        yield "  ".join([*row, text.clip(text.command_of(task), room)])

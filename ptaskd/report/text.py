@@ -1,0 +1,79 @@
+"""Small pieces that all reports share: a task in a few words, columns, and colour."""
+
+import os
+import shlex
+from datetime import UTC, datetime
+from typing import TextIO
+from unicodedata import combining, east_asian_width
+
+from ptaskd.task import State, Task, printable
+from ptaskd.units import show_duration
+
+COLOURS = {State.RUNNING: "36", State.SUCCEEDED: "32", State.FAILED: "31", State.CANCELLED: "33"}
+
+
+def is_screen(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return is_screen(stream) and not os.environ.get("NO_COLOR")
+
+
+def width_of(stream: TextIO) -> int | None:
+    """The columns of a terminal. None for a pipe or a file, where nothing is cut."""
+    return (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else None
+
+
+def paint(text: str, code: str | None) -> str:
+    return f"\033[{code}m{text}\033[0m" if code else text
+
+
+def command_of(task: Task) -> str:
+    return printable(task.command if isinstance(task.command, str) else shlex.join(task.command))
+
+
+def label_of(task: Task) -> str:
+    return printable(task.name) if task.name else command_of(task)
+
+
+def result_of(task: Task) -> str:
+    """Why a task failed, in a word or two."""
+    if task.reason == "exit":
+        return f"exit {task.exit_code}"
+    return f"signal {task.signal}" if task.reason == "signal" else task.reason or ""
+
+
+def run_time(task: Task) -> str:
+    if task.started_at is None or task.state is State.QUEUED:
+        return ""
+    return show_duration(((task.finished_at or datetime.now(UTC)) - task.started_at).total_seconds())
+
+
+def local(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def cells(text: str) -> int:
+    """How many columns `text` takes up on a terminal."""
+    if text.isascii():
+        return len(text)
+    return sum(0 if combining(each) else 2 if east_asian_width(each) in "WF" else 1 for each in text)
+
+
+def clip(text: str, width: int | None) -> str:
+    if width is None or (len(text) <= 4 * width and cells(text) <= width):
+        return text
+    text = text[: max(width - 1, 0)]
+    while text and cells(text) >= width:
+        text = text[:-1]
+    return text + "…"
+
+
+def pad(text: str, width: int, right: bool = False) -> str:
+    room = " " * (width - cells(text))
+    return room + text if right else text + room
