@@ -46,8 +46,8 @@ CREATE TABLE tasks (
     options {text} NOT NULL,                   -- JSON: handler or call, cwd, env, timeout and retries
     command {bytes} NOT NULL
 );
-CREATE INDEX ready ON tasks (lane, priority DESC, id) WHERE state = 'queued' AND unmet = 0 AND due_at IS NULL;
-CREATE INDEX delayed ON tasks (due_at) WHERE state = 'queued' AND due_at IS NOT NULL;
+CREATE INDEX ready ON tasks (state, lane, priority DESC, id) WHERE state = 'queued' AND unmet = 0 AND due_at IS NULL;
+CREATE INDEX delayed ON tasks (state, due_at) WHERE state = 'queued' AND due_at IS NOT NULL;
 CREATE INDEX by_state ON tasks (state, ending, id);
 CREATE INDEX by_name ON tasks (name, state, id) WHERE name IS NOT NULL;
 CREATE INDEX by_environment ON tasks (environment) WHERE environment IS NOT NULL;
