@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import sys
 from contextlib import suppress
 
 
@@ -9,6 +10,8 @@ def open_standard_streams() -> None:
     """A closed stdin, stdout or stderr becomes /dev/null, so that no file of ours takes its number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
+        name, mode = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))[descriptor]
+        setattr(sys, name, open(descriptor, mode, closefd=False))  # noqa: SIM115 (it stays open for life)
     os.close(descriptor)
 
 
