@@ -61,3 +61,22 @@ class Status(NamedTuple):
         workers = [{"index": slot, "pid": pid, "task_id": task and task.id} for slot, pid, task in self.workers]
         hosts = [host._asdict() for host in self.hosts]
         return {"running": self.running, **self._asdict(), "workers": workers, "hosts": hosts}
+
+
+class Usage(NamedTuple):
+    """What a worker's task takes now: `cpu` in cores, and resident `memory` in bytes."""
+
+    cpu: float
+    memory: int
+
+
+class Glance(NamedTuple):
+    """One frame of `top`. `usage` is by slot. `rates` are in tasks a second, one a frame, the newest last."""
+
+    directory: str
+    status: Status
+    usage: dict[int, Usage]
+    queues: list[QueueFigures]
+    failures: list[Task]
+    rates: list[float]
+    pace: float

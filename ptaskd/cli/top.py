@@ -1,0 +1,113 @@
+"""top."""
+
+import os
+import select
+import signal
+import sys
+import termios
+import time
+import tty
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import click
+
+from ptaskd.cli.shared import Duration, session
+from ptaskd.daemon.status import status
+from ptaskd.daemon.usage import Meter
+from ptaskd.errors import UsageError
+from ptaskd.overview import Glance
+from ptaskd.pool.signals import Signals
+from ptaskd.report import text
+from ptaskd.report.progress import Pace
+from ptaskd.task import State
+
+_FAILURES = 5
+_RATES = 500
+_ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+
+
+@click.command()
+@click.option("--interval", metavar="D", type=Duration(), default="1s", help="The time between frames. [default: 1s]")
+def top(interval: float) -> None:
+    """Watch workers, queues and failures live; q leaves.
+
+    Where stdout is not a terminal, it prints one frame.
+
+    \b
+    Example:
+      ptaskd top --interval 5s
+    """
+    from rich.console import Console
+
+    from ptaskd.report.top import frame
+
+    if interval < 0.1:
+        raise UsageError("--interval must be at least 100ms")
+    watch = Watch()
+    glance = watch.look()
+    if not text.is_screen(sys.stdout):
+        Console(width=100, force_terminal=False).print(frame(glance, 100, None))
+        return
+    console, signals = Console(), Signals(signal.SIGWINCH, signal.SIGTSTP, *_ENDING)
+    caught = {int(signal.SIGTSTP)}
+    while caught == {signal.SIGTSTP}:
+        with _keyboard() as keys, console.screen() as screen:
+            due = time.monotonic() + interval
+            while not (caught := signals.take() - {signal.SIGWINCH}):
+                if time.monotonic() >= due:
+                    glance, due = watch.look(), time.monotonic() + interval
+                columns, lines = os.get_terminal_size(sys.stdout.fileno())
+                console.size = (columns or 80, lines or 24)
+                screen.update(frame(glance, *console.size))
+                if _wants_to_leave(keys, signals, due):
+                    return
+        if caught == {signal.SIGTSTP}:
+            signal.raise_signal(signal.SIGSTOP)
+    sys.exit(128 + min(caught & _ENDING))
+
+
+class Watch:
+    """Looks at the pool afresh each time, so it follows a reload or a restart. It remembers only rates."""
+
+    def __init__(self) -> None:
+        self._meter = Meter()
+        self._pace = Pace()
+        self._rates: deque[float] = deque(maxlen=_RATES)
+        self._last: tuple[float, int] | None = None
+
+    def look(self) -> Glance:
+        with session() as pool, pool.store.snapshot():
+            found, queues = status(pool.paths, pool.settings, pool.store), pool.store.figures.queues()
+            failures = pool.store.queries.lately(0, _FAILURES, [State.FAILED])
+        now, ended = time.monotonic(), sum(count for queue in queues for count in queue.ended.values())
+        if self._last:
+            self._rates.append(max(0, ended - self._last[1]) / (now - self._last[0]))
+        self._last = now, ended
+        usage, pace = self._meter.read(found.workers), max(0.0, self._pace.rate(ended, now))
+        return Glance(pool.paths.directory, found, usage, queues, failures, list(self._rates), pace)
+
+
+@contextmanager
+def _keyboard() -> Iterator[list[int]]:
+    """The descriptor on which keys come one by one and unechoed, if stdin is a terminal."""
+    if not os.isatty(0):
+        yield []
+        return
+    before = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0)
+        yield [0]
+    finally:
+        with suppress(termios.error):  # the terminal may have hung up
+            termios.tcsetattr(0, termios.TCSAFLUSH, before)
+
+
+def _wants_to_leave(keys: list[int], signals: Signals, due: float) -> bool:
+    """Sleeps until a key, a signal or the time `due`."""
+    readable, _, _ = select.select([*keys, signals.fileno()], [], [], max(0.0, due - time.monotonic()))
+    if 0 not in readable:
+        return False
+    typed = os.read(0, 64)
+    return not typed or b"q" in typed.lower()

@@ -1,0 +1,46 @@
+"""units."""
+
+import pwd
+from pathlib import Path
+
+import click
+
+from ptaskd.cli.shared import say, write_lines
+
+_USER = "ptaskd"
+
+
+@click.command()
+@click.option("--user", is_flag=True, help="For your own pool, under 'systemctl --user'.")
+@click.option("--dir", "directory", type=click.Path(), metavar="DIR", help="Write here, not where systemd looks.")
+@click.option("--force", is_flag=True, help="Replace units that differ.")
+def units(user: bool, directory: str | None, force: bool) -> None:
+    """Write the systemd units, naming this installation of ptaskd.
+
+    \b
+    Examples:
+      sudo ptaskd units
+      ptaskd units --user
+    """
+    from ptaskd.daemon import installing
+
+    scope = "user" if user else "system"
+    written = installing.install(scope, Path(directory) if directory else installing.unit_directory(scope), force)
+    write_lines(map(str, written))
+    if not written:
+        say("the units are up to date")
+    if not user and (closed := installing.closed_to_others()):
+        say(f"the user {_USER} cannot enter {closed}; install ptaskd and its Python elsewhere, such as in /opt")
+    if written and directory is None:
+        say(f"next: {' && '.join(_next_steps(user))}")
+
+
+def _next_steps(user: bool) -> list[str]:
+    if user:
+        return ["systemctl --user daemon-reload", "systemctl --user enable --now ptaskd"]
+    steps = ["systemctl daemon-reload", "systemctl enable --now ptaskd@NAME"]
+    try:
+        pwd.getpwnam(_USER)
+    except KeyError:
+        steps.insert(0, f"useradd --system --create-home {_USER}")
+    return steps

@@ -1,0 +1,144 @@
+"""A frame of `top`. Every cell is a `Text`, so nothing in it is read as markup."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ptaskd.overview import Glance, Usage
+from ptaskd.report import text
+from ptaskd.report.progress import show_rate, time_left
+from ptaskd.task import OPEN, State, printable
+from ptaskd.units import show_duration, show_size
+
+_BARS = "▁▂▃▄▅▆▇█"
+_STYLES = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.CANCELLED: "yellow"}
+_WORDS = {"HOST", "QUEUE", "REASON", "AT", "COMMAND", "NOTE"}
+"""The columns that are not numbers, and so are set to the left."""
+_WIDEST_NAME = 16
+
+
+class Section(NamedTuple):
+    """The last column takes the room that is left."""
+
+    titles: Sequence[str]
+    rows: Sequence[Sequence[Text]]
+
+
+def frame(glance: Glance, width: int, height: int | None) -> RenderableType:
+    """Long sections are cut so that all fit in `height` lines. With None, nothing is."""
+    head = [_line(each) for each in (_title(glance), _counts(glance), _throughput(glance, width))]
+    head += [_line(Text(printable(warning), "yellow")) for warning in glance.status.warnings[:2]]
+    sections = [each for part in (_workers, _hosts, _queues, _failures) if (each := part(glance)).rows]
+    wanted = [len(each.rows) for each in sections]
+    allowed = wanted if height is None else _share(wanted, height - len(head) - 2 * len(sections))
+    return Group(*head, *(part for each in zip(sections, allowed, strict=True) for part in _draw(*each, width)))
+
+
+def _share(wanted: Sequence[int], room: int) -> list[int]:
+    """Each section gets an equal part of the room, and what a short one leaves goes to the others."""
+    allowed = [0] * len(wanted)
+    for done, index in enumerate(sorted(range(len(wanted)), key=lambda index: wanted[index])):
+        allowed[index] = max(1, min(wanted[index], room // (len(wanted) - done)))
+        room -= allowed[index]
+    return allowed
+
+
+def _draw(section: Section, most: int, width: int) -> Iterator[RenderableType]:
+    rows = section.rows if len(section.rows) <= most else section.rows[: most - 1]
+    table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, width=width, header_style="bold reverse")
+    for title in section.titles[:-1]:
+        table.add_column(title, justify="left" if title in _WORDS else "right", no_wrap=True)
+    table.add_column(section.titles[-1], no_wrap=True, ratio=1)
+    for *cells, last in rows:
+        table.add_row(*cells, last[: 2 * width])
+    yield from (Text(), table)
+    if hidden := len(section.rows) - len(rows):
+        yield Text(f"… and {hidden:,} more", "dim")
+
+
+def _line(content: Text) -> Text:
+    content.no_wrap, content.overflow = True, "ellipsis"
+    return content
+
+
+def _title(glance: Glance) -> Text:
+    status = glance.status
+    busy = sum(worker.task is not None for worker in status.workers)
+    verdict = (f"OK: {len(status.workers)}/{status.workers_wanted}", "green") if status.running else ("NOK", "red")
+    name = printable(os.path.basename(glance.directory))
+    return Text.assemble((f"ptaskd {name}", "bold"), "  ", verdict, f"  {text.plural(busy, 'worker')} busy")
+
+
+def _counts(glance: Glance) -> Text:
+    counts = glance.status.counts.items()
+    return Text("  ").join(Text(f"{count:,} {state}", _style(state, count)) for state, count in counts)
+
+
+def _throughput(glance: Glance, width: int) -> Text:
+    if not glance.rates:
+        return Text("Throughput shows from the second frame on", "dim")
+    left = sum(glance.status.counts[state] for state in OPEN)
+    rates = glance.rates[-max(1, width - 30) :]
+    highest = max(rates) or 1
+    bars = "".join(_BARS[math.ceil(rate / highest * (len(_BARS) - 1))] for rate in rates)
+    return Text.assemble((bars, "green"), f"  {show_rate(glance.pace)}  {time_left(left, glance.pace)}")
+
+
+def _workers(glance: Glance) -> Section:
+    """Busy workers come first, so that they are the last to be cut."""
+    rows = []
+    for slot, pid, task in sorted(glance.status.workers, key=lambda worker: worker.task is None):
+        cpu, memory = glance.usage.get(slot, Usage(0, 0))
+        if task:
+            cells = (slot, pid, task.id, f"{cpu:.0%}", show_size(memory), text.run_time(task), text.label_of(task))
+            rows.append([Text(str(cell)) for cell in cells])
+        else:
+            rows.append([Text(str(cell), "dim") for cell in (slot, pid, "-", "-", "-", "-", "idle")])
+    return Section(("WORKER", "PID", "TASK", "CPU", "MEMORY", "TIME", "COMMAND"), rows)
+
+
+def _hosts(glance: Glance) -> Section:
+    rows = [
+        [
+            Text(text.clip(printable(host.name), 2 * _WIDEST_NAME)),
+            Text(str(host.workers)),
+            Text(str(host.running)),
+            Text("up", "green") if host.alive else Text("down", "red"),
+        ]
+        for host in glance.status.hosts
+    ]
+    return Section(("HOST", "WORKERS", "BUSY", "NOTE"), rows)
+
+
+def _queues(glance: Glance) -> Section:
+    states = (State.QUEUED, State.RUNNING, State.SUCCEEDED, State.FAILED)
+    rows = []
+    for queue in sorted(glance.queues, key=lambda queue: not any(queue.counts[state] for state in OPEN)):
+        notes = [
+            "paused" * queue.paused,
+            f"limit {queue.limit}" if queue.limit else "",
+            show_rate(1 / queue.spacing) if queue.spacing else "",
+        ]
+        counts = [Text(f"{queue.counts[state]:,}", _style(state, queue.counts[state])) for state in states]
+        oldest = Text(show_duration(queue.oldest_ready) if queue.oldest_ready else "-")
+        note = Text(", ".join(filter(None, notes)), "yellow" * queue.paused)
+        rows.append([Text(text.clip(queue.name, _WIDEST_NAME)), *counts, oldest, note])
+    return Section(("QUEUE", *(state.upper() for state in states), "OLDEST", "NOTE"), rows)
+
+
+def _failures(glance: Glance) -> Section:
+    ended = sorted(((task.finished_at, task.id, task) for task in glance.failures if task.finished_at), reverse=True)
+    rows = [
+        [Text(str(task.id)), Text(text.local(at)[5:]), Text(text.result_of(task), "red"), Text(text.label_of(task))]
+        for at, _, task in ended
+    ]
+    return Section(("FAILED", "AT", "REASON", "COMMAND"), rows)
+
+
+def _style(state: State, count: int) -> str:
+    return _STYLES.get(state, "") if count else "dim"
