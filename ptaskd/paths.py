@@ -13,8 +13,10 @@ SETTINGS = "ptaskd.toml"
 class Paths:
     """The files of the pool in one directory."""
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    def __init__(self, directory: str | os.PathLike[str], base: str | None = None) -> None:
         self.directory = os.path.realpath(directory)
+        self.base = base or self.directory
+        """Where tasks run, and handlers and modules are found. A batch keeps its files elsewhere."""
         self.settings = os.path.join(self.directory, SETTINGS)
         self.state = state = os.path.join(self.directory, STATE)
         self.pids = f"{state}/pids"
@@ -26,6 +28,7 @@ class Paths:
         self.log = f"{state}/ptaskd.log"
         self.launch = f"{state}/launch.json"
         self.wait_mark = f"{state}/wait.mark"
+        self.resume_mark = f"{state}/resume.mark"
         self.reserve = f"{state}/reserve"
         self.control = f"{state}/control.sock"
         self.worker_bell = f"{state}/workers.bell"
@@ -33,6 +36,7 @@ class Paths:
         self.queue_lock = f"{state}/queue.lock"
         self.store_lock = f"{state}/store.lock"
         self.start_lock = f"{state}/start.lock"
+        self.batch_lock = f"{state}/batch.lock"
         self.supervisor_lock = f"{state}/supervisor.lock"
 
     def create(self) -> None:

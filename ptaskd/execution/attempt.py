@@ -37,6 +37,7 @@ class Attempt:
         self._kill_at = float("inf")
         self._verdict: tuple[Reason, str] | None = None
         self.ended = False
+        child.release()
 
     def watch(self, descriptor: int) -> None:
         """Have `wait` return when one more descriptor is readable."""

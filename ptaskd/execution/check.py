@@ -32,7 +32,7 @@ def _surroundings(paths: Paths, settings: Settings, options: dict[str, object]) 
 
 def _check_program(role: str, name: bytes, place: Surroundings, paths: Paths) -> None:
     found = command.find_program(name, place.path, place.cwd)
-    path = os.path.join(paths.directory, os.fsdecode(found or name))
+    path = os.path.join(paths.base, os.fsdecode(found or name))
     if not found and os.path.isfile(path):
         raise UsageError(f"the {role} {os.fsdecode(name)!r} is not on the PATH; write ./{os.fsdecode(name)}")
     if not os.path.isfile(path):
@@ -50,4 +50,4 @@ def _check_call(target: str, place: Surroundings, paths: Paths, settings: Settin
         error = attempt.outcome().error
     delete(paths, [0])
     if error:
-        raise UsageError(f"cannot load {target} from {paths.directory}: {error}")
+        raise UsageError(f"cannot load {target} from {paths.base}: {error}")

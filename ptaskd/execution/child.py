@@ -26,6 +26,9 @@ class Child(ABC):
     owns_outputs = True
     """False if the pipes outlive the attempt, and so never reach EOF."""
 
+    def release(self) -> None:  # noqa: B027 (most children run from the moment they exist)
+        """Called once its leader is on record, for a child that could not be found otherwise."""
+
     @abstractmethod
     def collect(self) -> Outcome:
         """How it ended. Called once, after the end."""

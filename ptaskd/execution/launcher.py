@@ -19,7 +19,7 @@ class Launcher:
     def __init__(self, paths: Paths, settings: Settings) -> None:
         self._paths = paths
         self._settings = settings
-        self._directory = os.fsencode(paths.directory)
+        self._directory = os.fsencode(paths.base)
         self._shell = os.fsencode(settings.shell or command.default_shell())
         self._may_skip_shell = settings.shell is None and self._shell.endswith(b"/bash")
         self._null = os.open(os.devnull, os.O_RDWR)

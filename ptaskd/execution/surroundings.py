@@ -52,7 +52,7 @@ class Surroundings:
 
     def __init__(self, paths: Paths, settings: Settings, claim: Claim) -> None:
         self._source = (claim.environment, claim.options, claim.grants)
-        self.cwd = os.fsencode(os.path.normpath(os.path.join(paths.directory, claim.options.get("cwd", ""))))
+        self.cwd = os.fsencode(os.path.normpath(os.path.join(paths.base, claim.options.get("cwd", ""))))
         if claim.environment is None:
             variables = pool_variables(paths)
         else:

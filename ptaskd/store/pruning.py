@@ -32,6 +32,12 @@ class Pruning:
         if not dry_run:
             self.shrink()
 
+    def forget_output(self, ids: Sequence[int]) -> None:
+        """Drop the output that the store itself holds for these tasks."""
+        for some in id_lists(ids):
+            with self._database.write():
+                self._database.run(f"UPDATE attempts SET stdout = NULL, stderr = NULL WHERE task IN {some}")
+
     def shrink(self) -> None:
         self._database.shrink()
 

@@ -49,6 +49,10 @@ class Queries:
             identity = self._database.value("SELECT value FROM meta WHERE name = 'identity'")
             return identity, self._database.counter(POOL, "endings")
 
+    def last_id(self) -> int:
+        with self._database.read():
+            return self._database.counter(POOL, "ids")
+
     def ended_since(self, mark: int, states: Sequence[str]) -> list[int]:
         with self._database.read():
             since = "SELECT id FROM tasks WHERE state = ? AND ending > ?"
