@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from ptaskd.config import Settings
-from ptaskd.paths import Paths
+from ptaskd.errors import UsageError
+from ptaskd.paths import SETTINGS, Paths
 from ptaskd.store import timers
 from ptaskd.store.arrivals import Arrivals
 from ptaskd.store.attempts import Attempts, Standing
@@ -97,6 +98,11 @@ def _engine(paths: Paths, settings: Settings, patience: float | None) -> Databas
         from ptaskd.store.sqlite import SQLite
 
         return SQLite(paths, patience)
-    from ptaskd.store.postgres import Postgres
+    try:
+        from ptaskd.store.postgres import Postgres
+    except ImportError as error:
+        raise UsageError(
+            f"{SETTINGS}: a PostgreSQL store needs psycopg ({error}); install it with pip install 'ptaskd[postgres]'"
+        ) from None
 
     return Postgres(paths, settings.store, settings.lease, patience)

@@ -7,6 +7,7 @@ store are the same for every engine, and none of them has a race to think about.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from functools import cache
 from typing import Any, Self
 
@@ -20,6 +21,15 @@ KNOCK_INTERVAL = 0.4
 """A process that commits tells the supervisor at most this often, in seconds, so that it syncs."""
 
 _CHUNK = 500
+
+
+class Access(Enum):
+    """What a transaction may do."""
+
+    READ = auto()
+    ASIDE = auto()  # write what no other writer depends on, without waiting for a turn
+    WRITE = auto()
+    DURABLE = auto()  # write for a user, who is told the truth about it whatever fails
 
 
 class Database(ABC):
@@ -40,11 +50,15 @@ class Database(ABC):
         """What a claim saw. It overrules `wake_worker` on this host, and means nothing to others."""
         self.wake_supervisor = False
         """Set it when this transaction leaves a timer, a cancel request or a hook to see to."""
+        self.deadline: float | None = None
+        """The monotonic time after which to wait no more for a server."""
+        self.began = 0.0
+        """Of a shared store: a boot time from just before the latest transaction read the clock."""
         self._worker_bell = Bell(paths.worker_bell)
         self._supervisor_bell = Bell(paths.supervisor_bell)
         self._knocked = 0.0
         self._depth = 0
-        self._mode = (False, False)
+        self._mode = Access.READ
 
     @property
     @abstractmethod
@@ -62,7 +76,7 @@ class Database(ABC):
     def run_many(self, statement: str, rows: Sequence[Row]) -> None: ...
 
     @abstractmethod
-    def _begin(self, write: bool, durable: bool) -> None: ...
+    def _begin(self, access: Access) -> None: ...
 
     @abstractmethod
     def _commit(self) -> None: ...
@@ -88,16 +102,20 @@ class Database(ABC):
         self._supervisor_bell.close()
 
     def read(self) -> Self:
-        self._mode = (False, False)
+        self._mode = Access.READ
         return self
 
     def write(self, durable: bool = False) -> Self:
-        self._mode = (True, durable)
+        self._mode = Access.DURABLE if durable else Access.WRITE
+        return self
+
+    def aside(self) -> Self:
+        self._mode = Access.ASIDE
         return self
 
     def __enter__(self) -> None:
         if not self._depth:
-            self._begin(*self._mode)
+            self._begin(self._mode)
         self._depth += 1
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

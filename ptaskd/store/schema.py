@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 
 from ptaskd.errors import StoreError
-from ptaskd.store.database import Database
 
 READY = "state = 'queued' AND unmet = 0 AND due_at IS NULL"
 OPEN = "state IN ('queued', 'running')"
@@ -123,11 +122,11 @@ CREATE TABLE hosts (
 
 MIGRATIONS = (_FIRST,)
 VERSION = len(MIGRATIONS)
+STORED_VERSION = "SELECT value FROM meta WHERE name = 'version'"
 
 
-def stored_version(database: Database, where: str) -> int:
-    """The version of a store that has its tables. One from a newer release is refused."""
-    version = int(database.value("SELECT value FROM meta WHERE name = 'version'"))
+def checked(version: int, where: str) -> int:
+    """A store from a newer release is refused."""
     if version > VERSION:
         raise StoreError(
             f"{where} is from a newer release of ptaskd (format {version}; this one reads up to {VERSION}); "
@@ -136,12 +135,9 @@ def stored_version(database: Database, where: str) -> int:
     return version
 
 
-def migrate(database: Database, version: int, dialect: Mapping[str, str]) -> None:
-    """Bring the tables from `version`, which is 0 where there are none, up to date."""
-    with database.write(durable=True):
-        for migration in MIGRATIONS[version:]:
-            for statement in migration.format_map(dialect).split(";\n"):
-                database.run(statement)
-        if version == 0:
-            database.run("INSERT INTO meta VALUES ('version', '0'), ('identity', ?)", os.urandom(8).hex())
-        database.run("UPDATE meta SET value = ? WHERE name = 'version'", str(VERSION))
+def migration(version: int, dialect: Mapping[str, str]) -> list[str]:
+    """The statements that bring the tables from `version`, which is 0 where there are none, up to date."""
+    statements = [each for step in MIGRATIONS[version:] for each in step.format_map(dialect).split(";\n")]
+    if version == 0:
+        statements.append(f"INSERT INTO meta VALUES ('version', '0'), ('identity', '{os.urandom(8).hex()}')")
+    return [*statements, f"UPDATE meta SET value = '{VERSION}' WHERE name = 'version'"]

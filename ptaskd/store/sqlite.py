@@ -12,7 +12,7 @@ from ptaskd.errors import StoreBusy, StoreError, describe
 from ptaskd.flock import Flock
 from ptaskd.paths import Paths, open_private, remove, sync_file
 from ptaskd.store import schema
-from ptaskd.store.database import Database, Row
+from ptaskd.store.database import Access, Database, Row
 
 _DIALECT = {
     "integer": "INTEGER",
@@ -83,7 +83,8 @@ class SQLite(Database):
         except sqlite3.Error as error:
             raise self._explain(error) from None
 
-    def _begin(self, write: bool, durable: bool) -> None:
+    def _begin(self, access: Access) -> None:
+        write, durable = access is not Access.READ, access is Access.DURABLE
         _IN_TRANSACTION.acquire()
         try:
             if self._connection is None:
@@ -167,11 +168,19 @@ class SQLite(Database):
                     self._create()
         self._connect()
         try:
-            if schema.stored_version(self, self._path) < schema.VERSION:
-                schema.migrate(self, schema.stored_version(self, self._path), _DIALECT)
+            if self._stored_version() < schema.VERSION:
+                with self._turn:
+                    self._migrate(self._stored_version())
         except BaseException:
             self.close()
             raise
+
+    def _stored_version(self) -> int:
+        return schema.checked(int(self.value(schema.STORED_VERSION)), self._path)
+
+    def _migrate(self, version: int) -> None:
+        for statement in ("BEGIN IMMEDIATE", *schema.migration(version, _DIALECT), "COMMIT"):
+            self.run(statement)
 
     def _create(self) -> None:
         """The file appears with its tables in it. So an empty file is a damaged store, never a new one."""
@@ -184,14 +193,13 @@ class SQLite(Database):
             try:
                 with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
                     connection.executescript(_NEW_FILE)
-                    self._connection, self._depth = connection, 1
-                    self.run("BEGIN")
-                    schema.migrate(self, 0, _DIALECT)
+                    self._connection = connection
+                    self._migrate(0)
                     connection.executescript("PRAGMA journal_mode = WAL")
             except sqlite3.Error as error:
                 raise self._explain(error) from None
             finally:
-                self._connection, self._depth = None, 0
+                self._connection = None
             os.rename(draft, self._path)
         sync_file(os.path.dirname(self._path))
 

@@ -1,0 +1,82 @@
+"""The store's place on a PostgreSQL server: its schema, its lock, and the settings of each session."""
+
+from typing import NamedTuple
+from zlib import crc32
+
+from ptaskd.errors import StoreError
+from ptaskd.store.link import Link
+
+DIALECT = {
+    "integer": "bigint",
+    "real": "double precision",
+    "text": 'text COLLATE "C"',
+    "bytes": "bytea",
+    "clustered": "",
+}
+FURNISHINGS = (
+    "CREATE TABLE receipts (token text PRIMARY KEY, made_at double precision NOT NULL)",
+    "CREATE INDEX by_age ON receipts (made_at)",
+    # Each claim leaves a dead entry in front of the next, so the size of the table must not put a vacuum off.
+    """ALTER TABLE tasks SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000,
+                              vacuum_index_cleanup = on)""",
+)
+"""What a new store gets beyond the tables that all engines have."""
+
+HAS_SCHEMA = "SELECT 1 FROM pg_namespace WHERE nspname = ?"
+HAS_TABLES = """SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+                WHERE nspname = ? AND relname = 'meta'"""
+
+_SCHEMA = """
+    SELECT name, set_config('search_path', quote_ident(name), false), current_setting('server_encoding')
+    FROM (SELECT CASE source WHEN 'client' THEN (parse_ident(split_part(setting, ',', 1)))[1] ELSE 'ptaskd' END
+          FROM pg_settings WHERE name = 'search_path') AS chosen (name)"""
+
+# A queue goes from empty to a million tasks between two samples of the planner. Every statement is
+# written for an index, so the planner gets as little choice as can be.
+_SETTINGS = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+    "plan_cache_mode": "force_generic_plan",
+    "client_min_messages": "error",
+    "statement_timeout": "0",
+    "tcp_keepalives_idle": "30",
+    "tcp_keepalives_interval": "10",
+    "tcp_keepalives_count": "3",
+}
+_NEVER_ASYNCHRONOUS = """SELECT set_config('synchronous_commit', 'on', false)
+                         WHERE current_setting('synchronous_commit') = 'off'"""
+
+
+class Tenancy(NamedTuple):
+    schema: str
+    quoted_schema: str
+    key: int
+    """Of the writers' advisory lock."""
+
+    @property
+    def channel(self) -> str:
+        return f"ptaskd_{self.key}"
+
+
+NONE = Tenancy("", "", 0)
+
+
+def move_in(link: Link, longest_stall: float) -> Tenancy:
+    """Set a new session up. The schema is `ptaskd`, unless the connection's own options name another."""
+    settings = _SETTINGS | {
+        "lock_timeout": "500",
+        "idle_in_transaction_session_timeout": f"{min(longest_stall, 86400) * 1000:.0f}",
+    }
+    configure = "SELECT " + ", ".join(f"set_config('{name}', '{value}', false)" for name, value in settings.items())
+    [(schema, quoted, encoding)], *_ = link.exchange([(_SCHEMA, ()), (configure, ()), (_NEVER_ASYNCHRONOUS, ())])
+    if encoding not in ("UTF8", "SQL_ASCII"):
+        raise StoreError(
+            f"the PostgreSQL database has the encoding {encoding}, which cannot hold every name; "
+            "use one made with 'createdb --encoding UTF8 --template template0'"
+        )
+    return Tenancy(schema, quoted, crc32(f"ptaskd {schema}".encode()))
