@@ -1,6 +1,6 @@
 """Intake: bytes in a FIFO become drafts of tasks, by way of a spool on disk.
 
-Any process of the pool may read, under the queue lock. Whoever also needs the store takes that first.
+Any process of the pool may read, under the queue lock. Nobody waits for the store while holding it.
 """
 
 import os
@@ -96,17 +96,18 @@ class Intake:
             for spool in self._spools(name):
                 if not spool.has_content():
                     continue
+                position = committed(spool.stream())
                 with self.lock:
-                    found = spool.read(committed)
+                    found = spool.read(position)
                 if found:
                     drafts = [draft for line in found.lines if (draft := lines.parse(drafter, line))]
                     yield Arrival(found.stream, found.position, drafts, found.more)
 
     def settled(self, committed: Positions) -> list[tuple[Spool, str, int]]:
         """The spools that are worth a `reclaim`, once the store has synced."""
+        positions = [(spool, committed(spool.stream())) for spool in self._all_spools() if spool.has_content()]
         with self.lock:
-            spools = [spool for spool in self._all_spools() if os.path.exists(spool.path)]
-            return [(spool, *found) for spool in spools if (found := spool.position(committed))]
+            return [(spool, *found) for spool, position in positions if (found := spool.position(position))]
 
     def reclaim(self, settled: Iterable[tuple[Spool, str, int]]) -> None:
         for spool, stream, position in settled:

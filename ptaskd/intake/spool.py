@@ -72,12 +72,17 @@ class Spool:
             if not writer_may_go_on:
                 os.ftruncate(file, start)
 
-    def read(self, committed: Positions) -> Lines | None:
+    def stream(self) -> str:
+        """Its name never changes, so this needs no lock."""
+        with self._open() as file:
+            return self._header(file)[0]
+
+    def read(self, committed: int) -> Lines | None:
         """The next whole lines that are not tasks yet."""
         with self._open() as file:
             size = os.lseek(file, 0, os.SEEK_END)
             stream, base = self._header(file)
-            position = max(base, committed(stream))
+            position = max(base, committed)
             offset, content = _HEADER + position - base, b""
             while b"\n" not in content and (block := os.pread(file, _BLOCK, offset + len(content))):
                 content += block
@@ -86,11 +91,11 @@ class Spool:
             return None
         return Lines(stream, position + len(whole) + 1, whole.split(b"\n"), offset + len(content) < size)
 
-    def position(self, committed: Positions) -> tuple[str, int] | None:
+    def position(self, committed: int) -> tuple[str, int] | None:
         """The stream and its committed position, if `reclaim` would free enough to be worth a copy."""
         with self._open() as file:
             stream, base = self._header(file)
-            done, size = committed(stream) - base, os.lseek(file, 0, os.SEEK_END) - _HEADER
+            done, size = committed - base, os.lseek(file, 0, os.SEEK_END) - _HEADER
         return (stream, base + done) if done > 0 and size - done <= min(done, 2 * LONGEST) else None
 
     def reclaim(self, stream: str, position: int) -> None:
