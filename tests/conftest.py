@@ -2,7 +2,7 @@ import os
 from contextlib import ExitStack, closing
 
 import pytest
-from harness import MARK, Gate, Pool
+from harness import MARK, Gate, Pool, until
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -37,3 +37,13 @@ def pool(make_pool, monkeypatch):
 def gate(tmp_path):
     with closing(Gate(tmp_path / "gate")) as made:
         yield made
+
+
+@pytest.fixture
+def batch(pool, tmp_path):
+    """A pool's directory in which batches run. They must leave no temporary file."""
+    (scratch := tmp_path / "tmp").mkdir()
+    pool.env["TMPDIR"] = str(scratch)
+    yield pool
+    until(lambda: not pool.processes(), "the batch's processes to go")
+    assert not list(scratch.iterdir())

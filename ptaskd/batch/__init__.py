@@ -1,1 +1,11 @@
-"""A batch: a pool on a finite input, in the foreground."""
+"""A batch: a pool on a finite input, in the foreground.
+
+The calling process is the front: it feeds tasks from a source into the store, and prints what the store
+then says of them. A forked keeper supervises the same workers as in a daemon, and outlives the front
+just long enough to end the tasks and clean up, however the front goes.
+"""
+
+from ptaskd.batch.running import run
+from ptaskd.batch.wishes import Result, Wishes
+
+__all__ = ["Result", "Wishes", "run"]

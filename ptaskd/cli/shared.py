@@ -91,7 +91,7 @@ def _flag(name: str) -> Callable[[Any], Any]:
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that the user gave."""
-    return {name: value for name, value in flags.items() if value not in (None, (), False)}
+    return {name: value for name, value in flags.items() if value not in (None, ()) and value is not False}
 
 
 selection_options = stack(

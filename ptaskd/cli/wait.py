@@ -12,8 +12,6 @@ from ptaskd.client.waiting import Waiter
 from ptaskd.report import text
 from ptaskd.report.progress import Bar
 
-_MOST_NAMED = 20
-
 
 @click.command()
 @selection_options
@@ -40,8 +38,5 @@ def wait(timeout: float | None, **flags: Any) -> None:
 
 
 def name_unsuccessful(pool: Session, ids: Sequence[int]) -> None:
-    for task in pool.tasks(ids[:_MOST_NAMED]):
-        how = f"failed: {task.error}" if task.error else "was cancelled"
-        say(f"task {task.id} ({text.clip(text.label_of(task), 40)}) {how}")
-    if len(ids) > _MOST_NAMED:
-        say(f"and {len(ids) - _MOST_NAMED:,} more; see 'ptaskd list --state failed,cancelled'")
+    for line in text.name_failures([*pool.tasks(ids[: text.MOST_NAMED])], len(ids)):
+        say(line)

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import TextIO
 from unicodedata import combining, east_asian_width
@@ -10,6 +11,7 @@ from ptaskd.task import State, Task, printable
 from ptaskd.units import show_duration
 
 COLOURS = {State.RUNNING: "36", State.SUCCEEDED: "32", State.FAILED: "31", State.CANCELLED: "33"}
+MOST_NAMED = 20
 
 
 def is_screen(stream: TextIO) -> bool:
@@ -42,6 +44,15 @@ def result_of(task: Task) -> str:
     if task.reason == "exit":
         return f"exit {task.exit_code}"
     return f"signal {task.signal}" if task.reason == "signal" else task.reason or ""
+
+
+def name_failures(first: Sequence[Task], count: int) -> Iterator[str]:
+    """A line for each of the `first` among `count` tasks that did not succeed, and one for the rest."""
+    for task in first:
+        how = f"failed: {task.error}" if task.error else "was cancelled"
+        yield f"task {task.id} ({clip(label_of(task), 40)}) {how}"
+    if count > len(first):
+        yield f"and {count - len(first):,} more did not succeed"
 
 
 def run_time(task: Task) -> str:

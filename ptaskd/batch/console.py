@@ -1,0 +1,73 @@
+"""The front's stdout and stderr, shared by output, announcements and the progress bar."""
+
+import os
+import select
+import sys
+from typing import BinaryIO
+
+from ptaskd.execution.output import STREAMS
+from ptaskd.report.progress import Bar
+
+
+class Console:
+    """Writes come out in the order in which they were made. One that fails is kept in `failure`, not raised."""
+
+    def __init__(self) -> None:
+        self.bar = Bar(sys.stderr)
+        self.failure: OSError | None = None
+        self._files: dict[str, BinaryIO] = {stream: getattr(sys, stream).buffer for stream in STREAMS}
+        merged = os.path.sameopenfile(1, 2)
+        self._places = {"stdout": "stdout", "stderr": "stdout" if merged else "stderr"}
+        self._unfinished: dict[str, object] = {}
+        """By place, who wrote the line that still lacks its newline."""
+        self._latest = "stdout"
+
+    def write(self, stream: str, data: bytes, author: object = None) -> None:
+        """A write that has an `author` never goes on with the line of another."""
+        if not data:
+            return
+        place = self._places[stream]
+        if author is not None and self._unfinished.get(place, author) != author:
+            data = b"\n" + data
+        self._unfinished[place] = author
+        if data.endswith(b"\n"):
+            del self._unfinished[place]
+        if stream != self._latest:
+            self.flush()
+            self._latest = stream
+        self.bar.clear()
+        try:
+            self._files[stream].write(data)
+        except OSError as error:
+            self._give_up(stream, error)
+
+    def flush(self) -> None:
+        try:
+            self._files[self._latest].flush()
+        except OSError as error:
+            self._give_up(self._latest, error)
+
+    @property
+    def can_draw(self) -> bool:
+        """The bar begins with a carriage return, which would wipe out half a line."""
+        return self.bar.shown and self._places["stderr"] not in self._unfinished
+
+    def unblock(self) -> None:
+        """For a signal handler: a reader that has stalled must not keep the batch from ending."""
+        for stream, file in self._files.items():
+            if not file.isatty() and not select.select([], [file], [], 0)[1]:
+                self._discard(stream)
+
+    def close(self) -> None:
+        self.bar.clear()
+        if self.bar.shown and not self.can_draw:
+            self.write("stderr", b"\n")
+        self.flush()
+
+    def _give_up(self, stream: str, error: OSError) -> None:
+        self.failure = self.failure or OSError(error.errno, error.strerror, stream)
+        self._discard(stream)
+
+    def _discard(self, stream: str) -> None:
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), self._files[stream].fileno())

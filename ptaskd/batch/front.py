@@ -1,0 +1,95 @@
+"""The front's one loop: feed the store from the source, look at what came of it, and say when to stop."""
+
+import select
+import time
+from collections.abc import Sequence
+
+from ptaskd.batch.console import Console
+from ptaskd.batch.keeper import Keeper, Order
+from ptaskd.batch.resuming import Successes, without_positions
+from ptaskd.batch.source import Source
+from ptaskd.batch.watching import Watch
+from ptaskd.store import Store
+from ptaskd.task import DEFAULT_QUEUE, Draft
+
+_LOOK_EVERY = 0.01
+"""Hints gather for so long, since one look at many tasks costs much less than a look at each."""
+
+_STDOUT = 1
+
+
+class Front:
+    def __init__(
+        self, store: Store, console: Console, keeper: Keeper, watch: Watch, successes: Successes, fail_fast: bool
+    ) -> None:
+        self._store = store
+        self._console = console
+        self._keeper = keeper
+        self._watch = watch
+        self._successes = successes
+        self._fail_fast = fail_fast
+        self._has_history = bool(store.queries.last_id())
+        self._looked_at = 0.0
+        self._has_news = False
+        self.ordered: Order | None = None
+        self.lost_its_reader = False
+
+    def run(self, source: Source) -> None:
+        """Returns when no task runs any more."""
+        keeper, watch = self._keeper, self._watch
+        while not keeper.stopped:
+            readable = self._wait(source)
+            self._has_news |= keeper.news in readable
+            self.lost_its_reader |= _STDOUT in readable
+            source.attend(readable, self._admit)
+            if self._time_to_look() == 0:
+                self._looked_at, self._has_news = time.monotonic(), False
+                source.ended(watch.look(keeper.hints(), final=keeper.stopped))
+            self._console.flush()
+            if self.ordered is None:
+                self._decide(source)
+            if self.ordered is not None:
+                source.stop()
+            if self._console.can_draw:
+                watch.draw(source.unread())
+
+    def order(self, order: Order) -> None:
+        self.ordered = order
+        self._keeper.order(order)
+
+    def _wait(self, source: Source) -> set[int]:
+        """A pipe reports the loss of its last reader unasked, so a batch ends even if it has nothing to print."""
+        waiting = select.poll()
+        for descriptor in source.descriptors(self._watch.queued) + [self._keeper.news] * (not self._has_news):
+            waiting.register(descriptor, select.POLLIN)
+        if not self.lost_its_reader:
+            waiting.register(_STDOUT, 0)
+        timeouts = (each * 1000 for each in (source.patience, self._time_to_look()) if each is not None)
+        return {descriptor for descriptor, _ in waiting.poll(min(timeouts, default=None))}
+
+    def _time_to_look(self) -> float | None:
+        interval = _LOOK_EVERY if self._has_news else self._watch.patience
+        return interval and max(0.0, self._looked_at + interval - time.monotonic())
+
+    def _decide(self, source: Source) -> None:
+        if source.done and not self._watch.open:
+            self.order(Order.FINISH)
+        elif self._console.failure or self.lost_its_reader:
+            self.order(Order.STOP)
+        elif self._fail_fast and self._watch.failed:
+            self.order(Order.DRAIN)
+
+    def _admit(self, drafts: list[Draft]) -> Sequence[int]:
+        drafts, store = self._successes.remaining(drafts), self._store
+        if self._has_history:
+            drafts = [without_positions(draft) for draft in drafts]
+        with store.turn():
+            first = store.queries.last_id() + 1
+            store.arrivals.ingest("batch", 0, drafts)
+            ids = range(first, store.queries.last_id() + 1)
+            if self._fail_fast and any(draft.rejection for draft in drafts):
+                store.changes.set_paused([DEFAULT_QUEUE], True)
+        self._watch.queued += len(ids)
+        self._watch.open += len(ids)
+        self._has_news = True
+        return ids

@@ -1,0 +1,62 @@
+"""Where a batch keeps its store: in a temporary directory, or in one that stays and can be resumed."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack, suppress
+
+from ptaskd.batch.wishes import Wishes
+from ptaskd.config import Launch, Settings
+from ptaskd.errors import UsageError
+from ptaskd.paths import Paths, open_private, write_file
+from ptaskd.store import Store
+from ptaskd.task import DEFAULT_QUEUE, OPEN, Selection
+
+
+class Record:
+    """One batch at a time may use it. No `ptaskd.toml` counts, neither here nor around the caller."""
+
+    def __init__(self, wishes: Wishes, cleanup: ExitStack) -> None:
+        self.temporary = wishes.record is None
+        self.paths = paths = Paths(wishes.record or tempfile.mkdtemp(prefix="ptaskd-"), base=os.getcwd())
+        cleanup.callback(self.discard)
+        self._launch = Launch(wishes.flags, batch=True)
+        self.settings = self._launch.settings(paths)._replace(max_output=None)
+        earlier = Launch.load(paths)
+        if os.path.exists(paths.database) and not (earlier and earlier.batch):
+            raise UsageError(f"{paths.directory} is a pool's directory; give --record one of its own")
+
+    def claim(self, cleanup: ExitStack) -> None:
+        paths = self.paths
+        with suppress(FileExistsError):
+            os.makedirs(paths.directory)
+        paths.create()
+        cleanup.callback(os.close, lock := open_private(paths.batch_lock, os.O_RDWR | os.O_CREAT))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another batch is using {paths.directory}; wait for it, or record elsewhere") from None
+        self._launch.save(paths)
+
+    @staticmethod
+    def take_over(store: Store, settings: Settings) -> None:
+        """What an earlier run left open is cancelled: the input alone says what is to run now."""
+        with store.turn():
+            store.hosts.join("batch", settings)
+            store.changes.cancel(Selection(states=OPEN))
+            store.changes.set_paused([DEFAULT_QUEUE], False)
+
+    def begin_afresh(self, last_id: int) -> None:
+        """A later `--resume` goes on with this run, and takes no credit from those before it."""
+        if last_id:
+            write_file(self.paths.resume_mark, b"%d\n" % last_id, durable=True)
+
+    def last_id_before_this_run(self) -> int:
+        with suppress(FileNotFoundError, ValueError), open(self.paths.resume_mark) as mark:
+            return int(mark.read())
+        return 0
+
+    def discard(self) -> None:
+        if self.temporary:
+            shutil.rmtree(self.paths.directory, ignore_errors=True)

@@ -1,0 +1,147 @@
+"""Putting a batch together, and taking it apart again however it ends."""
+
+import errno
+import os
+import select
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+
+from ptaskd import handler
+from ptaskd.batch.console import Console
+from ptaskd.batch.front import Front
+from ptaskd.batch.keeper import Keeper, Order
+from ptaskd.batch.opening import Input, open_input
+from ptaskd.batch.printing import InOrder, Printer, Streaming
+from ptaskd.batch.record import Record
+from ptaskd.batch.resuming import Successes
+from ptaskd.batch.script import Script
+from ptaskd.batch.source import Lines, Source
+from ptaskd.batch.watching import Watch
+from ptaskd.batch.wishes import Result, Wishes
+from ptaskd.errors import describe
+from ptaskd.execution.check import check_runners
+from ptaskd.intake.drafts import Drafter
+from ptaskd.report import junit
+from ptaskd.store import Store
+from ptaskd.task import Draft, Kind, decode_command, printable
+
+
+def run(wishes: Wishes) -> Result:
+    """Run a batch to its end. No process or temporary file of it is left when this returns or raises."""
+    _on_signals(lambda number: sys.exit(128 + number))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with ExitStack() as cleanup:
+        given, record = open_input(wishes, cleanup), Record(wishes, cleanup)
+        console = cleanup.enter_context(closing(Console()))
+        return (_rehearse if wishes.dry_run else _perform)(wishes, given, record, console, cleanup)
+
+
+def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cleanup: ExitStack) -> Result:
+    record.claim(cleanup)
+    check_runners(record.paths, record.settings)
+    report = junit.Report(wishes.junit, wishes.file) if wishes.junit else None
+    if report:
+        cleanup.callback(report.close)
+    keeper = cleanup.enter_context(closing(Keeper(record, wishes.fail_fast)))
+    store = cleanup.enter_context(Store(record.paths, record.settings))
+    if not wishes.resume:
+        record.begin_afresh(store.queries.last_id())
+    successes = _successes(wishes, record, store)
+    printer = (Streaming if wishes.stream else InOrder if wishes.keep_order else Printer)(record, store, console)
+    watch = Watch(store, console, printer, given.is_script, report)
+    front = Front(store, console, keeper, watch, successes, wishes.fail_fast)
+    signals: list[int] = []
+
+    def interrupt(number: int) -> None:
+        front.order(Order.KILL if signals else Order.STOP)
+        signals.append(number)
+        console.unblock()
+
+    _on_signals(interrupt)
+    with closing(_source(wishes, given, record, console, keeper.script_token)) as source:
+        try:
+            front.run(source)
+        except BaseException:
+            front.order(Order.STOP)
+            raise
+        watch.close()
+    console.flush()
+    if front.ordered is Order.STOP and front.lost_its_reader:
+        signals.append(signal.SIGPIPE)
+    complaints = [
+        source.complaint,
+        front.ordered is None and "the batch's supervisor was stopped or killed",
+        printer.lost and f"some output was lost, for want of room in {record.paths.directory}",
+    ]
+    counts = (watch.succeeded, watch.failed, watch.open, successes.skipped)
+    return _result(Result(*counts, watch.failures, [each for each in complaints if each], None), console, signals)
+
+
+def _rehearse(wishes: Wishes, given: Input, record: Record, console: Console, cleanup: ExitStack) -> Result:
+    """Print what would run. A task script does run, but none of its calls does."""
+    successes, complaints = Successes([]), list[str]()
+    if wishes.resume and os.path.exists(record.paths.database):
+        record.paths.check()
+        successes = _successes(wishes, record, cleanup.enter_context(Store(record.paths, record.settings)))
+
+    def admit(drafts: list[Draft]) -> Sequence[int]:
+        for draft in successes.remaining(drafts):
+            if not draft.rejection:
+                console.write("stdout", _as_it_would_run(draft) + b"\n", author=admit)
+            elif len(complaints) < 20:
+                complaints.append(draft.rejection)
+        return ()
+
+    with closing(_source(wishes, given, record, console, "")) as source:
+        try:
+            while not source.done and not console.failure:
+                source.attend(select.select(source.descriptors(0), [], [], source.patience)[0], admit)
+                console.flush()
+        finally:
+            if isinstance(source, Script):
+                source.terminate()
+    complaints += filter(None, [source.complaint])
+    return _result(Result(0, 0, 0, successes.skipped, [], complaints, None), console, [])
+
+
+def _as_it_would_run(draft: Draft) -> bytes:
+    if draft.kind is Kind.SHELL:
+        return draft.command
+    if "handler" in draft.options:
+        words = [os.fsdecode(word) for word in handler.fill(draft.options["handler"], draft.command)]
+    elif "call" in draft.options:
+        return os.fsencode(f"{draft.options['call']}({os.fsdecode(draft.command)!r})")
+    else:
+        words = list(decode_command(draft.kind, draft.command))
+    name = f"{printable(draft.options['name'])}: " if draft.kind is Kind.SCRIPT and "name" in draft.options else ""
+    return os.fsencode(name + shlex.join(words))
+
+
+def _source(wishes: Wishes, given: Input, record: Record, console: Console, token: str) -> Source:
+    drafter = Drafter(record.settings, {}, record.paths.base)
+    if given.is_script:
+        return Script(given, drafter, console, record.settings.workers, record.paths.directory, token)
+    return Lines(given.file, drafter, wishes.null)
+
+
+def _successes(wishes: Wishes, record: Record, store: Store) -> Successes:
+    earlier = range(record.last_id_before_this_run() + 1, store.queries.last_id() + 1)
+    return Successes(store.queries.tasks(earlier if wishes.resume else ()))
+
+
+def _result(result: Result, console: Console, signals: list[int]) -> Result:
+    if console.failure and console.failure.errno == errno.EPIPE:
+        signals.append(signal.SIGPIPE)
+    elif console.failure:
+        result.complaints.append(f"cannot write to {describe(console.failure)}")
+    return result._replace(signal=next(iter(signals), None))
+
+
+def _on_signals(act: Callable[[int], None]) -> None:
+    """A hangup is left alone under `nohup`."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda caught, _frame: act(caught))

@@ -1,0 +1,197 @@
+"""A task script as a source: the front's side of prelude.bash.
+
+The front hands out one turn at a time, which keeps the requests of concurrent callers apart. It keeps
+the turn back while enough calls are parked, and during a bare `wait`.
+"""
+
+import os
+import resource
+import select
+import signal
+import subprocess
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from ptaskd import libc, options
+from ptaskd.batch.console import Console
+from ptaskd.batch.opening import Input
+from ptaskd.batch.source import Admit, Source
+from ptaskd.errors import UsageError
+from ptaskd.execution.child import outcome_of
+from ptaskd.execution.command import default_shell
+from ptaskd.intake.drafts import Drafter
+from ptaskd.process import TOKEN_VARIABLE
+from ptaskd.task import Draft, Kind
+
+PARKED_AHEAD = 128
+"""How many calls may be parked, beyond one for each worker."""
+
+_PRELUDE = os.path.join(os.path.dirname(__file__), "prelude.bash")
+_DRIVER = """source "${@:2}"; __ptaskd_script=$1; set --; source "$__ptaskd_script"; (( $? < 2 )) || exit 2
+{ __ptaskd_define; __ptaskd_hold_exit_trap; } 2>/dev/null
+if { __ptaskd_has_registered; } 2>/dev/null; then exit 0; fi; register_tasks; exit""".replace("\n", "; ")
+
+
+class Script(Source):
+    """Starts bash at once, in a session of its own. All its processes carry `token`, except those of tasks."""
+
+    def __init__(self, given: Input, drafter: Drafter, console: Console, workers: int, pool: str, token: str) -> None:
+        self._drafter = drafter
+        self._console = console
+        self._room = workers + PARKED_AHEAD
+        self._files = ExitStack()
+        self._berths: dict[int, int] = {}
+        self._parked: set[int] = set()
+        self._buffer = b""
+        self._turn_is_out = self._waiting = self._registered = self._stopped = False
+        self._status: int | None = None
+        turns, self._turns = os.pipe()
+        self._files.callback(os.close, turns)
+        self._next_berth = _pipe_to_write()
+        self._requests = self._pipe_to_read()
+        self._outputs = {self._pipe_to_read(): "stdout", self._pipe_to_read(): "stderr"}
+        self._files.callback(os.close, self._next_berth)
+        self._files.callback(os.close, scratch := os.memfd_create("trap"))
+        channels = (turns, self._requests, self._next_berth, *self._outputs, scratch)
+        libc.adopt_orphans()  # parked subshells lose their parents, and not every init reaps
+        self._bash = self._start(given, [pool, *map(_path_to, channels)], token)
+        self._files.callback(os.close, pidfd := os.pidfd_open(self._bash.pid))
+        self._pidfd = pidfd
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._offer_turn()
+
+    def descriptors(self, queued: int) -> list[int]:
+        return [self._requests, *self._outputs] + [self._pidfd] * (self._status is None)
+
+    def attend(self, readable: Collection[int], admit: Admit) -> None:
+        self._pass_output_on()
+        if self._requests in readable:
+            self._buffer += os.read(self._requests, 1 << 20)
+            count = self._buffer.partition(b"\0")[0]
+            if self._buffer.count(b"\0") > int(count):
+                words, self._buffer = self._buffer.split(b"\0")[1:-1], b""
+                self._serve(words, admit)
+        self._reap()
+        if self._status is not None and not self.done:
+            self.done = not self._could_still_call()
+            self.patience = None if self.done else 0.05
+
+    def ended(self, ids: Sequence[int]) -> None:
+        for task in ids:
+            if task in self._berths:
+                os.close(self._berths.pop(task))
+        self._offer_turn()
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def close(self) -> None:
+        """Without turns the script leaves at its next call, and without berths the parked subshells do."""
+        self.stop()
+        self.ended(list(self._berths))
+        os.close(self._turns)
+        while self._status is None:
+            select.select([*self._outputs, self._pidfd], [], [], 0.1)
+            self._pass_output_on()
+            self._reap()
+        self._pass_output_on()
+        self._files.close()
+        for pid in self._parked:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+    def terminate(self) -> None:
+        """For a script that has no keeper to do so."""
+        if self._status is None:
+            os.killpg(self._bash.pid, signal.SIGTERM)
+
+    def _start(self, given: Input, arguments: list[str], token: str) -> "subprocess.Popen[bytes]":
+        """$0 names the script, but not as BASH_SOURCE does, so that the script knows that it is sourced."""
+        path = given.path or _path_to(given.file.fileno())
+        sourced = f"/.{path}" if os.path.isabs(path) else f"./{path}"
+        with ExitStack() as ends:
+            stdout, stderr = (ends.enter_context(open(_path_to(each), "wb")) for each in self._outputs)
+            return subprocess.Popen(
+                [default_shell(), "-c", _DRIVER, os.path.abspath(path), sourced, _PRELUDE, *arguments],
+                stdout=stdout,
+                stderr=stderr,
+                env=os.environ | {TOKEN_VARIABLE: token},
+                close_fds=False,
+                start_new_session=True,
+            )
+
+    def _serve(self, request: list[bytes], admit: Admit) -> None:
+        self._turn_is_out, self._waiting = False, request[0] == b"wait"
+        if request[0] == b"call":
+            _, pid, callers, *words = request
+            self._parked.add(int(pid))
+            self._registered |= b"register_tasks" in callers
+            berth = os.dup(self._next_berth)
+            os.dup2(fresh := _pipe_to_write(), self._next_berth, inheritable=False)
+            os.close(fresh)
+            self._offer_turn()
+            if not self._stopped and (ids := admit([self._draft(words, berth)])):
+                self._berths[ids[0]] = berth
+            else:
+                os.close(berth)
+        self._offer_turn()
+
+    def _draft(self, words: list[bytes], berth: int) -> Draft:
+        name, *command = words or [b""]
+        own = {"name": options.label(os.fsdecode(name[: options.MAX_KEY]))} if name else {}
+        try:
+            if not command:
+                raise UsageError("the call has no command; write run_task NAME CMD ARG...")
+            draft = self._drafter.draft(command, own | {"berth": [_path_to(berth), os.fstat(berth).st_ino]})
+        except UsageError as error:
+            return Draft(Kind.SCRIPT, b"", own, str(error))
+        return draft._replace(kind=Kind.SCRIPT)
+
+    def _offer_turn(self) -> None:
+        if not (self._turn_is_out or self._stopped or len(self._berths) >= (1 if self._waiting else self._room)):
+            os.write(self._turns, b"r" if self._registered else b".")
+            self._turn_is_out = True
+
+    def _pass_output_on(self) -> None:
+        for descriptor, stream in self._outputs.items():
+            with suppress(BlockingIOError):
+                self._console.write(stream, os.read(descriptor, 1 << 16), author=self)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                self._parked.discard(found[0])
+                if found[0] == self._bash.pid:
+                    self._bash.returncode = self._status = os.waitstatus_to_exitcode(found[1])
+                    if (error := outcome_of(self._status).error) and not self._stopped:
+                        self.complaint = f"the task script failed: {error}"
+
+    def _could_still_call(self) -> bool:
+        """Whether a subshell that the script put in the background, as with `run_task ... &`, is still there."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._bash.pid, 0)
+            for process in psutil.process_iter():
+                with suppress(psutil.Error, OSError):
+                    if os.getpgid(process.pid) == self._bash.pid and _PRELUDE in process.cmdline():
+                        return True
+        return bool(select.select([self._requests], [], [], 0)[0])
+
+    def _pipe_to_read(self) -> int:
+        """The writing end stays open too, so the pipe never reads as ended."""
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._files.callback(os.close, reader)
+        self._files.callback(os.close, writer)
+        return reader
+
+
+def _pipe_to_write() -> int:
+    """Its readers come through /proc."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    return writer
+
+
+def _path_to(descriptor: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{descriptor}"

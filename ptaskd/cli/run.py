@@ -1,0 +1,65 @@
+"""run."""
+
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ptaskd.cli.shared import Duration, given, runner_options, say
+from ptaskd.errors import UsageError
+from ptaskd.report import text
+from ptaskd.units import show_duration
+
+if TYPE_CHECKING:
+    from ptaskd.batch import Result
+
+_SETTINGS = ("workers", "shell", "handler", "call", "timeout", "retries", "retry_delay", "grace")
+
+
+@click.command()
+@click.argument("file", type=click.Path(allow_dash=True, readable=False))
+@runner_options
+@click.option("-0", "--null", is_flag=True, help="The items of FILE end in NUL, and are kept exactly.")
+@click.option("--script/--lines", default=None, help="What FILE is. [default: a script if it defines register_tasks]")
+@click.option("-k", "--keep-order", is_flag=True, help="Print output in the order of the input.")
+@click.option("--stream", is_flag=True, help="Print whole lines as they come.")
+@click.option("--fail-fast", is_flag=True, help="After a failure, start no more.")
+@click.option("--dry-run", is_flag=True, help="Print the tasks, and run none.")
+@click.option("--grace", metavar="D", type=Duration(), help="The time between TERM and KILL. [default: 10s]")
+@click.option("--junit", metavar="FILE", type=click.Path(readable=False), help="Write a JUnit report.")
+@click.option("--record", metavar="DIR", type=click.Path(), help="Keep the store in DIR, for 'ptaskd -C DIR list'.")
+@click.option("--resume", is_flag=True, help="With --record: skip what succeeded before.")
+def run(**flags: Any) -> None:
+    """Run a list of lines or a task script, N at a time, with no daemon.
+
+    FILE is - for stdin. A task script is bash that defines register_tasks, which calls
+    run_task NAME CMD ARG... Exits 0 only if every task succeeded.
+
+    \b
+    Examples:
+      ptaskd run tasks.sh -n 4
+      find . -name '*.log' -print0 | ptaskd run -0 --handler 'gzip --' -
+      ptaskd run commands.txt --record run1 --resume
+    """
+    from ptaskd import batch
+
+    if flags["resume"] and not flags["record"]:
+        raise UsageError("--resume needs the record of the earlier run; add --record DIR")
+    if flags["keep_order"] and flags["stream"]:
+        raise UsageError("--keep-order holds output back and --stream does not; give one of them")
+    began, settings = time.monotonic(), given({name: flags.pop(name) for name in _SETTINGS})
+    result = batch.run(batch.Wishes(flags=settings, **flags))
+    if result.signal != signal.SIGPIPE:
+        for line in (*text.name_failures(result.failures, result.failed), *result.complaints):
+            say(line)
+        if not flags["dry_run"] and (result.exit_code or result.skipped or sys.stderr.isatty()):
+            say(_summary(result, time.monotonic() - began))
+    sys.exit(result.exit_code)
+
+
+def _summary(result: "Result", seconds: float) -> str:
+    others = {"failed": result.failed, "did not finish": result.unfinished, "succeeded before": result.skipped}
+    counts = [f"{result.succeeded:,} succeeded", *(f"{count:,} {what}" for what, count in others.items() if count)]
+    return f"{'interrupted: ' * bool(result.signal)}{', '.join(counts)}, in {show_duration(seconds)}"
