@@ -5,6 +5,7 @@ What passes between the two is JSON, and must stay readable by every later relea
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -13,8 +14,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import psutil
+
 from ptaskd import control
 from ptaskd.config import Launch
+from ptaskd.daemon.requests import Unanswered
 from ptaskd.errors import PtaskdError
 from ptaskd.paths import Paths
 from ptaskd.pool.signals import Signals
@@ -30,7 +34,7 @@ class Trial:
     """Its descriptor turns readable when it has a verdict."""
 
     def __init__(self, paths: Paths, lent: Sequence[int]) -> None:
-        self._output = open(os.memfd_create("trial"), "w+b")  # noqa: SIM115 (closed by `verdict`)
+        self._output = open(os.memfd_create("trial"), "w+b")  # noqa: SIM115 (see `close`)
         self._child = subprocess.Popen(
             [*_command("try", paths), *map(str, lent)],
             stdin=subprocess.DEVNULL,
@@ -50,37 +54,63 @@ class Trial:
 
     def verdict(self) -> tuple[Launch, list[str]]:
         """The new launch and what to tell the user, or else the reason to refuse."""
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
-        os.close(self._pidfd)
-        self._child.returncode = 0  # the supervisor reaps all children
-        with self._output as output:
-            output.seek(0)
-            last = os.fsdecode(output.read()).strip().rpartition("\n")[2]
+        finished = self._has_ended()
+        self._output.seek(0)
+        last = os.fsdecode(self._output.read()).strip().rpartition("\n")[2]
+        if not finished:
+            raise PtaskdError(f"the new code did not load in {_SECONDS_FOR_TRIAL}s; does an import hang?")
         try:
             reply = control.accepted(json.loads(last))
         except ValueError:
             raise PtaskdError(f"the installed code does not work: {last or 'it gave no answer'}") from None
         return Launch(**reply["launch"]), reply["notices"]
 
+    def close(self) -> None:
+        """A trial that is still under way is ended, with whatever it has started."""
+        if not self._has_ended():
+            with suppress(psutil.Error):
+                (child := psutil.Process(self._child.pid)).suspend()
+                for process in (*child.children(recursive=True), child):
+                    with suppress(psutil.Error):
+                        process.kill()
+        os.close(self._pidfd)
+        self._output.close()
+        self._child.returncode = 0  # the supervisor reaps all children
+
+    def _has_ended(self) -> bool:
+        waiting = select.poll()
+        waiting.register(self._pidfd, select.POLLIN)
+        return bool(waiting.poll(0))
+
 
 class Handover(NamedTuple):
-    """The descriptors stay open across the exec, so the slot is never free and the FIFOs never unread."""
+    """The descriptors stay open across the exec, so the slot is never free and the FIFOs never unread.
+
+    Those who asked for the reload are `waiting` for `reply`. If `launch` cannot be put into effect after
+    all, `fallback` is the one to return to.
+    """
 
     launch: Launch
-    notices: list[str]
+    fallback: Launch | None
+    reply: control.Message
     echo: bool
     slot: int
     listener: int
     fifos: list[int]
     waiting: list[int]
+    unanswered: list[Unanswered]
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self.slot, self.listener, *self.fifos, *self.waiting, *(each for each, _ in self.unanswered)]
 
     def execute(self, paths: Paths, lent: Sequence[int], signals: Signals) -> None:
         """Become the new code. Returns only by raising."""
         with open(os.memfd_create("handover"), "w+") as letter:
-            json.dump(self._asdict() | {"launch": self.launch._asdict()}, letter)
+            launches = {name: each._asdict() for name, each in self._asdict().items() if isinstance(each, Launch)}
+            json.dump(self._asdict() | launches, letter, default=str)
             letter.seek(0)
-            passed = (letter.fileno(), self.slot, self.listener, *self.fifos, *self.waiting, *lent)
+            passed = (letter.fileno(), *self.descriptors, *lent)
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             try:
                 for number in signals.take():  # they stay pending until the new code can catch them
@@ -97,7 +127,7 @@ class Handover(NamedTuple):
     def receive(cls, descriptor: int) -> "Handover":
         with open(descriptor) as letter:
             content = json.load(letter)
-        handover = cls(**content | {"launch": Launch(**content["launch"])})
-        for each in (*handover.fifos, *handover.waiting):
+        handover = cls(**content | {name: Launch(**content[name]) for name in ("launch", "fallback") if content[name]})
+        for each in handover.descriptors:
             os.set_inheritable(each, False)
         return handover

@@ -3,11 +3,14 @@
 import json
 import select
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ptaskd import control
 from ptaskd.paths import Paths
+
+Unanswered = tuple[int, control.Message | None]
+"""A connection's descriptor, and its request if that has been read."""
 
 
 class Requests:
@@ -17,6 +20,7 @@ class Requests:
         self._listener.setblocking(False)
         self._listener.set_inheritable(False)
         self._silent: dict[int, socket.socket] = {}
+        self._put_off: list[tuple[socket.socket, control.Message]] = []
         poller.register(self._listener, select.EPOLLIN)
 
     def fileno(self) -> int:
@@ -24,11 +28,11 @@ class Requests:
 
     def collect(self, readable: list[int]) -> Iterator[tuple[socket.socket, control.Message]]:
         """The requests that have come in, each with the connection to answer on."""
+        again, self._put_off = self._put_off, []
+        yield from again
         if self.fileno() in readable:
             with suppress(OSError):
-                connection, _ = self._listener.accept()
-                self._silent[connection.fileno()] = connection
-                self._poller.register(connection, select.EPOLLIN)
+                self._await_request(self._listener.accept()[0])
         for descriptor in self._silent.keys() & readable:
             connection = self._silent.pop(descriptor)
             self._poller.unregister(connection)
@@ -39,6 +43,26 @@ class Requests:
             else:
                 yield connection, request
 
+    def put_off(self, connection: socket.socket, request: control.Message) -> None:
+        """The next `collect` yields this request again."""
+        self._put_off.append((connection, request))
+
+    def unanswered(self) -> list[Unanswered]:
+        put_off = [(connection.fileno(), request) for connection, request in self._put_off]
+        return [*put_off, *((descriptor, None) for descriptor in self._silent)]
+
+    def adopt(self, unanswered: Iterable[Unanswered]) -> None:
+        """Go on with the connections that were open before a reload."""
+        for descriptor, request in unanswered:
+            if request is None:
+                self._await_request(socket.socket(fileno=descriptor))
+            else:
+                self.put_off(socket.socket(fileno=descriptor), request)
+
     def close(self) -> None:
-        for each in (self._listener, *self._silent.values()):
+        for each in (self._listener, *self._silent.values(), *(connection for connection, _ in self._put_off)):
             each.close()
+
+    def _await_request(self, connection: socket.socket) -> None:
+        self._silent[connection.fileno()] = connection
+        self._poller.register(connection, select.EPOLLIN)

@@ -23,9 +23,9 @@ from ptaskd.pool.supervisor import PATIENCE, Supervisor
 from ptaskd.process import machine_id
 from ptaskd.slots import SUPERVISOR, Slots
 from ptaskd.store import Store
-from ptaskd.task import State, printable
+from ptaskd.task import printable
 
-_STATUS_INTERVAL = 1.0
+_REFUSED = "the reload is refused, and the old settings stay"
 
 
 class Service:
@@ -39,7 +39,7 @@ class Service:
         self._echo = echo
         self._lent = lent
         self._handover = handover
-        self._notifier = Notifier()
+        self._notifier = Notifier(foreground=echo)
         self._log = Log(paths.log, echo)
         self._slots = Slots(paths)
         self._settings = launch.settings(paths)
@@ -51,27 +51,43 @@ class Service:
         self._reload_wanted = False
         self._trial: Trial | None = None
         self._published: object = None
-        self._status_at = 0.0
 
     def start(self) -> None:
         """Returns once the workers are ready. If they cannot be, it stops the pool again and raises."""
-        with Store(self._paths, self._settings) as store:
-            store.hosts.join(printable(f"{machine_id()}:{self._paths.directory}"), self._settings)
-        self._launch.save(self._paths)
+        self._enlist()
         try:
             self._open_fifos()
             self._supervisor.start()
         except (PtaskdError, OSError) as error:
-            if self._handover is None:
-                self._log.write(f"the pool cannot start: {describe(error)}", ERROR)
-                self._supervisor.stop(0)
-                self.run()
+            self._log.write(f"the pool cannot start: {describe(error)}", ERROR)
+            self._supervisor.stop(0)
+            self.run()
+            raise
+        self._announce("started")
+
+    def take_over(self, handover: Handover) -> None:
+        """As `start`, after a reload. Whatever fails, the pool carries on, if need be with the old settings."""
+        try:
+            with suppress(*() if handover.fallback else (PtaskdError, OSError)):  # the old ones are on record
+                self._enlist()
+            self._open_fifos()
+        except (PtaskdError, OSError) as error:
+            if handover.fallback is None:
                 raise
+            self._log.write(f"{_REFUSED}: {describe(error)}", ERROR)
+            retreat = handover._replace(launch=handover.fallback, fallback=None, reply=control.refusal(error))
+            retreat.execute(self._paths, self._lent, self._supervisor.signals)
+        for descriptor in handover.fifos:
+            os.close(descriptor)
+        try:
+            self._supervisor.start()
+        except (PtaskdError, OSError) as error:
             self._supervisor.trouble.report(describe(error))
-        verb = "reloaded" if self._handover else "started"
-        self._log.write(f"ptaskd {__version__} {verb} with {self._supervisor.wanted} workers, PID {os.getpid()}")
-        self._publish()
-        self._notifier.send("READY=1")
+        self._announce("reloaded" if handover.fallback else "goes on")
+        for descriptor in handover.waiting:
+            control.answer(socket.socket(fileno=descriptor), handover.reply)
+        self._requests.adopt(handover.unanswered)
+        self._supervisor.hurry()
 
     def run(self) -> None:
         supervisor = self._supervisor
@@ -88,6 +104,16 @@ class Service:
             supervisor.leave()
         self._log.write("the pool has stopped")
 
+    def _enlist(self) -> None:
+        with Store(self._paths, self._settings) as store:
+            store.hosts.join(printable(f"{machine_id()}:{self._paths.directory}"), self._settings)
+        self._launch.save(self._paths)
+
+    def _announce(self, verb: str) -> None:
+        self._log.write(f"ptaskd {__version__} {verb} with {self._supervisor.wanted} workers, PID {os.getpid()}")
+        self._publish()
+        self._notifier.send("READY=1")
+
     def _open_fifos(self) -> None:
         """Under the queue lock, so that an old worker cannot take itself for the last of its pool."""
         lock = Flock(self._paths.queue_lock)
@@ -98,8 +124,6 @@ class Service:
             self._slots.set_note(SUPERVISOR, {"wanted": self._supervisor.wanted})
             self._intake.open(self._lent, ours_are_reading)
         lock.close()
-        for descriptor in self._handover.fifos if self._handover else ():
-            os.close(descriptor)
 
     def _heed(self, signals: set[int]) -> None:
         if signals & {signal.SIGTERM, signal.SIGINT}:
@@ -107,6 +131,9 @@ class Service:
         self._reload_wanted |= signal.SIGHUP in signals
 
     def _serve(self, connection: socket.socket, request: control.Message) -> None:
+        if self._trial and request.get("do") in ("reload", "scale"):  # the trial has read the settings already
+            self._requests.put_off(connection, request)
+            return
         self._supervisor.hurry()
         match request:
             case {"do": "sync"}:
@@ -147,38 +174,49 @@ class Service:
 
     def _go_on_reloading(self, readable: list[int]) -> None:
         """The new code tries the new settings in a child, while this pool works on."""
-        supervisor = self._supervisor
         try:
-            if self._reload_wanted and supervisor.stopping:
+            if self._supervisor.stopping and (self._trial or self._reload_wanted):
+                self._reload_wanted = False
                 raise PtaskdError("the pool is stopping")
-            if self._reload_wanted and self._trial is None:
+            if self._trial is None and self._reload_wanted:
                 self._reload_wanted = False
                 self._notifier.reloading()
                 self._trial = Trial(self._paths, self._lent)
-                supervisor.poller.register(self._trial, select.EPOLLIN)
+                self._supervisor.poller.register(self._trial, select.EPOLLIN)
             elif self._trial and (self._trial.fileno() in readable or self._trial.overdue()):
-                trial, self._trial = self._trial, None
-                supervisor.poller.unregister(trial)
-                self._hand_over(*trial.verdict())
+                self._hand_over(*self._trial.verdict())
         except (PtaskdError, OSError) as error:
-            self._reload_wanted = False
-            self._log.write(f"the reload is refused, and the old settings stay: {describe(error)}", ERROR)
-            if not supervisor.stopping:
-                self._notifier.send("READY=1")
-            while self._reloaders:
-                control.answer(self._reloaders.pop(), control.refusal(error))
+            self._refuse_reload(error)
+
+    def _refuse_reload(self, error: Exception) -> None:
+        if self._trial:
+            self._supervisor.poller.unregister(self._trial)
+            self._trial.close()
+            self._trial = None
+        self._log.write(f"{_REFUSED}: {describe(error)}", ERROR)
+        if not self._supervisor.stopping:
+            self._notifier.send("READY=1")
+        while self._reloaders:
+            control.answer(self._reloaders.pop(), control.refusal(error))
+        self._supervisor.hurry()
 
     def _hand_over(self, launch: Launch, notices: list[str]) -> None:
-        if self._supervisor.stopping:
-            raise PtaskdError("the pool is stopping")
-        if self._reload_wanted:  # the settings may have changed again since the trial read them
-            return
         self._supervisor.retire()
-        fifos = [descriptor for descriptor in self._intake.pipes if descriptor not in self._lent]
-        waiting = [connection.fileno() for connection in self._reloaders]
-        slot, listener = self._slots.held[SUPERVISOR], self._requests.fileno()
-        handover = Handover(launch, notices, self._echo, slot, listener, fifos, waiting)
-        handover.execute(self._paths, self._lent, self._supervisor.signals)
+        if self._reload_wanted:  # the settings may have changed again since the trial read them
+            self._supervisor.signals.caught.add(signal.SIGHUP)
+        while self._syncing:
+            self._requests.put_off(self._syncing.pop(), {"do": "sync"})
+        Handover(
+            launch=launch,
+            fallback=self._launch,
+            reply={"notices": notices},
+            echo=self._echo,
+            slot=self._slots.held[SUPERVISOR],
+            listener=self._requests.fileno(),
+            fifos=[descriptor for descriptor in self._intake.pipes if descriptor not in self._lent],
+            waiting=[connection.fileno() for connection in self._reloaders],
+            unanswered=self._requests.unanswered(),
+        ).execute(self._paths, self._lent, self._supervisor.signals)
 
     def _publish(self) -> float | None:
         """Keep `status` and systemd up to date. Returns the seconds until that is next due."""
@@ -193,20 +231,12 @@ class Service:
         if note != self._published and SUPERVISOR in self._slots.held:
             self._slots.set_note(SUPERVISOR, note)
             self._published = note
-        waits = [notifier.feed_watchdog(), self._trial and 1.0, notifier.active and self._send_status()]
+        waits = [notifier.feed_watchdog(), self._trial and 1.0, notifier.report(self._summary, supervisor.stopping)]
         return min((wait for wait in waits if wait), default=None)
 
-    def _send_status(self) -> float | None:
+    def _summary(self) -> str:
         supervisor = self._supervisor
-        if (left := self._status_at - time.monotonic()) > 0:
-            return left
         text = supervisor.trouble.current
         with suppress(PtaskdError, OSError):
-            counts = supervisor.store.figures.counts()
-            text = text or ", ".join(f"{counts[state]} {state}" for state in State)
-        workers = f"{len(supervisor.crew.live)}/{supervisor.wanted} workers"
-        self._notifier.send(f"STATUS={workers}; {printable(text or '')}")
-        if supervisor.stopping:
-            self._notifier.send(f"EXTEND_TIMEOUT_USEC={30_000_000}")
-        self._status_at = time.monotonic() + _STATUS_INTERVAL
-        return _STATUS_INTERVAL if supervisor.stopping else None
+            text = text or ", ".join(f"{count} {state}" for state, count in supervisor.store.figures.counts().items())
+        return f"{len(supervisor.crew.live)}/{supervisor.wanted} workers; {printable(text or '')}"

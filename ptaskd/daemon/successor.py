@@ -1,7 +1,6 @@
 """The new code's half of a reload. A running supervisor calls it by this name, with these arguments."""
 
 import json
-import socket
 import sys
 
 from ptaskd import control
@@ -25,9 +24,7 @@ def take_over(paths: Paths, descriptor: int) -> None:
     handover = Handover.receive(descriptor)
     with starting.supervisor_lock(paths):
         service = Service(paths, handover.launch, handover.echo, starting.lent_fifos(), handover)
-        service.start()
-        for waiting in handover.waiting:
-            control.answer(socket.socket(fileno=waiting), {"notices": handover.notices})
+        service.take_over(handover)
         service.run()
 
 
