@@ -13,23 +13,23 @@ from ptaskd.overview import BUCKETS
 from ptaskd.store import lanes
 from ptaskd.store.database import Database, Row
 from ptaskd.store.endings import THIS_ENDING, Ended, Endings
+from ptaskd.store.schema import STATE
 from ptaskd.task import Claim, Grants, Kind, Outcome, State, printable
 
 _CLAIM_COLUMNS = "id, attempts, token, worker, queue, kind, command, options, environment, grants"
 _START = f"""
     UPDATE tasks SET state = 'running', attempts = attempts + 1, token = ?, host = ?, worker = ?, grants = ?,
                      started_at = ?, reason = NULL, error = NULL, exit_code = NULL, signal = NULL
-    WHERE id = ? AND state = 'queued'
-    RETURNING {_CLAIM_COLUMNS}, coalesce(ready_at, submitted_at)"""
-_STILL_RUNNING = """SELECT cancel_requested, failures, crashes, has_dependents, host, started_at FROM tasks
-                    WHERE id = ? AND token = ? AND state = 'running'"""
+    WHERE id = ? AND {STATE} = 'queued'"""
+_STILL_RUNNING = f"""SELECT cancel_requested, failures, crashes, has_dependents, host, started_at FROM tasks
+                    WHERE id = ? AND token = ? AND {STATE} = 'running'"""
 _RECORD = "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _END = f"""
     UPDATE tasks SET state = ?, failures = ?, crashes = ?, reason = ?, error = ?, exit_code = ?, signal = ?,
                      finished_at = ?, ending = {THIS_ENDING}
-    WHERE id = ? AND token = ? AND state = 'running'"""
-_REQUEUE = """UPDATE tasks SET state = 'queued', failures = ?, crashes = ?, due_at = ?, ready_at = ?
-              WHERE id = ? AND token = ? AND state = 'running'"""
+    WHERE id = ? AND token = ? AND {STATE} = 'running'"""
+_REQUEUE = f"""UPDATE tasks SET state = 'queued', failures = ?, crashes = ?, due_at = ?, ready_at = ?
+              WHERE id = ? AND token = ? AND {STATE} = 'running'"""
 
 _WAIT_BUCKETS = [f"wait {index}" for index in range(len(BUCKETS) + 1)]
 _RUN_BUCKETS = [f"run {index}" for index in range(len(BUCKETS) + 1)]
@@ -55,18 +55,17 @@ class Attempts:
         """Start an attempt of the next task that may run. If others may be left, a worker is woken."""
         database, settings = self._database, self._settings
         with database.write():
-            heads, several = lanes.front(database)
+            heads, several, tasks = lanes.front(database)
             choice, now = self.choose(heads), database.now
             database.work_left = several and choice is not None
             database.wake_supervisor |= any(head.throttle.obstacle(now) == "rate" for head in heads)
             if choice is None:
                 return None
             head, grants = choice
-            granted = json.dumps(grants) if grants else None
-            [(*row, ready_at)] = database.rows(
-                _START, os.urandom(8).hex(), settings.host, worker, granted, now, head.id
-            )
-            claim = self._claim(tuple(row))
+            token, granted = os.urandom(8).hex(), json.dumps(grants) if grants else None
+            queue, attempts, ready_at, *what = tasks[head.id]
+            claim = self._claim((head.id, attempts + 1, token, worker, queue, *what, granted))
+            database.run(_START, token, settings.host, worker, granted, now, head.id)
             if head.throttle.spacing:
                 database.run("UPDATE queues SET last_start = ? WHERE name = ?", now, claim.queue)
             database.count(claim.queue, "queued", -1)
@@ -83,8 +82,11 @@ class Attempts:
         """Record an attempt, and return its task's new state. None if the attempt no longer counts."""
         database = self._database
         with database.write():
+            if database.shared:
+                lanes.foresee(database)
             if not (rows := database.rows(_STILL_RUNNING, claim.id, claim.token)):
                 return None
+            front = database.foreseen
             cancelled, failures, crashes, has_dependents, host, started_at = rows[0]
             now, queue = database.now, claim.queue
             reason, error = (
@@ -109,6 +111,8 @@ class Attempts:
             verdict = (None, None) if state is State.CANCELLED else (reason, error)
             database.run(_END, state.value, failures, crashes, *verdict, *status, now, claim.id, claim.token)
             self._endings.follow([Ended(claim.id, queue, has_dependents, state.value)])
+            if not has_dependents:  # no task has become ready, so a claim that follows need not ask again
+                database.foreseen = front
             return state
 
     def standing(self, claim: Claim) -> Standing:

@@ -54,6 +54,10 @@ class Database(ABC):
         """The monotonic time after which to wait no more for a server."""
         self.began = 0.0
         """Of a shared store: a boot time from just before the latest transaction read the clock."""
+        self.foreseen: dict[tuple[str, Row], list[Row]] = {}
+        """Answers that came ahead of their questions. Any write puts an empty one in its place."""
+        self.last_lanes: list[str] = []
+        """The lanes that had ready tasks at the last look, as a guess at the next."""
         self._worker_bell = Bell(paths.worker_bell)
         self._supervisor_bell = Bell(paths.supervisor_bell)
         self._knocked = 0.0
@@ -92,6 +96,9 @@ class Database(ABC):
     @abstractmethod
     def shrink(self) -> None:
         """Give back the space of deleted rows, without holding writers up for long."""
+
+    def foresee(self, statement: str, *parameters: object) -> None:  # noqa: B027 (it is only a hint)
+        """Say that this question is about to be asked, so that it can share a round trip with another."""
 
     def listen(self) -> int | None:
         """A descriptor that turns readable when another host has news. Each call clears it."""

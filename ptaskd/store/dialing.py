@@ -19,6 +19,7 @@ NO_ANSWER = "it does not answer"
 
 _DEFAULTS = {
     "fallback_application_name": "ptaskd",
+    "target_session_attrs": "read-write",
     "keepalives_idle": 30,
     "keepalives_interval": 10,
     "keepalives_count": 3,

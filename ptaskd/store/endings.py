@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from ptaskd.store import graph, records
 from ptaskd.store.database import POOL, Database
+from ptaskd.store.schema import STATE
 from ptaskd.task import Reason
 
-THIS_ENDING = "(SELECT coalesce(max(value), 0) + 1 FROM counters WHERE queue = '' AND name = 'endings')"
+THIS_ENDING = "coalesce((SELECT value FROM counters WHERE queue = '' AND name = 'endings'), 0) + 1"
 
 _END_QUEUED = f"""UPDATE tasks SET state = ?, reason = ?, error = ?, finished_at = ?, ending = {THIS_ENDING},
                                   exit_code = NULL, signal = NULL, due_at = NULL
-                  WHERE id = ? AND state = 'queued'"""
-_DOOMED_CHILDREN = """SELECT id, queue, has_dependents, 'failed' FROM edges CROSS JOIN tasks
-                      WHERE parent = ? AND needs_success = 1 AND id = child AND state = 'queued'"""
+                  WHERE id = ? AND {STATE} = 'queued'"""
+_DOOMED_CHILDREN = f"""SELECT id, queue, has_dependents, 'failed' FROM edges CROSS JOIN tasks
+                      WHERE parent = ? AND needs_success = 1 AND id = child AND {STATE} = 'queued'"""
 
 
 class Ended(NamedTuple):

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ptaskd.schedule import Head, Throttle
-from ptaskd.store.database import Database
+from ptaskd.store.database import Database, Row
 from ptaskd.store.schema import READY
 
 _FIRST_AFTER_LANE = f"""
     SELECT lane, id, priority, queue, paused, most_running, spacing, last_start,
            (SELECT value FROM counters WHERE queue = task.queue AND name = 'running'),
            (SELECT value FROM counters WHERE queue = task.queue AND name = 'queued'),
-           (SELECT max(lane) FROM tasks WHERE {READY})
-    FROM tasks AS task JOIN queues ON queues.name = task.queue
+           (SELECT lane FROM tasks WHERE {READY} ORDER BY lane DESC LIMIT 1) AS last,
+           attempts, coalesce(ready_at, submitted_at), kind, command, options, environment
+    FROM tasks AS task LEFT JOIN queues ON queues.name = task.queue
     WHERE {READY} AND lane > ? ORDER BY lane, priority DESC, id LIMIT 1"""
 
 
@@ -21,6 +22,8 @@ class Front(NamedTuple):
 
     heads: list[Head]
     several: bool
+    tasks: dict[int, Row]
+    """By the id of each head: its queue, attempts, ready time, kind, command, options and environment."""
 
 
 def lane_of(queue: str, needs: Mapping[str, int]) -> str:
@@ -33,13 +36,25 @@ def needs_of(lane: str) -> dict[str, int]:
     return {name: int(count) for name, count in (pair.split("=") for pair in lane.split()[1:])}
 
 
+def foresee(database: Database) -> None:
+    """Prepare for `front`, which then needs no round trip unless a lane is new."""
+    for lane in ("", *database.last_lanes[:-1]):
+        database.foresee(_FIRST_AFTER_LANE, lane)
+
+
 def front(database: Database) -> Front:
+    if database.shared:
+        foresee(database)
     heads: list[Head] = []
-    lane, last, queued = "", None, 0
+    tasks: dict[int, Row] = {}
+    lanes, lane, last, queued = [], "", None, 0
     while lane != last and (rows := database.rows(_FIRST_AFTER_LANE, lane)):
-        lane, task, priority, queue, paused, limit, spacing, last_start, running, queued, last = rows[0]
+        lane, task, priority, queue, paused, limit, spacing, last_start, running, queued, last = rows[0][:11]
         running = (running or 0) + database.pending.get((queue, "running"), 0)
         queued = (queued or 0) + database.pending.get((queue, "queued"), 0)
         throttle = Throttle(bool(paused), running, limit, spacing, last_start)
         heads.append(Head(task, priority, needs_of(lane), throttle))
-    return Front(heads, len(heads) > 1 or queued > 1)
+        tasks[task] = (queue, *rows[0][11:])
+        lanes.append(lane)
+    database.last_lanes = lanes
+    return Front(heads, len(heads) > 1 or queued > 1, tasks)

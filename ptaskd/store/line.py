@@ -4,12 +4,19 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
-from ptaskd.errors import StoreAway, StoreError
-from ptaskd.store import dialing, tenancy
-from ptaskd.store.database import Row
+from ptaskd.errors import StoreAway, StoreBusy, StoreError
+from ptaskd.store import dialing, schema, tenancy
+from ptaskd.store.database import Access, Row
 from ptaskd.store.link import Link, Statement
 
 _LEAST_SILENCE = 2.0
+_CLOCK = "SELECT date_part('epoch', clock_timestamp())"
+_LOCK = f"{_CLOCK}, set_config('synchronous_commit', 'off', true) FROM pg_advisory_xact_lock(?)"
+# The server's own timeout misses a holder that fell silent in the middle of a batch.
+_EVICT = """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+            WHERE locktype = 'advisory' AND granted AND classid = 0 AND objid = ? AND datname = current_database()
+              AND state = 'active' AND wait_event_type = 'Client'
+              AND query_start < clock_timestamp() - make_interval(secs => ?)"""
 _IS_WORKING = """SELECT 1 FROM pg_stat_activity
                  WHERE pid = ? AND state = 'active' AND wait_event_type IS DISTINCT FROM 'Client'"""
 
@@ -18,19 +25,22 @@ class Line:
     """No wait outlasts what `deadline` gives. With `patience`, redialing holds the caller no longer than that."""
 
     def __init__(self, url: str, lease: float, patience: float | None, deadline: Callable[[], float | None]) -> None:
-        self.silence = max(lease / 6, _LEAST_SILENCE)
+        self._silence = max(lease / 6, _LEAST_SILENCE)
         """How long either end waits for the other before it takes it for gone."""
         self.tenancy = tenancy.NONE
-        self.link: Link | None = None
-        self._address = dialing.parse(url, self.silence)
+        self.began = 0.0
+        """A boot time from just before the latest transaction began."""
+        self._link: Link | None = None
+        self._listening = False
+        self._address = dialing.parse(url, self._silence)
         self._patience = patience
         self._deadline = deadline
         self._dial: dialing.Dial | None = None
 
-    def connect(self) -> bool:
-        """Make sure of a session. True if it is a new one."""
-        if self.link and self.link.is_usable():
-            return False
+    def connect(self) -> None:
+        """Make sure of a session, and of tables that are up to date."""
+        if self._link and self._link.is_usable():
+            return
         self.hang_up()
         dial, deadline = self._dial or dialing.Dial(self._address), self._deadline()
         if self._patience is not None and self.tenancy is not tenancy.NONE:
@@ -39,32 +49,81 @@ class Line:
         if (connection := dial.answer(deadline)) is None:
             self._dial = dial
             raise dialing.away(dialing.NO_ANSWER)
-        self.link = Link(connection, self._allowance, self._is_working)
+        self._link = Link(connection, self._allowance, self._is_working)
         try:
-            self.tenancy = tenancy.move_in(self.link, self.silence)
+            self.tenancy = tenancy.move_in(self._link, self._silence)
+            if self._stored_version() < schema.VERSION:
+                self._migrate()
         except BaseException:
             self.hang_up()
             raise
-        return True
+
+    def begin(self, access: Access, batch: Sequence[Statement]) -> list[list[Row]]:
+        """Open a transaction with `batch`. The first cell of the answer is the time.
+
+        Each wait for the lock is short, so that the queue for it holds no process that has frozen.
+        """
+        level = "REPEATABLE READ READ ONLY" if access is Access.READ else "READ COMMITTED"
+        clock = (_LOCK, (self.tenancy.key,)) if access in (Access.WRITE, Access.DURABLE) else (_CLOCK, ())
+        while True:
+            self.began = time.clock_gettime(time.CLOCK_BOOTTIME)
+            try:
+                return self.send([(f"BEGIN ISOLATION LEVEL {level}", ()), clock, *batch])
+            except StoreBusy:
+                self.send([("ROLLBACK", ())])
+                self.send([(_EVICT, (self.tenancy.key, self._silence))])
+                if self._patience is not None or self._deadline() is not None:
+                    raise
+            except StoreError:
+                self.hang_up()
+                raise
+
+    def listen(self) -> int:
+        self.connect()
+        if not self._listening:
+            self.send([(f"LISTEN {self.tenancy.channel}", ())])
+            self._listening = True
+        assert self._link
+        self._link.take_news()
+        return self._link.descriptor
+
+    def may_have_missed_news(self) -> bool:
+        """News that came with a reply leaves no descriptor readable, and a new session does not listen yet."""
+        return self._link is not None and (self._link.take_news() or not self._listening)
 
     def send(self, batch: Sequence[Statement]) -> list[list[Row]]:
         """One round trip. If it is cut short, by the network or by a signal, the session is given up."""
-        if self.link is None:
+        if self._link is None:
             raise dialing.away("the connection is lost")
         try:
-            return self.link.exchange(batch)
+            return self._link.exchange(batch)
         except BaseException as error:
             if isinstance(error, StoreAway) or not isinstance(error, StoreError):
                 self.hang_up()
             raise
 
     def hang_up(self) -> None:
-        if self.link:
-            self.link.close()
-            self.link = None
+        if self._link:
+            self._link.close()
+        self._link, self._listening = None, False
+
+    def _stored_version(self) -> int:
+        if not self.send([(tenancy.HAS_TABLES, (self.tenancy.schema,))])[0]:
+            return 0
+        [[(version,)]] = self.send([(schema.STORED_VERSION, ())])
+        return schema.checked(int(version), "the PostgreSQL store")
+
+    def _migrate(self) -> None:
+        """Of several hosts that start at once, the first to get the lock does it."""
+        has_schema = self.begin(Access.WRITE, [(tenancy.HAS_SCHEMA, (self.tenancy.schema,))])[-1]
+        version = self._stored_version()
+        statements = [] if has_schema else [f"CREATE SCHEMA {self.tenancy.quoted_schema}"]
+        statements += schema.migration(version, tenancy.DIALECT)
+        statements += () if version else tenancy.FURNISHINGS
+        self.send([(statement, ()) for statement in (*statements, "COMMIT")])
 
     def _allowance(self) -> float:
-        return min(time.monotonic() + self.silence / 2, self._deadline() or float("inf"))
+        return min(time.monotonic() + self._silence / 2, self._deadline() or float("inf"))
 
     def _is_working(self, backend: int) -> bool:
         """A slow statement and a dead connection look alike, so a second connection asks which it is."""

@@ -21,7 +21,7 @@ Statement = tuple[str, Sequence[Any]]
 
 _TUPLES, _SYNC, _FATAL = pq.ExecStatus.TUPLES_OK, pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
 _BINARY = pq.Format.BINARY
-_ONE_OFF = re.compile(r"IN \(\d|BETWEEN \d|^\s*(CREATE|ALTER|COMMIT)")
+_ONE_OFF = re.compile(r"IN \(\d|BETWEEN \d|^\s*(CREATE|ALTER)")
 """Statements that are not worth preparing, since they spell out ids or run once."""
 
 

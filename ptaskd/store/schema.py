@@ -8,6 +8,8 @@ from ptaskd.errors import StoreError
 READY = "state = 'queued' AND unmet = 0 AND due_at IS NULL"
 OPEN = "state IN ('queued', 'running')"
 DELAYED = "state = 'queued' AND due_at IS NOT NULL"
+STATE = "state || ''"
+"""The state, for a guard on rows that are found by id. No planner can be tempted to search by it instead."""
 
 _FIRST = """
 CREATE TABLE meta (name {text} PRIMARY KEY, value {text} NOT NULL);

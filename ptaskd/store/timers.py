@@ -7,12 +7,13 @@ from ptaskd.store.schema import DELAYED
 
 _RELEASE_DUE = f"""UPDATE tasks SET ready_at = due_at, due_at = NULL
                    WHERE id IN (SELECT id FROM tasks WHERE {DELAYED} AND due_at <= ? ORDER BY due_at LIMIT 2000)"""
-_NEXT_DUE = f"SELECT min(due_at) FROM tasks WHERE {DELAYED}"
+_NEXT_DUE = f"SELECT due_at FROM tasks WHERE {DELAYED} ORDER BY due_at LIMIT 1"
 
 
 def advance(database: Database, attempts: Attempts) -> tuple[bool, float | None]:
     """Release what is due. Returns whether a task can be claimed, and the seconds until the next timer."""
     with database.write():
+        lanes.foresee(database)
         due, now = database.value(_NEXT_DUE), database.now
         if due is not None and due <= now:
             database.run(_RELEASE_DUE, now)
