@@ -16,6 +16,11 @@ import psutil
 
 TOKEN_VARIABLE = "PTASKD_TOKEN"
 _TICK = 10**9 // os.sysconf("SC_CLK_TCK")
+_TICKS_TO_SPAWN = 5 * 10**9 // _TICK
+_MOST_LISTINGS = 20
+_LOOKS_AT_AN_EXEC = 200
+_MEMORY_SIZE, _CODE_START, _ENVIRONMENT_START, _ENVIRONMENT_END = 20, 23, 47, 48
+"""Places in `_stat`. An exec sets the start of the code only after it has laid out the environment."""
 
 
 class Process(NamedTuple):
@@ -28,11 +33,7 @@ class Process(NamedTuple):
     @classmethod
     def find(cls, pid: int) -> "Process | None":
         """The live process with this PID. A zombie is not live, unless threads of it still run."""
-        try:
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                fields = file.read(2048).rpartition(b")")[2].split()
-        except OSError:
-            return None
+        fields = _stat(pid)
         if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
             return None
         return cls(pid, int(fields[19]), int(fields[1]), int(fields[2]), int(fields[3]))
@@ -60,7 +61,10 @@ class Process(NamedTuple):
 
 
 class Leader(NamedTuple):
-    """An attempt's main process, which leads its group: it had this PID at the tick `seen`."""
+    """An attempt's main process, which leads its group: it had this PID at the tick `seen`.
+
+    A `pid` of 0 means that at that tick the leader of `session` was about to spawn it.
+    """
 
     pid: int
     session: int
@@ -77,6 +81,7 @@ class Tree:
         self._token = token
         self._leader = leader
         self._known: set[tuple[int, int]] = set()
+        self._spawned: set[tuple[int, int]] = set()
 
     def send(self, *numbers: int) -> bool:
         """Signal every member. False if none is left that we may signal."""
@@ -93,15 +98,15 @@ class Tree:
         return True
 
     def members(self) -> list[Process]:
-        everyone = {pid: found for pid in psutil.pids() if (found := Process.find(pid))}
+        tokens = _census()
         children = defaultdict(list)
-        for process in everyone.values():
+        for process in tokens:
             children[process.parent].append(process)
-        group = self._group(everyone)
+        groups = self._groups(tokens)
         unvisited = [
             each
-            for each in everyone.values()
-            if (each.group, each.session) == group or each[:2] in self._known or self._carries_token(each)
+            for each, token in tokens.items()
+            if token == self._token or (each.group, each.session) in groups or each[:2] in self._known
         ]
         members = set()
         while unvisited:
@@ -111,19 +116,66 @@ class Tree:
         self._known.update(member[:2] for member in members)
         return sorted(members, key=lambda member: (member.started, member.pid))
 
-    def _group(self, everyone: dict[int, Process]) -> tuple[int, int] | None:
-        """The attempt's group and session, unless the leader's PID has passed to a later process."""
+    def _groups(self, tokens: dict[Process, str | None]) -> set[tuple[int, int]]:
+        """The attempt's group, with its session, unless the leader's PID has passed to a later process."""
         if self._leader is None:
-            return None
-        holder = everyone.get(self._leader.pid)
-        if holder and holder.started > self._leader.seen:
-            return None
-        return self._leader.pid, self._leader.session
+            return set()
+        pid, session, seen = self._leader
+        if any(each.pid == (pid or session) and each.started > seen for each in tokens):
+            return set()
+        if not pid:  # what earlier attempts left in the session carries their tokens, or leads no group
+            self._spawned |= {
+                (each.pid, session)
+                for each, token in tokens.items()
+                if each.session == session != each.pid == each.group
+                if token in (None, self._token) and each.started <= seen + _TICKS_TO_SPAWN
+            }
+            return self._spawned
+        return {(pid, session)}
 
-    def _carries_token(self, process: Process) -> bool:
-        with suppress(psutil.Error, OSError):
-            return psutil.Process(process.pid).environ().get(TOKEN_VARIABLE) == self._token
-        return False
+
+def _census() -> dict[Process, str | None]:
+    """Every live process, with the token that it carries.
+
+    One that forks and exits while we look would hide its child, so we list again until nothing is new.
+    """
+    tokens: dict[Process, str | None] = {}
+    listed: set[int] = set()
+    for _ in range(_MOST_LISTINGS):
+        if not (new := set(psutil.pids()) - listed):
+            break
+        listed |= new
+        tokens |= {process: _token_of(pid) for pid in new if (process := Process.find(pid))}
+    return tokens
+
+
+def _token_of(pid: int) -> str | None:
+    """In the middle of an exec a process shows an empty environment, so that is looked at again."""
+    for look in range(_LOOKS_AT_AN_EXEC):
+        try:
+            with open(f"/proc/{pid}/environ", "rb") as file:
+                environment = file.read()
+        except OSError:
+            return None
+        if environment:
+            _, found, rest = (b"\0" + environment).partition(b"\0%s=" % TOKEN_VARIABLE.encode())
+            return os.fsdecode(rest.partition(b"\0")[0]) if found else None
+        fields = _stat(pid)
+        if not fields or fields[_MEMORY_SIZE] == b"0":
+            return None
+        if fields[_CODE_START] != b"0" and fields[_ENVIRONMENT_START] == fields[_ENVIRONMENT_END]:
+            return None
+        time.sleep(0.001 * bool(look))
+    return None
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat after the name. Empty if the process is gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read(2048).rpartition(b")")[2].split()
+    except OSError:
+        return []
 
 
 def ticks_since_boot() -> int:

@@ -67,6 +67,13 @@ class Slots:
     def remove_pid_file(self, index: int) -> None:
         remove(self._pid_file(index))
 
+    def remove_stale_pid_files(self) -> None:
+        """Leave only those of the slots that are held. No worker may be starting meanwhile."""
+        held = [self._pid_file(index) for index in (SUPERVISOR, *self.indexes()) if self.holder(index) is not None]
+        with suppress(FileNotFoundError):
+            for path in {entry.path for entry in os.scandir(self._paths.pids) if not entry.is_dir()} - {*held}:
+                remove(path)
+
     def holder(self, index: int) -> int | None:
         """The PID that holds a slot."""
         if index in self.held:
@@ -96,6 +103,15 @@ class Slots:
         """The PID of each live worker, by slot."""
         return {index: pid for index in self.indexes() if (pid := self.holder(index)) is not None}
 
+    def readers(self) -> list[int]:
+        """The slots whose holders have the FIFOs open. The answer stands while the queue lock is held."""
+        held = [index for index in (SUPERVISOR, *self.indexes()) if self.holder(index) is not None]
+        return [index for index in held if self.note(index).get("has_shut") != self.holder(index)]
+
+    def stop_reading(self, index: int) -> None:
+        """Say that this process has shut the FIFOs, so that no later one counts on it to save their bytes."""
+        self.set_note(index, self.note(index) | {"has_shut": os.getpid()})
+
     def pidfd(self, index: int) -> int | None:
         """A pidfd of the holder, for the caller to close. It cannot be that of a stranger."""
         if not (pid := self.holder(index)):
@@ -112,16 +128,19 @@ class Slots:
     def send(self, index: int, *numbers: int) -> None:
         """Signal the holder, if there is one."""
         if (pidfd := self.pidfd(index)) is not None:
-            with suppress(ProcessLookupError):
-                for number in numbers:
-                    signal.pidfd_send_signal(pidfd, number)
+            send_through(pidfd, *numbers)
             os.close(pidfd)
 
     def wait_until_gone(self, index: int, seconds: float) -> None:
         """Sleep until the holder has exited, for `seconds` at most."""
         if (pidfd := self.pidfd(index)) is not None:
-            select.select([pidfd], [], [], seconds)
+            has_exited(pidfd, seconds)
             os.close(pidfd)
+
+    def prepare(self, index: int) -> None:
+        """Before a fork: from now on an order reaches the new worker, even if it has yet to take its slot."""
+        os.close(open_private(self._path(index), os.O_RDWR | os.O_CREAT))
+        self.set_order(index, {})
 
     def order(self, index: int) -> dict[str, Any]:
         return self._read(index, _ORDER, _NOTE)
@@ -168,3 +187,16 @@ class Slots:
 
     def _pid_file(self, index: int) -> str:
         return f"{self._paths.pids}/{f'worker-{index}' if index else 'supervisor'}.pid"
+
+
+def send_through(pidfd: int, *numbers: int) -> None:
+    """Signal a process, unless it is gone."""
+    with suppress(ProcessLookupError):
+        for number in numbers:
+            signal.pidfd_send_signal(pidfd, number)
+
+
+def has_exited(pidfd: int, within: float) -> bool:
+    waiting = select.poll()
+    waiting.register(pidfd, select.POLLIN)
+    return bool(waiting.poll(within * 1000))

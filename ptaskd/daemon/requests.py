@@ -30,9 +30,6 @@ class Requests:
         """The requests that have come in, each with the connection to answer on."""
         again, self._put_off = self._put_off, []
         yield from again
-        if self.fileno() in readable:
-            with suppress(OSError):
-                self._await_request(self._listener.accept()[0])
         for descriptor in self._silent.keys() & readable:
             connection = self._silent.pop(descriptor)
             self._poller.unregister(connection)
@@ -42,6 +39,9 @@ class Requests:
                 connection.close()
             else:
                 yield connection, request
+        if self.fileno() in readable:  # last, since it may reuse the number of a readable one that was closed
+            with suppress(OSError):
+                self._await_request(self._listener.accept()[0])
 
     def put_off(self, connection: socket.socket, request: control.Message) -> None:
         """The next `collect` yields this request again."""

@@ -118,7 +118,7 @@ class Service:
         """Under the queue lock, so that an old worker cannot take itself for the last of its pool."""
         lock = Flock(self._paths.queue_lock)
         with lock:
-            ours_are_reading = bool(self._handover or self._slots.workers())
+            ours_are_reading = bool(self._handover or self._slots.readers())
             while not self._slots.take(SUPERVISOR, self._handover and self._handover.slot):
                 time.sleep(0.01)  # a child that the last supervisor had just forked is about to let go
             self._slots.set_note(SUPERVISOR, {"wanted": self._supervisor.wanted})
@@ -151,10 +151,10 @@ class Service:
 
     def _stop(self, grace: float | None) -> None:
         how = "running tasks may finish" if grace is None else f"running tasks have {grace:g}s"
-        self._log.write(f"the pool is stopping; {how}", INFO)
-        self._notifier.send("STOPPING=1")
         self._supervisor.stop(grace)
         self._publish()
+        self._log.write(f"the pool is stopping; {how}", INFO)
+        self._notifier.send("STOPPING=1")
 
     def _scale(self, workers: int) -> control.Message:
         try:

@@ -31,25 +31,16 @@ def start(paths: Paths, wishes: Wishes, foreground: bool, report: Report) -> boo
     """False if the pool runs already. In the foreground it returns when the pool has stopped."""
     paths.create()
     close_all_but(wishes.lent)
-    with ExitStack() as starting:
-        starting.enter_context(start_lock(paths))
-        if _runs_on(paths):
-            return False
-        if not foreground:
-            report(_detach(paths, wishes))
-            return True
+    if foreground:
         os.chdir(paths.directory)
-
-        def ready(notices: list[str]) -> None:
-            starting.close()
-            report(notices)
-
-        _serve(paths, wishes, True, ready)
-        return True
+        return _serve(paths, wishes, True, report)
+    if (notices := _detach(paths, wishes)) is not None:
+        report(notices)
+    return notices is not None
 
 
 def start_lock(paths: Paths) -> AbstractContextManager[object]:
-    """Held by `start` until the pool is ready, and by a `stop` that cleans up without a supervisor."""
+    """Held by a new supervisor until its pool is ready, and by `stop` for each step that it takes itself."""
     return FileLock(paths.start_lock, mode=0o600).acquire(poll_interval=0.01)
 
 
@@ -70,28 +61,35 @@ def lent_fifos() -> list[int]:
     return lent
 
 
-def _runs_on(paths: Paths) -> bool:
-    """Whether a supervisor is there to stay. One that is on its way out is waited for."""
+def _serve(paths: Paths, wishes: Wishes, echo: bool, ready: Report) -> bool:
+    """False if the pool runs already. The start lock is this process's own, so `start` may die meanwhile."""
     slots = Slots(paths)
-    while slots.holder(SUPERVISOR) is not None:
-        note = slots.note(SUPERVISOR)
-        if not note.get("stopping"):
-            return True
-        if note.get("stuck") or note.get("draining"):
-            why = note.get("stuck") or "it lets its running tasks finish"
-            raise PtaskdError(f"the pool is still stopping: {why}; start it when 'ptaskd stop' has returned")
-        slots.wait_until_gone(SUPERVISOR, 0.1)
-    return False
+    with ExitStack() as starting:
+        starting.enter_context(start_lock(paths))
+        while slots.holder(SUPERVISOR) is not None:
+            if not _is_leaving(slots):
+                return False
+            starting.close()
+            slots.send(SUPERVISOR, signal.SIGCONT)
+            slots.wait_until_gone(SUPERVISOR, 0.1)
+            starting.enter_context(start_lock(paths))
+        with supervisor_lock(paths):
+            launch, notices = preparing.for_start(paths, wishes)
+            _allow_descriptors(launch.settings(paths).workers)
+            service = Service(paths, launch, echo, wishes.lent)
+            service.start()
+            starting.close()
+            ready(notices)
+            service.run()
+    return True
 
 
-def _serve(paths: Paths, wishes: Wishes, echo: bool, ready: Report) -> None:
-    with supervisor_lock(paths):
-        launch, notices = preparing.for_start(paths, wishes)
-        _allow_descriptors(launch.settings(paths).workers)
-        service = Service(paths, launch, echo, wishes.lent)
-        service.start()
-        ready(notices)
-        service.run()
+def _is_leaving(slots: Slots) -> bool:
+    """Whether the supervisor is on its way out. Raises if that may take any time."""
+    note = slots.note(SUPERVISOR)
+    if why := note.get("stuck") or (note.get("draining") and "it lets its running tasks finish"):
+        raise PtaskdError(f"the pool is still stopping: {why}; start it when 'ptaskd stop' has returned")
+    return bool(note.get("stopping"))
 
 
 def _allow_descriptors(workers: int) -> None:
@@ -101,8 +99,11 @@ def _allow_descriptors(workers: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, workers + 256), hard))
 
 
-def _detach(paths: Paths, wishes: Wishes) -> list[str]:
-    """python-daemon's first parent exits at once, so we fork before it and hear back through a pipe."""
+def _detach(paths: Paths, wishes: Wishes) -> list[str] | None:
+    """The new pool's notices, or None if one runs already.
+
+    python-daemon's first parent exits at once, so we fork before it and hear back through a pipe.
+    """
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         _become_daemon(paths, wishes, writer)
@@ -113,7 +114,8 @@ def _detach(paths: Paths, wishes: Wishes) -> list[str]:
         os.waitpid(child, 0)
     if not line:
         raise PtaskdError(f"the supervisor died as it started; see {paths.log}")
-    return list(control.accepted(json.loads(line))["notices"])
+    notices: list[str] | None = control.accepted(json.loads(line))["notices"]
+    return notices
 
 
 def _become_daemon(paths: Paths, wishes: Wishes, pipe: int) -> NoReturn:
@@ -137,7 +139,8 @@ def _become_daemon(paths: Paths, wishes: Wishes, pipe: int) -> NoReturn:
             signal_map={},
             files_preserve=[pipe, *wishes.lent],
         ).open()
-        _serve(paths, wishes, False, lambda notices: tell({"notices": notices}))
+        if not _serve(paths, wishes, False, lambda notices: tell({"notices": notices})):
+            tell({"notices": None})
     except (PtaskdError, OSError) as error:
         if told:
             Log(paths.log).write(f"the supervisor failed: {traceback.format_exc()}", ERROR)

@@ -9,7 +9,7 @@ from typing import Any
 from ptaskd.pool import recovery
 from ptaskd.pool.context import Pool
 from ptaskd.pool.log import WARNING
-from ptaskd.slots import NUDGE, Slots
+from ptaskd.slots import NUDGE, Slots, send_through
 from ptaskd.store import Store
 
 LEAVE = {"leave": True}
@@ -39,7 +39,7 @@ class Crew:
     def add(self, index: int, pidfd: int) -> None:
         self._poller.register(pidfd, select.EPOLLIN)
         self._by_pidfd[pidfd] = index
-        self.live[index] = self._slots.order(index)
+        self.live[index] = {}
         self.vacated.discard(index)
 
     def notice(self, descriptor: int) -> int | None:
@@ -56,6 +56,8 @@ class Crew:
         for index in list(self.vacated):
             if (pidfd := self._slots.pidfd(index)) is not None:
                 self.add(index, pidfd)
+                self.live[index] = self._slots.order(index)
+                send_through(pidfd, NUDGE)  # whoever wrote that order may have died before it could say so
 
     def recover(self, store: Store) -> None:
         """Free each vacated slot whose processes are all gone. Those are ended even if the store fails."""
@@ -73,6 +75,10 @@ class Crew:
             if recovery.recover(self._pool, store, slots, index, [each for each in claims if each.worker == index]):
                 self.vacated.remove(index)
 
+    def has_remains(self, index: int) -> bool:
+        """Whether a process of a vacated slot's attempt is still there."""
+        return not self._slots.is_free(index) or bool((tree := recovery.remains(self._slots, index)) and tree.send(0))
+
     def is_changing(self) -> bool:
         """Whether a slot awaits recovery, or an idle worker has yet to obey its order."""
         return bool(self.vacated) or any(order and not self._slots.note(index) for index, order in self.live.items())
@@ -85,11 +91,12 @@ class Crew:
 
     def order(self, order: dict[str, Any], above: int = 0) -> None:
         """Give an order to each worker above a slot, unless it has that one or a sterner one."""
-        for index, had in self.live.items():
+        for pidfd, index in self._by_pidfd.items():
+            had = self.live[index]
             if index > above and (not had or order.get("grace", float("inf")) < had.get("grace", float("inf"))):
-                self.live[index] = order
                 self._slots.set_order(index, order)
-                self._slots.send(index, NUDGE, signal.SIGCONT)
+                self.live[index] = order
+                send_through(pidfd, NUDGE, signal.SIGCONT)
 
     def stop(self, grace: float | None) -> float | None:
         """Send all workers away; call it until none is live. Returns the seconds until it wants the next call."""
@@ -99,7 +106,7 @@ class Crew:
         now = time.monotonic()
         for number, after in ((signal.SIGTERM, _TERM_AFTER), (signal.SIGKILL, _KILL_AFTER)):
             self._force_at[number] = min(self._force_at.get(number, float("inf")), now + grace + after)
-            for index in self.live if now >= self._force_at[number] else ():
+            for pidfd, index in self._by_pidfd.items() if now >= self._force_at[number] else ():
                 self._pool.log.write(f"worker {index} has not left; it gets {number.name}", WARNING)
-                self._slots.send(index, number, signal.SIGCONT)
+                send_through(pidfd, number, signal.SIGCONT)
         return 0.5

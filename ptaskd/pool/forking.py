@@ -60,7 +60,7 @@ def _become_worker(pool: Pool, intake: Intake, index: int, lifeline: int, report
             pool.log.after_fork()
             intake.after_fork()
             if not (slots := Slots(pool.paths)).take(index):
-                raise CannotBoot("another worker holds its slot")
+                os._exit(0)  # a late child of the last supervisor has it; ours will find that one, and wait for it
             worker = Worker(pool, Post(pool, slots, index, intake, lifeline), intake)
         except (OSError, PtaskdError) as error:
             os.write(report, os.fsencode(describe(error)))

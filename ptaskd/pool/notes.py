@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from ptaskd.process import Leader, Process, boot_id
+from ptaskd.process import Leader, Process, boot_id, ticks_since_boot
 from ptaskd.slots import Slots
 from ptaskd.task import Outcome, Reason
 
@@ -24,7 +24,11 @@ class Writer:
         self._index = index
         me = Process.find(os.getpid())
         assert me is not None
+        self._pid = me.pid
         self._worker = f'"boot": "{boot_id()}", "worker": [{me.pid}, {me.started}]'
+
+    def spawning(self, token: str) -> None:
+        self.running(token, Leader(0, self._pid, ticks_since_boot()))
 
     def running(self, token: str, leader: Leader) -> None:
         self._slots.write_note(self._index, f'{{"token": "{token}", "leader": {list(leader)}, {self._worker}}}')

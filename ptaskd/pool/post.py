@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import time
 
 from ptaskd.bells import Bell
 from ptaskd.errors import describe
@@ -52,6 +53,12 @@ class Post:
         while not self._attend([descriptor for descriptor, _ in self._poller.poll(timeout)]) and timeout is None:
             pass
 
+    def rest(self, seconds: float) -> None:
+        """Sleep through rings and lines, which are spooled, unless the order comes to stop at once."""
+        until = time.monotonic() + seconds
+        while self.grace is None and (left := until - time.monotonic()) > 0:
+            self.wait(left)
+
     def check_orders(self) -> None:
         if self._signals.caught:
             self._take_signals()
@@ -62,15 +69,23 @@ class Post:
         attempt.watch(self._lifeline or self._poller.fileno())
 
     def attend(self, descriptors: list[int], attempt: Attempt) -> None:
-        """With the supervisor gone, busy workers keep the FIFOs empty so that writers need not wait."""
+        """With the supervisor gone, busy workers keep the FIFOs empty so that writers need not wait.
+
+        Until then they take neither lines nor rings, which an idle worker has been woken for.
+        """
         if self._lifeline in descriptors:
             attempt.unwatch(self._lifeline)
             attempt.watch(self._poller.fileno())
-        self._attend([descriptor for descriptor, _ in self._poller.poll(0)])
+        self._attend(descriptors)
+        if self._lifeline is None:
+            self.wait(0)
 
     def knock(self, trouble: Exception | None = None) -> None:
         """Leave the rest to the supervisor."""
         self._supervisor_bell.ring(describe(trouble) if trouble else "")
+
+    def note_spawn(self, claim: Claim) -> None:
+        self._notes.spawning(claim.token)
 
     def note_attempt(self, claim: Claim, leader: Leader) -> None:
         self._notes.running(claim.token, leader)

@@ -52,12 +52,12 @@ def leave(paths: Paths, intake: Intake, slots: Slots, index: int, complain: Call
     while True:
         try:
             with intake.lock:
-                last = not any(slots.holder(other) for other in (0, *slots.indexes()) if other != index)
-                if not last or not intake.pipes:
+                if not intake.pipes or any(other != index for other in slots.readers()):
                     intake.close()
                     slots.release(index)
                     return
                 intake.shut()
+                slots.stop_reading(index)
             break
         except (OSError, StoreBusy) as error:
             complain(f"cannot save the last lines, so the pool is still here: {describe(error)}")

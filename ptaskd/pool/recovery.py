@@ -16,10 +16,15 @@ _PATIENCE = 0.2
 _CRASH = Outcome(Reason.INTERRUPTED, "its worker died", crashed=True)
 
 
-def end_processes(slots: Slots, index: int) -> bool:
-    """Kill what the slot's note tells of, which needs no store. False if something is still there."""
+def remains(slots: Slots, index: int) -> Tree | None:
+    """The processes of the attempt that a vacated slot's note tells of."""
     note = notes.read(slots, index)
-    return not note or not note.leader or note.worker_lives or Tree(note.token, note.leader).kill(_PATIENCE)
+    return Tree(note.token, note.leader) if note and note.leader and not note.worker_lives else None
+
+
+def end_processes(slots: Slots, index: int) -> bool:
+    """Kill a slot's remains, which needs no store. False if something is still there."""
+    return (tree := remains(slots, index)) is None or tree.kill(_PATIENCE)
 
 
 def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Claim]) -> bool:
@@ -27,7 +32,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
     note = notes.read(slots, index)
     for claim in claims:
         known = note if note and note.token == claim.token else None
-        if not known and not Tree(claim.token, None).kill(_PATIENCE):  # it died before it could leave a note
+        if not known and not Tree(claim.token, None).kill(_PATIENCE):  # the note is lost, or was never left
             return False
         outcome = (known and known.outcome) or _CRASH
         with store.turn():

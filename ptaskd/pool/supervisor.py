@@ -72,6 +72,7 @@ class Supervisor:
         self.poller.register(self.signals, select.EPOLLIN)
         self.poller.register(self._bell, select.EPOLLIN)
         self._intake.watch(self.poller)
+        self._slots.remove_stale_pid_files()
         self.crew.find_workers()
         self.crew.order(LEAVE)
         with suppress(StoreBusy):
@@ -86,6 +87,7 @@ class Supervisor:
         if grace is not None:
             self.grace = grace if self.grace is None else min(grace, self.grace)
         self.stopping, self._timeout = True, 0
+        self._do(self._staff)
 
     def retire(self) -> None:
         """Before a reload: lines written so far become tasks under these settings."""
@@ -193,7 +195,7 @@ class Supervisor:
 
     def _fork_workers(self) -> None:
         for index in self.crew.free_slots(self.wanted):
-            self._slots.set_order(index, {})
+            self._slots.prepare(index)
             try:
                 self.crew.add(index, fork_worker(self.pool, self._intake, index))
             except CannotBoot:

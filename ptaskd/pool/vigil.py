@@ -39,7 +39,6 @@ class Vigil:
         attempt = Attempt(child, claim.token, [Capture(directory, each, settings.max_output) for each in STREAMS])
         self._watch(attempt, claim, _Lease(self._store, claim, lease, claimed_at) if lease else None)
         outcome = attempt.outcome()
-        post.note_nothing()
         if outcome.reason is Reason.INTERRUPTED and post.terminated:
             outcome = outcome._replace(crashed=True)
         return self._with_excerpts(outcome, directory) if self._store.excerpt else outcome

@@ -31,6 +31,7 @@ class Worker:
 
     def work(self) -> None:
         post, result = self._post, None
+        post.wait(0)  # a supervisor that died before this slot was taken has a successor that takes it for free
         while result or not post.leaving:
             claimed_at = boot_time()
             try:
@@ -69,7 +70,10 @@ class Worker:
     def _run(self, claim: Claim, claimed_at: float) -> Outcome:
         self._pool.log.write(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}", DEBUG)
         self._pool.observer.started(claim)
-        return self._vigil.run(claim, claimed_at)
+        self._post.note_spawn(claim)
+        outcome = self._vigil.run(claim, claimed_at)
+        self._post.note_nothing()
+        return outcome
 
     def _report(self, claim: Claim, outcome: Outcome) -> None:
         how = f"did not succeed: {outcome.error}" if outcome.reason else "succeeded"
@@ -90,5 +94,5 @@ class Worker:
         if result:
             self._post.note_outcome(*result)
         self._post.knock(error)
-        self._post.wait(_RETRY_AFTER)
+        self._post.rest(_RETRY_AFTER)
         return self._post.grace is None
