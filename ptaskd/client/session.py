@@ -124,14 +124,10 @@ class Session:
         self.store.changes.set_paused(known, paused)
 
     def prune(self, selection: Selection, dry_run: bool = False) -> list[int]:
-        from ptaskd.execution import output
+        from ptaskd.pool import discarding
 
-        pruned: list[int] = []
-        for some in self.store.pruning.prune(self._checked(selection), dry_run):
-            if not dry_run:
-                output.delete(self.paths, some)
-            pruned += some
-        return pruned
+        ids = self.select(selection)
+        return self.store.pruning.dispensable(ids) if dry_run else discarding.prune(self.paths, self.store, ids)
 
     def _checked(self, selection: Selection) -> Selection:
         """A misspelt queue is an error, not an empty selection."""

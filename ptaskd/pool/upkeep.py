@@ -2,15 +2,15 @@
 
 import time
 
-from ptaskd.execution import output
 from ptaskd.intake import Intake
-from ptaskd.pool import reading, recovery
+from ptaskd.pool import discarding, reading, recovery
 from ptaskd.pool.context import Pool
 from ptaskd.pool.vigil import RENEWALS_PER_LEASE
 from ptaskd.store import KNOCK_INTERVAL, Store
 
 SYNC_INTERVAL = 0.5
 _PRUNE_INTERVAL = 1.0
+_SHELVES_PER_SWEEP = 4
 
 
 class Upkeep:
@@ -22,7 +22,8 @@ class Upkeep:
         self._intake = intake
         self._active_at = time.monotonic()
         self._sync_at: float | None = self._active_at
-        self._prune_at = self._renew_at = 0.0
+        self._prune_at = self._sweep_at = self._renew_at = 0.0
+        self._unswept: list[str] = []
         self._pruned = False
         self._in_contact_since: float | None = None
 
@@ -44,14 +45,16 @@ class Upkeep:
             return None
         if (now := time.monotonic()) < self._prune_at:
             return self._prune_at - now
-        gone, wait = self._store.pruning.expire(keep)
-        output.delete(self._pool.paths, sorted(gone))
+        due, wait = self._store.pruning.expired(keep)
+        gone = discarding.discard(self._pool.paths, self._store, due)
         self._pruned |= bool(gone)
+        self._sweep(now)
+        if wait != 0 and self._pruned and self._sync_at is None:  # a busy pool fills the space again
+            self._pruned = self._store.pruning.shrink()
+            wait = 0 if self._pruned else wait
         if wait == 0:
-            return 0
-        if self._pruned and self._sync_at is None:
-            self._store.pruning.shrink()
-            self._pruned = False
+            self._prune_at = time.monotonic() + self._store.pruning.rest
+            return self._store.pruning.rest
         self._prune_at = now + _PRUNE_INTERVAL if gone or self._sync_at else 0.0
         return _PRUNE_INTERVAL if self._pruned else wait and max(wait, _PRUNE_INTERVAL)
 
@@ -68,3 +71,10 @@ class Upkeep:
                 recovery.reclaim_from_silent_hosts(self._pool, self._store)
             self._in_contact_since, self._renew_at = since, now + lease / RENEWALS_PER_LEASE
         return self._renew_at - now
+
+    def _sweep(self, now: float) -> None:
+        """A few shelves at a time, in turn, and only when the supervisor is awake anyway."""
+        if now >= self._sweep_at:
+            shelves = self._unswept or discarding.shelves(self._pool.paths)
+            self._unswept, self._sweep_at = shelves[_SHELVES_PER_SWEEP:], now + _PRUNE_INTERVAL
+            discarding.sweep(self._pool.paths, self._store, shelves[:_SHELVES_PER_SWEEP])

@@ -94,8 +94,8 @@ class Database(ABC):
         """Put every commit so far beyond a power cut. With `idle`, also give back scratch space."""
 
     @abstractmethod
-    def shrink(self) -> None:
-        """Give back the space of deleted rows, without holding writers up for long."""
+    def shrink(self) -> bool:
+        """Give back some space of deleted rows, in one short turn. True if there is more."""
 
     def foresee(self, statement: str, *parameters: object) -> None:  # noqa: B027 (it is only a hint)
         """Say that this question is about to be asked, so that it can share a round trip with another."""

@@ -11,6 +11,8 @@ from ptaskd.task import ENDED, State
 _MOST_PRIORITIES = 64
 _FIRST_BELOW_PRIORITY = f"""SELECT priority, coalesce(ready_at, submitted_at) FROM tasks
                             WHERE {READY} AND lane = ? AND priority < ? ORDER BY priority DESC, id LIMIT 1"""
+_FIRST_TO_ARRIVE = """SELECT queue, coalesce(ready_at, submitted_at), unmet, due_at FROM tasks
+                      WHERE state = 'queued' AND ending = 0 ORDER BY id LIMIT 100"""
 
 
 class Figures:
@@ -57,9 +59,15 @@ class Figures:
         return counters
 
     def _oldest_ready(self) -> dict[str, float]:
-        """By queue, the longest wait among the first tasks of each lane and priority."""
+        """By queue, the longest wait among the first tasks of each lane and priority, and the first to arrive.
+
+        An exact answer would need one more index, which every task would pay for.
+        """
         database = self._database
         ages: dict[str, float] = defaultdict(float)
+        for queue, ready_at, unmet, due_at in database.rows(_FIRST_TO_ARRIVE):
+            if not unmet and due_at is None:
+                ages[queue] = max(ages[queue], database.now - ready_at)
         for head in lanes.front(database).heads:
             queue, lane = database.rows("SELECT queue, lane FROM tasks WHERE id = ?", head.id)[0]
             priority = head.priority + 1

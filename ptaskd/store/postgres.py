@@ -85,8 +85,9 @@ class Postgres(Database):
         self._line.send([_FLUSH])
         self._pass_news_on()
 
-    def shrink(self) -> None:
+    def shrink(self) -> bool:
         """The server's autovacuum makes the space free for new rows."""
+        return False
 
     def listen(self) -> int:
         self._listener = True

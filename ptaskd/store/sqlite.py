@@ -31,7 +31,7 @@ _EACH_CONNECTION = """
     PRAGMA journal_size_limit = 33554432;
 """
 _BUSY_MILLISECONDS = 10_000
-_PAGES_PER_SHRINK = 2000
+_PAGES_PER_SHRINK = 500
 
 # A connection must not cross a fork: the child would believe that it holds its parent's file locks.
 # So a fork waits for transactions in other threads, and every connection is closed first.
@@ -132,16 +132,13 @@ class SQLite(Database):
                 finally:
                     self.rows(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
 
-    def shrink(self) -> None:
-        while self.value("PRAGMA freelist_count"):
-            with _IN_TRANSACTION, self._turn:
-                try:
-                    (self._connection or self._connect()).executescript(
-                        f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})"
-                    )
-                except sqlite3.Error as error:
-                    raise self._explain(error) from None
-        self.sync(idle=True)
+    def shrink(self) -> bool:
+        with _IN_TRANSACTION, self._turn:
+            try:
+                (self._connection or self._connect()).executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})")
+            except sqlite3.Error as error:
+                raise self._explain(error) from None
+            return bool(self.value("PRAGMA freelist_count"))
 
     def close(self) -> None:
         with _IN_TRANSACTION:
