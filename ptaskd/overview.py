@@ -1,5 +1,6 @@
 """A pool as a whole, in the records that `status`, `top` and `metrics` show."""
 
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from ptaskd.task import State, Task
@@ -73,6 +74,7 @@ class Usage(NamedTuple):
 class Glance(NamedTuple):
     """One frame of `top`. `usage` is by slot. `rates` are in tasks a second, one a frame, the newest last."""
 
+    at: datetime
     directory: str
     status: Status
     usage: dict[int, Usage]

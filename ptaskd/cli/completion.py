@@ -1,16 +1,23 @@
 """completion, and the ids and queue names that it offers."""
 
+import os
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
-from ptaskd.cli.shared import session
+from ptaskd.cli.shared import pool_paths, session
 from ptaskd.errors import PtaskdError
 from ptaskd.report import text
-from ptaskd.task import State
+from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, State
 
-_MOST_IDS = 100
+if TYPE_CHECKING:
+    from ptaskd.store import Store
+
+_MOST_IDS = 50
+_STATES_FOR: dict[str, Collection[State]] = {"cancel": OPEN, "retry": UNSUCCESSFUL, "prune": ENDED}
 
 
 @click.command()
@@ -31,11 +38,24 @@ def completion(shell: str) -> None:
 
 
 def candidates(what: str, context: click.Context, incomplete: str) -> list[CompletionItem]:
-    found: dict[str, str | None] = dict.fromkeys(map(str, State)) if what == "states" else {}
-    with suppress(PtaskdError, OSError), context.scope(cleanup=False), session() as pool:
-        if what == "queues":
-            found = dict.fromkeys(pool.settings.queues)
-        elif what == "ids":
-            tasks = pool.store.queries.running() + pool.store.queries.lately(_MOST_IDS, _MOST_IDS)
-            found = {str(task.id): f"{task.state} {text.clip(text.label_of(task), 40)}" for task in tasks}
+    """Where there is no pool, or it cannot be read, there are none: an error would spoil the prompt."""
+    found: Mapping[str, str | None] = dict.fromkeys(map(str, State)) if what == "states" else {}
+    named = context.find_root().params
+    named["directory"] = named.get("directory") and os.path.expanduser(named["directory"])
+    with suppress(PtaskdError, OSError), context.scope(cleanup=False):
+        pool_paths().check()  # a session would make the state directory
+        with session() as pool:
+            if what == "queues":
+                found = dict.fromkeys([*pool.settings.queues, *(each.name for each in pool.store.figures.queues())])
+            elif what == "ids":
+                found = _ids(pool.store, _STATES_FOR.get(context.command.name or "", tuple(State)))
     return [CompletionItem(value, help=meaning) for value, meaning in found.items() if value.startswith(incomplete)]
+
+
+def _ids(store: "Store", states: Collection[State]) -> dict[str, str]:
+    """Of each state the tasks nearest to now, so that many successes do not hide a failure."""
+    tasks = store.queries.running()
+    for state in ENDED:
+        tasks += store.queries.lately(_MOST_IDS, _MOST_IDS, [state])
+    fitting = sorted((task for task in tasks if task.state in states), key=lambda task: task.id)
+    return {str(task.id): f"{task.state} {text.clip(text.label_of(task), 40)}" for task in fitting}

@@ -36,16 +36,19 @@ def status(as_json: bool) -> None:
 
 
 @click.command()
-def metrics() -> None:
+@click.option("--label", "labels", metavar="K=V", multiple=True, help="Add a label to every sample. Repeatable.")
+def metrics(labels: tuple[str, ...]) -> None:
     """Print figures in the Prometheus text format.
 
     \b
     Example:
-      ptaskd metrics > ptaskd.prom.new && mv ptaskd.prom.new ptaskd.prom
+      ptaskd metrics --label pool=web > web.new && mv web.new web.prom
     """
     from ptaskd.report.metrics import metrics as metric_lines
+    from ptaskd.report.metrics import parse_labels
 
+    common = parse_labels(labels)
     with session() as pool, pool.store.snapshot():
         found, figures = status_of(pool.paths, pool.settings, pool.store), pool.store.figures
-        lines = list(metric_lines(found, figures.queues(), figures.respawns()))
+        lines = list(metric_lines(found, figures.queues(), figures.respawns(), common))
     write_lines(lines)

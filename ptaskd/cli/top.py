@@ -10,13 +10,14 @@ import tty
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 import click
 
-from ptaskd.cli.shared import Duration, session
+from ptaskd.cli.shared import Duration, session, write_lines
 from ptaskd.daemon.status import status
 from ptaskd.daemon.usage import Meter
-from ptaskd.errors import UsageError
+from ptaskd.errors import PtaskdError, UsageError, describe
 from ptaskd.overview import Glance
 from ptaskd.pool.signals import Signals
 from ptaskd.report import text
@@ -39,16 +40,20 @@ def top(interval: float) -> None:
     Example:
       ptaskd top --interval 5s
     """
+    from rich.cells import cell_len
     from rich.console import Console
 
     from ptaskd.report.top import frame
 
     if interval < 0.1:
         raise UsageError("--interval must be at least 100ms")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    cell_len("界")  # rich loads its tables late, and root may by then have become a user who cannot read them
     watch = Watch()
     glance = watch.look()
     if not text.is_screen(sys.stdout):
-        Console(width=100, force_terminal=False).print(frame(glance, 100, None))
+        rows = Console(width=100).render_lines(frame(glance, 100, None))
+        write_lines("".join(piece.text for piece in row).rstrip() for row in rows)
         return
     console, signals = Console(), Signals(signal.SIGWINCH, signal.SIGTSTP, *_ENDING)
     caught = {int(signal.SIGTSTP)}
@@ -57,7 +62,7 @@ def top(interval: float) -> None:
             due = time.monotonic() + interval
             while not (caught := signals.take() - {signal.SIGWINCH}):
                 if time.monotonic() >= due:
-                    glance, due = watch.look(), time.monotonic() + interval
+                    glance, due = watch.look_again(glance), time.monotonic() + interval
                 columns, lines = os.get_terminal_size(sys.stdout.fileno())
                 console.size = (columns or 80, lines or 24)
                 screen.update(frame(glance, *console.size))
@@ -86,7 +91,14 @@ class Watch:
             self._rates.append(max(0, ended - self._last[1]) / (now - self._last[0]))
         self._last = now, ended
         usage, pace = self._meter.read(found.workers), max(0.0, self._pace.rate(ended, now))
-        return Glance(pool.paths.directory, found, usage, queues, failures, list(self._rates), pace)
+        return Glance(datetime.now(UTC), pool.paths.directory, found, usage, queues, failures, list(self._rates), pace)
+
+    def look_again(self, last: Glance) -> Glance:
+        """While the store is away, the last frame stays, with the reason."""
+        try:
+            return self.look()
+        except (PtaskdError, OSError) as error:
+            return last._replace(status=last.status._replace(warnings=[describe(error)]))
 
 
 @contextmanager

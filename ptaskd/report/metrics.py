@@ -1,70 +1,82 @@
 """The Prometheus text format."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
+from ptaskd.errors import UsageError
 from ptaskd.overview import BUCKETS, Histogram, QueueFigures, Status
 
-Sample = tuple[str, Mapping[str, str], float]
-"""A suffix to the metric's name, labels, and a value."""
+_OWN_LABELS = ("queue", "state", "host", "le", "quantile")
 
 
-def metrics(status: Status, queues: Sequence[QueueFigures], respawns: int) -> Iterator[str]:
-    yield from _single("up", "gauge", "Whether the supervisor runs.", status.running)
-    yield from _single("workers_live", "gauge", "Workers that are alive.", len(status.workers))
-    yield from _single("workers_wanted", "gauge", "Workers that the pool should have.", status.workers_wanted)
-    yield from _single("worker_respawns_total", "counter", "Workers that died and were replaced.", respawns)
-    yield from _family(
-        "tasks",
-        "gauge",
-        "Tasks in the store.",
-        (("", {"queue": each.name, "state": state}, count) for each in queues for state, count in each.counts.items()),
-    )
-    yield from _family(
-        "tasks_ended_total",
-        "counter",
-        "Tasks that have ended, pruned ones too.",
-        (("", {"queue": each.name, "state": state}, count) for each in queues for state, count in each.ended.items()),
-    )
-    yield from _family(
-        "queue_paused",
-        "gauge",
-        "Whether a queue is paused.",
-        (("", {"queue": each.name}, each.paused) for each in queues),
-    )
-    yield from _family(
-        "oldest_ready_task_age_seconds",
-        "gauge",
-        "How long the oldest task that waits for no time and no other task has waited.",
-        (("", {"queue": each.name}, round(each.oldest_ready, 3)) for each in queues),
-    )
-    waits = (sample for each in queues for sample in _histogram(each.name, each.wait))
-    yield from _family("task_wait_seconds", "histogram", "From ready to started, for each attempt.", waits)
-    runs = (sample for each in queues for sample in _histogram(each.name, each.run))
-    yield from _family("task_run_seconds", "histogram", "From started to ended, for each attempt.", runs)
-    if status.hosts:
-        hosts = (("", {"host": each.name}, each.alive) for each in status.hosts)
-        yield from _family("host_up", "gauge", "Whether a host that shares the store holds its lease.", hosts)
+class Sample(NamedTuple):
+    value: float
+    labels: Mapping[str, str] = {}
+    suffix: str = ""
 
 
-def _single(name: str, kind: str, meaning: str, value: float) -> Iterator[str]:
-    return _family(name, kind, meaning, [("", {}, value)])
+class Family(NamedTuple):
+    name: str
+    kind: str
+    meaning: str
+    samples: Sequence[Sample]
 
 
-def _family(name: str, kind: str, meaning: str, samples: Iterable[Sample]) -> Iterator[str]:
-    yield f"# HELP ptaskd_{name} {meaning}"
-    yield f"# TYPE ptaskd_{name} {kind}"
-    for suffix, labels, value in samples:
-        pairs = ",".join(f'{label}="{_escape(content)}"' for label, content in labels.items())
-        yield f"ptaskd_{name}{suffix}{f'{{{pairs}}}' if pairs else ''} {value + 0}"
+def parse_labels(given: Sequence[str]) -> dict[str, str]:
+    """Labels for every sample, from the user's NAME=VALUE words."""
+    labels = {}
+    for word in given:
+        name, _, value = word.partition("=")
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or not value:
+            raise UsageError(f"--label {word!r} needs the form NAME=VALUE, such as pool=thumbs")
+        if name in _OWN_LABELS:
+            raise UsageError(f"--label: the metrics use {name!r} themselves; choose another name")
+        labels[name] = value
+    return labels
+
+
+def metrics(status: Status, queues: Sequence[QueueFigures], respawns: int, common: Mapping[str, str]) -> Iterator[str]:
+    for name, kind, meaning, samples in (*_of_the_pool(status, respawns), *_of_the_queues(queues)):
+        yield f"# HELP ptaskd_{name} {meaning}"
+        yield f"# TYPE ptaskd_{name} {kind}"
+        for value, labels, suffix in samples:
+            pairs = ",".join(f'{label}="{_escape(content)}"' for label, content in {**common, **labels}.items())
+            yield f"ptaskd_{name}{suffix}{f'{{{pairs}}}' if pairs else ''} {value}"
+
+
+def _of_the_pool(status: Status, respawns: int) -> Iterator[Family]:
+    yield Family("up", "gauge", "Whether the supervisor runs.", [Sample(int(status.running))])
+    yield Family("workers_live", "gauge", "Workers that are alive.", [Sample(len(status.workers))])
+    yield Family("workers_wanted", "gauge", "Workers that the pool should have.", [Sample(status.workers_wanted)])
+    yield Family("worker_respawns_total", "counter", "Workers that died and were replaced.", [Sample(respawns)])
+    if hosts := [Sample(int(each.alive), {"host": each.name}) for each in status.hosts]:
+        yield Family("host_up", "gauge", "Whether a host that shares the store holds its lease.", hosts)
+
+
+def _of_the_queues(queues: Sequence[QueueFigures]) -> Iterator[Family]:
+    stored = [Sample(n, {"queue": each.name, "state": state}) for each in queues for state, n in each.counts.items()]
+    yield Family("tasks", "gauge", "Tasks in the store.", stored)
+    ended = [Sample(n, {"queue": each.name, "state": state}) for each in queues for state, n in each.ended.items()]
+    yield Family("tasks_ended_total", "counter", "Tasks that have ended, pruned ones too.", ended)
+    paused = [Sample(int(each.paused), {"queue": each.name}) for each in queues]
+    yield Family("queue_paused", "gauge", "Whether a queue is paused.", paused)
+    ages = [Sample(round(each.oldest_ready, 3), {"queue": each.name}) for each in queues]
+    yield Family("oldest_ready_task_age_seconds", "gauge", "The longest that a queued task has been ready.", ages)
+    waits = [sample for each in queues for sample in _histogram(each.name, each.wait)]
+    yield Family("task_wait_seconds", "histogram", "From ready to started, for each attempt.", waits)
+    runs = [sample for each in queues for sample in _histogram(each.name, each.run)]
+    yield Family("task_run_seconds", "histogram", "From started to ended, for each attempt.", runs)
 
 
 def _histogram(queue: str, histogram: Histogram) -> Iterator[Sample]:
     for bound, count in zip([*map(str, BUCKETS), "+Inf"], accumulate(histogram.counts), strict=True):
-        yield "_bucket", {"queue": queue, "le": bound}, count
-    yield "_sum", {"queue": queue}, histogram.total
-    yield "_count", {"queue": queue}, sum(histogram.counts)
+        yield Sample(count, {"queue": queue, "le": bound}, "_bucket")
+    yield Sample(histogram.total, {"queue": queue}, "_sum")
+    yield Sample(sum(histogram.counts), {"queue": queue}, "_count")
 
 
 def _escape(value: str) -> str:
-    return value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    valid = value.encode(errors="replace").decode()
+    return valid.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")

@@ -15,11 +15,14 @@ from ptaskd.report.progress import show_rate, time_left
 from ptaskd.task import OPEN, State, printable
 from ptaskd.units import show_duration, show_size
 
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "▁▂▃▄▅▆▇"
 _STYLES = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.CANCELLED: "yellow"}
 _WORDS = {"HOST", "QUEUE", "REASON", "AT", "COMMAND", "NOTE"}
 """The columns that are not numbers, and so are set to the left."""
+_NARROWEST = {"CPU": 4, "MEMORY": 9, "TIME": 6, "OLDEST": 6}
+"""Room for the usual values, so that columns stay in place from frame to frame."""
 _WIDEST_NAME = 16
+_HEADER = "bold bright_white on grey27"
 
 
 class Section(NamedTuple):
@@ -31,7 +34,7 @@ class Section(NamedTuple):
 
 def frame(glance: Glance, width: int, height: int | None) -> RenderableType:
     """Long sections are cut so that all fit in `height` lines. With None, nothing is."""
-    head = [_line(each) for each in (_title(glance), _counts(glance), _throughput(glance, width))]
+    head = [_line(each) for each in (_title(glance, width), _counts(glance), _throughput(glance, width))]
     head += [_line(Text(printable(warning), "yellow")) for warning in glance.status.warnings[:2]]
     sections = [each for part in (_workers, _hosts, _queues, _failures) if (each := part(glance)).rows]
     wanted = [len(each.rows) for each in sections]
@@ -50,9 +53,11 @@ def _share(wanted: Sequence[int], room: int) -> list[int]:
 
 def _draw(section: Section, most: int, width: int) -> Iterator[RenderableType]:
     rows = section.rows if len(section.rows) <= most else section.rows[: most - 1]
-    table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, width=width, header_style="bold reverse")
+    table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, width=width, header_style=_HEADER)
     for title in section.titles[:-1]:
-        table.add_column(title, justify="left" if title in _WORDS else "right", no_wrap=True)
+        table.add_column(
+            title, justify="left" if title in _WORDS else "right", no_wrap=True, min_width=_NARROWEST.get(title)
+        )
     table.add_column(section.titles[-1], no_wrap=True, ratio=1)
     for *cells, last in rows:
         table.add_row(*cells, last[: 2 * width])
@@ -66,27 +71,34 @@ def _line(content: Text) -> Text:
     return content
 
 
-def _title(glance: Glance) -> Text:
+def _title(glance: Glance, width: int) -> Text:
     status = glance.status
     busy = sum(worker.task is not None for worker in status.workers)
     verdict = (f"OK: {len(status.workers)}/{status.workers_wanted}", "green") if status.running else ("NOK", "red")
-    name = printable(os.path.basename(glance.directory))
-    return Text.assemble((f"ptaskd {name}", "bold"), "  ", verdict, f"  {text.plural(busy, 'worker')} busy")
+    name = text.clip(printable(os.path.basename(glance.directory)), 2 * _WIDEST_NAME)
+    left = Text.assemble((" ptaskd ", "bold reverse cyan"), (f" {name}  ", "bold"), verdict, f"  {busy} busy")
+    clock = text.local(glance.at)[11:]
+    return Text.assemble(left, " " * max(2, width - left.cell_len - len(clock)), (clock, "dim"))
 
 
 def _counts(glance: Glance) -> Text:
     counts = glance.status.counts.items()
-    return Text("  ").join(Text(f"{count:,} {state}", _style(state, count)) for state, count in counts)
+    parts = (Text(f"{count:,} {state}", _style(state, count)) for state, count in counts)
+    return Text.assemble(("Tasks  ", "bold"), Text("  ").join(parts))
 
 
 def _throughput(glance: Glance, width: int) -> Text:
-    if not glance.rates:
-        return Text("Throughput shows from the second frame on", "dim")
+    """The bars grow from the right, so that the figures after them keep their place."""
     left = sum(glance.status.counts[state] for state in OPEN)
-    rates = glance.rates[-max(1, width - 30) :]
-    highest = max(rates) or 1
-    bars = "".join(_BARS[math.ceil(rate / highest * (len(_BARS) - 1))] for rate in rates)
-    return Text.assemble((bars, "green"), f"  {show_rate(glance.pace)}  {time_left(left, glance.pace)}")
+    room = max(1, width - 31)
+    rates = glance.rates[-room:]
+    highest = max(rates, default=0) or 1
+    line = Text.assemble(("Rate   ", "bold"), (_BARS[0] * (room - len(rates)), "dim"))
+    for rate in rates:
+        line.append(_BARS[math.ceil(rate / highest * (len(_BARS) - 1))], "green" if rate else "dim")
+    if rates:
+        line.append(f"  {show_rate(glance.pace)}  {time_left(left, glance.pace)}")
+    return line
 
 
 def _workers(glance: Glance) -> Section:
