@@ -42,6 +42,7 @@ def top(interval: float) -> None:
     """
     from rich.cells import cell_len
     from rich.console import Console
+    from rich.control import Control
 
     from ptaskd.report.top import frame
 
@@ -65,7 +66,9 @@ def top(interval: float) -> None:
                     glance, due = watch.look_again(glance), time.monotonic() + interval
                 columns, lines = os.get_terminal_size(sys.stdout.fileno())
                 console.size = (columns or 80, lines or 24)
-                screen.update(frame(glance, *console.size))
+                with console:  # one write, so that nothing flickers
+                    console.control(Control.home())
+                    screen.update(frame(glance, *console.size))
                 if _wants_to_leave(keys, signals, due):
                     return
         if caught == {signal.SIGTSTP}:
