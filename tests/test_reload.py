@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -196,6 +197,17 @@ def test_a_scale_stays_until_the_settings_name_another_number(pool):
     pool.configure("workers = 2")
     reload(pool)
     assert len(pool.workers()) == 2
+
+
+def test_more_workers_get_more_descriptors(pool):
+    pool.configure("workers = 1")
+    pool.shell("ulimit -Sn 64; ptaskd start")
+    limits = [resource.prlimit(pool.supervisor(), resource.RLIMIT_NOFILE)[0]]
+    pool.configure("workers = 2")
+    for grow in (reload, lambda pool: pool.client.scale(3)):
+        grow(pool)
+        limits.append(resource.prlimit(pool.supervisor(), resource.RLIMIT_NOFILE)[0])
+    assert limits[0] < limits[1] < limits[2]
 
 
 def test_a_queue_that_leaves_the_settings_is_still_read(pool):

@@ -18,6 +18,7 @@ from ptaskd.flock import Flock
 from ptaskd.intake import Intake
 from ptaskd.paths import Paths, remove
 from ptaskd.pool.context import Pool
+from ptaskd.pool.forking import allow_descriptors
 from ptaskd.pool.log import ERROR, INFO, Log
 from ptaskd.pool.supervisor import PATIENCE, Supervisor
 from ptaskd.process import machine_id
@@ -43,6 +44,7 @@ class Service:
         self._log = Log(paths.log, echo)
         self._slots = Slots(paths)
         self._settings = launch.settings(paths)
+        allow_descriptors(self._settings.workers)
         self._intake = Intake(paths, self._settings, PATIENCE)
         self._supervisor = Supervisor(Pool(paths, self._settings, self._log), self._slots, self._intake)
         self._requests = Requests(paths, self._supervisor.poller, handover and handover.listener)
@@ -162,6 +164,7 @@ class Service:
         except OSError as error:
             return control.refusal(error)
         self._launch = self._launch._replace(scale=workers)
+        allow_descriptors(workers)
         self._supervisor.wanted = workers
         self._log.write(f"the pool is scaled to {workers} workers")
         self._supervisor.step()

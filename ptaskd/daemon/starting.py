@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import stat
 import traceback
@@ -75,7 +74,6 @@ def _serve(paths: Paths, wishes: Wishes, echo: bool, ready: Report) -> bool:
             starting.enter_context(start_lock(paths))
         with supervisor_lock(paths):
             launch, notices = preparing.for_start(paths, wishes)
-            _allow_descriptors(launch.settings(paths).workers)
             service = Service(paths, launch, echo, wishes.lent)
             service.start()
             starting.close()
@@ -90,13 +88,6 @@ def _is_leaving(slots: Slots) -> bool:
     if why := note.get("stuck") or (note.get("draining") and "it lets its running tasks finish"):
         raise PtaskdError(f"the pool is still stopping: {why}; start it when 'ptaskd stop' has returned")
     return bool(note.get("stopping"))
-
-
-def _allow_descriptors(workers: int) -> None:
-    """The supervisor holds one descriptor for each worker."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < workers + 256:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, workers + 256), hard))
 
 
 def _detach(paths: Paths, wishes: Wishes) -> list[str] | None:

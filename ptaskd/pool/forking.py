@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import select
 import signal
 import traceback
@@ -81,3 +82,10 @@ def close_all_but(keep: Iterable[int]) -> None:
         if first < kept:
             os.closerange(first, kept)
         first = max(first, kept + 1)
+
+
+def allow_descriptors(workers: int) -> None:
+    """The supervisor holds one descriptor for each worker."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < workers + 256:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, workers + 256), hard))
