@@ -1,0 +1,213 @@
+"""One run: set up the pools, feed them through the faults, let them settle, and gather the evidence."""
+
+import os
+import shutil
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+from queue import Queue
+from random import Random
+from typing import Self
+
+import psutil
+
+import ptaskd
+from chaosrun import checker, workload
+from chaosrun.checker import Violation
+from chaosrun.faults import HOSTS, LEASE, Fault, Scene
+from chaosrun.host import MARK, PATIENCE, Host, Stuck, kill, marked, until
+from chaosrun.workload import SETTINGS, WORKERS, Line
+from chaosrun.writers import FifoWriter, Submitter, Writer
+from ptaskd.process import Process
+
+_HERE = Path(__file__).parent
+_BACKLOG = 100
+_SLACK = 2
+"""Descriptors that a process may open late and keep, such as that of the log."""
+
+
+class Run:
+    def __init__(self, root: Path, seed: int, postgres: bool, sabotage: list[str]) -> None:
+        self._root = root
+        self._seed = seed
+        self._random = Random(seed)
+        self._postgres = postgres
+        self._sabotage = sabotage
+        self._cleanup = ExitStack()
+        self._batches: Queue[list[Line]] = Queue()
+        self._writers: list[Writer] = []
+        self._lines = self._may_cut = 0
+        self._violations: list[Violation] = []
+        self.done: Counter[str] = Counter()
+        self.figures: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        shutil.copy(_HERE / "task.sh", self._root)
+        os.mkfifo(self._root / "silence")
+        (self._root / "journal").touch()
+        os.environ[MARK] = f"{self._root}/"  # submitted tasks get this process's environment
+        environment = {name: value for name, value in os.environ.items() if name != "PTASKD_DIR"}
+        if self._sabotage:
+            environment |= {"PYTHONPATH": str(_HERE / "sabotage"), "PTASKD_SABOTAGE": " ".join(self._sabotage)}
+        if self._postgres:
+            self._scenes, desk = self._three_pools(environment)
+        else:
+            self._scenes = [Scene(desk := Host(self._root / "pool", SETTINGS, environment), self._random)]
+        self._hosts = [scene.host for scene in self._scenes]
+        self._client = ptaskd.Client(desk.directory)
+        self._cleanup.callback(lambda: kill(marked(f"{self._root}/")))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def perform(self, tasks: int, plan: list[Fault]) -> list[Violation]:
+        try:
+            self._start()
+            self._endure(tasks, plan)
+            self._settle()
+            self._look_for_leaks()
+            self._stop()
+        except Stuck as error:
+            self._violations.append(Violation("stuck", str(error)))
+        self._judge(tasks, sum(each.kills for each in plan[: self.done.total()]))
+        return self._violations
+
+    def _three_pools(self, environment: dict[str, str]) -> tuple[list[Scene], Host]:
+        """Each host reaches the server through a relay of its own. The desk runs no pool, and has none."""
+        sys.path.append(str(_HERE.parents[1] / "tests"))
+        from postgres_server import Relay, Server
+
+        server = self._cleanup.enter_context(Server())
+        url, scenes = server.new_database(), []
+        for name in (f"host-{number}" for number in range(1, HOSTS + 1)):
+            relay = self._cleanup.enter_context(Relay(server))
+            settings = f'store = "{relay.reroute(url)}"\nhost = "{name}"\nlease = {LEASE}\n{SETTINGS}'
+            scenes.append(Scene(Host(self._root / name, settings, environment), self._random, server, relay))
+        return scenes, Host(self._root / "desk", f'store = "{url}"\nhost = "desk"\n{SETTINGS}', environment)
+
+    def _start(self) -> None:
+        for host, command in [(host, host.spawn("start")) for host in self._hosts]:
+            host.finish(command)
+            ways = (True, False) if self._postgres else (True, True, False, False)
+            self._writers += [FifoWriter(self._batches, self._root, host, stays) for stays in ways]
+        self._writers.append(Submitter(self._batches, self._root, self._client))
+        for writer in self._writers:
+            writer.start()
+
+    def _endure(self, tasks: int, plan: list[Fault]) -> None:
+        """Before each fault the writers get their next share, so it finds them and the workers busy."""
+        batches = list(workload.batches(self._seed, tasks))
+        upcoming, given = iter(batches), 0
+        for step, fault in enumerate(plan, 1):
+            for batch in islice(upcoming, (due := len(batches) * step // len(plan)) - given):
+                self._give(batch)
+            given, scene = due, self._random.choice(self._scenes)
+            scene.dawdle(0.05)
+            self._may_cut += fault.cuts
+            fault.strike(scene)
+            self.done[fault.name] += 1
+            until(self._keeps_up, f"the pools to go on after {fault.name}, which was fault {step}")
+            if sys.stderr.isatty():
+                print(f"fault {step} of {len(plan)}", end="\r", file=sys.stderr)
+        for batch in upcoming:
+            self._give(batch)
+
+    def _give(self, batch: list[Line]) -> None:
+        self._lines += len(batch)
+        self._batches.put(batch)
+
+    def _keeps_up(self) -> bool:
+        with suppress(ptaskd.StoreError):
+            if self._batches.qsize() < _BACKLOG / 5 and len(self._client.list(state="queued")) < _BACKLOG:
+                return True
+        time.sleep(0.03)
+        return False
+
+    def _settle(self) -> None:
+        """A task that was unlucky enough to see three crashes has failed by right, and is tried again."""
+        self._wait_for_all()
+        unlucky = [task for task in self._client.list(state="failed") if task.reason == "interrupted"]
+        for task in unlucky:
+            if sum(each.reason == "interrupted" for each in self._client.attempts(task)) < 3:
+                self._violations.append(Violation("lost", f"task {task.id} was given up before its third crash"))
+            self._client.retry(task)
+        self._wait_for_all()
+
+    def _wait_for_all(self) -> None:
+        until(lambda: not self._batches.unfinished_tasks, "the writers")
+        try:
+            for host in self._hosts:
+                ptaskd.Client(host.directory).wait(timeout=PATIENCE)
+        except ptaskd.PtaskdError as error:
+            raise Stuck(str(error)) from None
+
+    def _look_for_leaks(self) -> None:
+        """More tasks must cost a worker no descriptor, and more deaths a supervisor neither that nor a slot."""
+        for host in self._hosts:
+            ptaskd.Client(host.directory).scale(WORKERS)
+        self._gather()
+        workers = [worker for host in self._hosts for worker in host.workers()]
+        before = {each: _descriptors(each) for each in (*workers, *(host.supervisor() for host in self._hosts))}
+        for _ in range(3 * len(workers)):
+            self._give([Line(self._lines + 1 + offset, "quick") for offset in range(4)])
+        self._wait_for_all()
+        self._compare({worker: before.pop(worker) for worker in workers})
+        kill(workers)
+        self._gather()
+        self._compare(before)
+
+    def _gather(self) -> None:
+        """Every slot must still be able to run a task, all at one moment."""
+        count = WORKERS * len(self._hosts)
+        with open(self._root / "journal") as journal:
+            journal.seek(0, os.SEEK_END)
+            for _ in range(count):
+                self._give([Line(self._lines + 1, "gathering")])
+            entries: list[str] = []
+            until(lambda: entries.extend(journal.readlines()) or len(entries) >= count, f"{count} tasks at once")
+        (self._root / "dismissed").touch()
+        self._wait_for_all()
+        (self._root / "dismissed").unlink()
+
+    def _compare(self, before: dict[Process, int]) -> None:
+        for process, had in before.items():
+            if (has := min(_descriptors(process) for _ in range(20))) > had + _SLACK:
+                self._violations.append(Violation("descriptors", f"process {process.pid} had {had}, and has {has}"))
+
+    def _stop(self) -> None:
+        for host in self._hosts:
+            host.run("stop")
+        for process in marked(f"{self._root}/"):
+            with suppress(psutil.Error):
+                self._violations.append(Violation("left-running", " ".join(psutil.Process(process.pid).cmdline())))
+
+    def _judge(self, tasks: int, kills: int) -> None:
+        spans = checker.read_journal(self._root / "journal")
+        reasons = {task.id: self._reasons(task) for task in self._client.list()}
+        accepted = [line for writer in self._writers for line in writer.accepted]
+        doubtful = [line for writer in self._writers for line in writer.doubtful]
+        self._violations += checker.check(spans, accepted, doubtful, reasons)
+        if (cut := sum(each.count("interrupted") for each in reasons.values())) > self._may_cut:
+            self._violations.append(Violation("needless", f"{cut} attempts were cut, by faults worth {self._may_cut}"))
+        self.figures = {
+            "tasks accepted": sum(line.number <= tasks for line in accepted),
+            "in doubt after a failed submit": len(doubtful),
+            "kills": kills,
+            "attempts cut short": cut,
+            "writes refused with EPIPE": sum(writer.refusals for writer in self._writers),
+        }
+
+    def _reasons(self, task: ptaskd.Task) -> list[str | None]:
+        if task.attempts > 1:
+            return [attempt.reason for attempt in self._client.attempts(task)]
+        return [None if task.state == "succeeded" else task.reason or "open"] * task.attempts
+
+
+def _descriptors(process: Process) -> int:
+    if not process.is_alive():
+        raise Stuck(f"process {process.pid} of a pool died unprovoked")
+    return psutil.Process(process.pid).num_fds()

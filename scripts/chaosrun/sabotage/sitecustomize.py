@@ -1,0 +1,86 @@
+"""Ways to break ptaskd on purpose, to show that the checker can fail.
+
+With this directory on PYTHONPATH, each Python process applies those that PTASKD_SABOTAGE names.
+"""
+
+import os
+import pkgutil
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+Wrapper = Callable[..., Any]
+
+SABOTAGES: dict[str, Callable[[], None]] = {}
+"""Each is named for the violation that it should bring about."""
+
+
+def sabotage(violation: str, target: str) -> Callable[[Wrapper], None]:
+    """The decorated function is called in place of `target`, and gets the real one first."""
+
+    def apply(wrapper: Wrapper) -> None:
+        owner, _, name = target.rpartition(".")
+        real = getattr(place := pkgutil.resolve_name(owner), name)
+        setattr(place, name, wraps(real)(lambda *arguments, **named: wrapper(real, *arguments, **named)))
+
+    return lambda wrapper: SABOTAGES.update({violation: partial(apply, wrapper)})
+
+
+@sabotage("lost", "ptaskd.store.arrivals.Arrivals.ingest")
+def drop_lines(real, self, stream, position, drafts):
+    return real(self, stream, position, [draft for draft in drafts if not draft.command.endswith(b"13 quick")])
+
+
+@sabotage("doubled", "ptaskd.store.arrivals.Arrivals.ingest")
+def repeat_lines(real, self, stream, position, drafts):
+    drafts = list(drafts)
+    return real(self, stream, position, drafts + [draft for draft in drafts if draft.command.endswith(b"7 quick")])
+
+
+@sabotage("unrecorded", "ptaskd.pool.vigil.Vigil.run")
+def run_twice(real, self, claim, *rest):
+    if claim.id % 50 == 0:
+        real(self, claim, *rest)
+    return real(self, claim, *rest)
+
+
+@sabotage("overlap", "ptaskd.process.Tree.kill")
+def spare_the_tasks_of_dead_workers(real, self, patience):
+    return True
+
+
+@sabotage("too-many", "ptaskd.pool.supervisor.Supervisor.start")
+def hire_more_workers(real, self):
+    self.wanted *= 2
+    return real(self)
+
+
+@sabotage("limit", "ptaskd.schedule.Throttle.obstacle")
+def ignore_limits(real, self, now):
+    return real(self._replace(limit=None), now)
+
+
+@sabotage("resources", "ptaskd.schedule.grant")
+def forget_what_is_held(real, needs, resources, held):
+    return real(needs, resources, [])
+
+
+@sabotage("order", "ptaskd.store.graph.unmet")
+def ignore_parents(real, parents):
+    return 0
+
+
+@sabotage("descriptors", "ptaskd.pool.crew.Crew.add")
+def keep_a_descriptor_of_each_worker(real, self, index, pidfd):
+    os.dup(pidfd)
+    return real(self, index, pidfd)
+
+
+@sabotage("left-running", "ptaskd.pool.supervisor.Supervisor.leave")
+def leave_a_process(real, self):
+    os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
+    return real(self)
+
+
+for name in os.environ.get("PTASKD_SABOTAGE", "").split():
+    SABOTAGES[name]()

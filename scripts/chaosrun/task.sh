@@ -1,0 +1,23 @@
+# The body of every task, sourced as `. task.sh LINE MANNER`. All that it does is append to the journal.
+line=$1 manner=$2 root=${BASH_SOURCE%/*}
+who=${3:-$PTASKD_TASK_ID $PTASKD_ATTEMPT ${PTASKD_DIR##*/} ${GPU:--}}
+
+note() { echo "$1 $line $who" >> "$root/journal"; }
+rest() { read -rt "$1" _ <> "$root/silence"; }
+linger() { for _ in 1 2 3 4 5; do rest 0.02; note beat; done; }
+
+[ -n "$3" ] || note start
+descriptors=(/proc/self/fd/*)
+[ ${#descriptors[@]} -le 4 ] || note leak  # 0, 1, 2 and the listing itself
+
+case $manner in
+    brief) rest 0.005 ;;
+    slow) linger ;;
+    failing) [ "$PTASKD_ATTEMPT" != 1 ] || exit 1 ;;
+    crashing) [ "$PTASKD_ATTEMPT" != 1 ] || kill -9 $$ ;;
+    escaping) setsid bash -c 'trap "" TERM; . "$@"' _ "$BASH_SOURCE" "$line" escaped "$who" & wait $! ;;
+    escaped) linger; exit ;;
+    anonymous) exec env -i "$BASH" -c '. "$@"' _ "$BASH_SOURCE" "$line" slow "$who" ;;
+    gathering) until [ -e "$root/dismissed" ]; do rest 0.02; done ;;
+esac
+note end

@@ -1,0 +1,90 @@
+"""What the pools are given to do, from a seed: tasks of several manners, in batches."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+from typing import Any, NamedTuple
+
+WORKERS = 4
+NARROW_LIMIT = 2
+MEMORY = 4
+SETTINGS = f"""
+workers = {WORKERS}
+grace = "50ms"
+retries = 2
+retry_delay = "10ms"
+
+[queues.narrow]
+limit = {NARROW_LIMIT}
+
+[resources.gpu]
+items = ["a", "b"]
+env = "GPU"
+
+[resources.memory]
+amount = {MEMORY}
+"""
+_MANNERS = {"quick": 950, "brief": 20, "slow": 10, "escaping": 5, "anonymous": 5, "failing": 5, "crashing": 5}
+
+
+class Line(NamedTuple):
+    """One task to be. Its `number` is the run's own, and has nothing to do with the id that it gets."""
+
+    number: int
+    manner: str
+    queue: str = "default"
+    gpu: int = 0
+    memory: int = 0
+    after: tuple[int, ...] = ()
+
+    def as_mapping(self, root: Path) -> dict[str, Any]:
+        options = {
+            "command": f". {shlex.quote(str(root / 'task.sh'))} {self.number} {self.manner}",
+            "name": f"line-{self.number}",
+            "queue": self.queue,
+            "needs": {name: count for name in ("gpu", "memory") if (count := getattr(self, name))},
+            "after": [f"line-{parent}" for parent in self.after],
+        }
+        return {key: value for key, value in options.items() if value}
+
+    def as_bytes(self, root: Path) -> bytes:
+        """A shell line where that says it all, and otherwise JSON."""
+        options = self.as_mapping(root)
+        plain = self.manner != "brief" and not options.keys() & {"needs", "after"}
+        return (options["command"] if plain else json.dumps(options)).encode() + b"\n"
+
+
+def batches(seed: int, tasks: int) -> Iterator[list[Line]]:
+    """Each batch is for one queue, depends on no other, and fits in one atomic write."""
+    random, first = Random(seed), 1
+    while first <= tasks:
+        [make] = random.choices([_plain, _single, _narrow, _needy, _graph], [50, 35, 5, 5, 5])
+        batch = make(random, range(first, min(first + random.randint(4, 12), tasks + 1)))
+        first += len(batch)
+        yield batch
+
+
+def _plain(random: Random, numbers: range) -> list[Line]:
+    manners = random.choices(list(_MANNERS), list(_MANNERS.values()), k=len(numbers))
+    return [Line(*pair) for pair in zip(numbers, manners, strict=True)]
+
+
+def _single(random: Random, numbers: range) -> list[Line]:
+    return _plain(random, numbers[:1])
+
+
+def _narrow(_random: Random, numbers: range) -> list[Line]:
+    return [Line(number, "brief", "narrow") for number in numbers]
+
+
+def _needy(random: Random, numbers: range) -> list[Line]:
+    return [Line(number, "brief", gpu=random.randint(0, 2), memory=random.randint(0, 3)) for number in numbers]
+
+
+def _graph(random: Random, numbers: range) -> list[Line]:
+    return [
+        Line(number, "brief", after=tuple(random.sample(numbers[:index], min(index, random.randint(0, 2)))))
+        for index, number in enumerate(numbers)
+    ]
