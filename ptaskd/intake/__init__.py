@@ -65,7 +65,7 @@ class Intake:
                 self._add(Pipe(queue, self._spools(name)[0], borrowed[name], lent=True), ours_are_reading)
                 continue
             fifo, pipes = Fifo(self._paths, queue), list[Pipe]()
-            fifo.install()
+            fifo.install(ours_are_reading)
             self._fifos.append((fifo, pipes))
             for inode, spool in zip(fifo.inodes, self._spools(name), strict=True):
                 pipes.append(Pipe(queue, spool, open_private(inode, os.O_RDONLY | os.O_NONBLOCK)))

@@ -2,14 +2,17 @@
 
 A FIFO is never deleted, because a writer that is blocked in `open` on it would stay there for ever.
 A stop swaps the public path to the other inode, where new writers wait; a start reads both.
+The one exception is a FIFO that others could write and that now takes commands: it is made anew.
 """
 
 import fcntl
 import grp
 import os
+import re
 import shlex
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from ptaskd.config import Queue
 from ptaskd.errors import UsageError
@@ -45,10 +48,14 @@ class Fifo:
         if not ours_are_reading and self._another_pool_reads():
             raise UsageError(f"another pool reads {self.path}; stop that one, or choose another --fifo")
 
-    def install(self) -> None:
+    def install(self, ours_are_reading: bool) -> None:
         """Make what is missing. A FIFO that the user made becomes one of the two inodes."""
-        if os.path.lexists(self.path) and self.public() is None:
-            _link_over(self.path, self.inodes[0])
+        if self.public() is None:
+            self._give_up_former_paths()
+            if os.path.lexists(self.path):
+                _link_over(self.path, self.inodes[0])
+        elif not ours_are_reading and _opens_a_shell_to_others(self._queue, os.lstat(self.path).st_mode):
+            self._turn_away_writers()
         for inode in self.inodes:
             with suppress(FileExistsError):
                 os.mkfifo(inode, 0o600)
@@ -69,13 +76,33 @@ class Fifo:
         if (public := self.public()) is not None:
             _link_over(self.inodes[1 - public], self.path)
 
+    def _give_up_former_paths(self) -> None:
+        """An inode that another path still names is that path's, and may become another queue's."""
+        for inode in self.inodes:
+            with suppress(FileNotFoundError):
+                if os.lstat(inode).st_nlink > 1:
+                    remove(inode)
+
+    def _turn_away_writers(self) -> None:
+        """Whoever opened the FIFO while a group could write it must not reach a shell: they get EPIPE."""
+        with ExitStack() as old:
+            places = [old.enter_context(_place_of(inode)) for inode in self.inodes if os.path.lexists(inode)]
+            for inode in self.inodes:
+                remove(inode)
+                os.mkfifo(inode, 0o600)
+            _link_over(self.inodes[0], self.path)
+            for place in places:
+                os.close(os.open(place, os.O_RDONLY | os.O_NONBLOCK))
+
     def _group(self) -> int:
         name = self._queue.fifo_group
+        if name is None:
+            return -1
         try:
-            group = -1 if name is None else int(name) if name.isdigit() else grp.getgrnam(name).gr_gid
+            group = int(name) if re.fullmatch("[0-9]{1,9}", name) else grp.getgrnam(name).gr_gid
         except KeyError:
             raise UsageError(f"{SETTINGS}: fifo_group: there is no group {name!r}; make it first") from None
-        if os.geteuid() != 0 and group not in (-1, os.getegid(), *os.getgroups()):
+        if os.geteuid() != 0 and group not in (os.getegid(), *os.getgroups()):
             raise UsageError(f"{SETTINGS}: fifo_group: you are not in the group {name!r}; join it first")
         return group
 
@@ -95,11 +122,25 @@ class Fifo:
 
 
 def check_sharing(queue: Queue, mode: int) -> None:
-    if mode & (stat.S_IWGRP | stat.S_IWOTH) and not queue.runner and not queue.allow_shared_shell:
+    if _opens_a_shell_to_others(queue, mode):
         raise UsageError(
             f"with fifo_mode {mode & 0o777:04o}, others could run any command as you through {queue.fifo}; "
             f"give the queue a handler, or set allow_shared_shell = true in {SETTINGS}"
         )
+
+
+def _opens_a_shell_to_others(queue: Queue, mode: int) -> bool:
+    return bool(mode & (stat.S_IWGRP | stat.S_IWOTH)) and not queue.runner and not queue.allow_shared_shell
+
+
+@contextmanager
+def _place_of(path: str) -> Iterator[str]:
+    """A name for an inode that outlasts `path`, and does not count as opening it."""
+    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        yield f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
 
 
 def _link_over(source: str, target: str) -> None:

@@ -24,7 +24,6 @@ EXCERPT = 200
 
 _BOM = b"\xef\xbb\xbf"
 _CAUSES = {
-    OVERLONG: TOO_LONG,
     CUT: "the pool stopped or died while it was being written; write it again",
     REST: "it is the rest of a line that was cut when the pool stopped or died; write the whole line again",
     UNFINISHED: "its writer left before the newline, and require_newline is set; write it again",
@@ -34,9 +33,11 @@ _QUOTED = re.compile(rb"""'[^']*'|"[^"]*\"""")
 
 def parse(drafter: Drafter, line: bytes, number: int | None = None) -> Draft | None:
     """The draft for one line, which comes without its newline."""
-    line = line.removesuffix(b"\r").removeprefix(_BOM)
-    if b"\0" in line or len(line) > MAX_LINE:
-        return _spoiled(drafter, line, number)
+    whole, line = line, line.removesuffix(b"\r").removeprefix(_BOM)
+    if len(line) > MAX_LINE or (b"\0" in line and OVERLONG in line):
+        return _rejected(drafter, _unmarked(whole[:EXCERPT]), TOO_LONG, number)
+    if b"\0" in line:
+        return _rejected(drafter, _unmarked(line), _why_spoiled(line), number)
     start = line.lstrip()[:2]
     if not start:
         return None
@@ -44,31 +45,35 @@ def parse(drafter: Drafter, line: bytes, number: int | None = None) -> Draft | N
         return Draft(Kind.DATA, line, drafter.options, None, number)
     if start == b'{"':
         return _from_json(drafter, line, number)
-    if b"\r" in line and b"\r" in _QUOTED.sub(b"", line.rstrip()):
+    if b"\r" in line and b"\r" in _QUOTED.sub(b"", line):
         return _rejected(drafter, line, "it has a bare CR; save the file with LF or CRLF line ends", number)
     return None if start[:1] == b"#" else Draft(Kind.SHELL, line, drafter.options, None, number)
 
 
 def read(drafter: Drafter, file: BufferedIOBase, null: bool = False) -> Iterator[list[Draft]]:
     """The drafts of a file or a pipe, some at a time as they arrive. With `null`, items end in NUL."""
-    terminator, tail, number = b"\0" if null else b"\n", b"", 0
-    while True:
-        block = file.read1(1 << 16)
-        *items, tail = (tail + (block or terminator)).split(terminator)
+    meaning, count = _item if null else parse, 0
+    for items in _split(file, b"\0" if null else b"\n"):
+        yield [draft for number, item in enumerate(items, count + 1) if (draft := meaning(drafter, item, number))]
+        count += len(items)
+
+
+def _split(file: BufferedIOBase, terminator: bytes) -> Iterator[list[bytes]]:
+    """The whole items after each read. Of an overlong one comes only enough to show that it is."""
+    tail, skipping = bytearray(), False
+    while block := file.read1(1 << 16):
+        if skipping:
+            _, found, block = block.partition(terminator)
+            skipping = not found
+        *items, rest = block.split(terminator)
+        if items:
+            items[0] = bytes(tail) + items[0]
+            tail.clear()
+        tail += rest
         if len(tail) > LONGEST:
-            items.append(tail)
-        drafts = [
-            _item(drafter, item, number + offset) if null else parse(drafter, item, number + offset)
-            for offset, item in enumerate(items, 1)
-        ]
-        number += len(items)
-        yield [draft for draft in drafts if draft]
-        if len(tail) > LONGEST:
-            while (block := file.read1(1 << 16)) and terminator not in block:
-                pass
-            tail = block.partition(terminator)[2]
-        if not block:
-            return
+            items, tail, skipping = [*items, bytes(tail)], bytearray(), True
+        yield items
+    yield [bytes(tail)]
 
 
 def _item(drafter: Drafter, item: bytes, number: int) -> Draft | None:
@@ -92,15 +97,19 @@ def _from_json(drafter: Drafter, line: bytes, number: int | None) -> Draft:
         return _rejected(drafter, line, "its JSON is nested too deeply; a task needs two levels at most", number)
 
 
-def _spoiled(drafter: Drafter, line: bytes, number: int | None) -> Draft:
-    cause = next((cause for mark, cause in _CAUSES.items() if mark in line), None)
+def _why_spoiled(line: bytes) -> str:
+    """The cause of the NUL in a line."""
+    if cause := next((cause for mark, cause in _CAUSES.items() if mark in line), None):
+        return cause
+    if line.startswith((b"\xff\xfe", b"\xfe\xff")) or line.count(b"\0") * 3 > len(line):
+        return "it has NUL bytes, as UTF-16 text does; save the file as UTF-8"
+    return "it has a NUL byte; for items that end in NUL, use 'ptaskd submit -0 --file'"
+
+
+def _unmarked(line: bytes) -> bytes:
     for mark in _CAUSES:
         line = line.replace(mark, b"")
-    if cause == TOO_LONG or len(line) > MAX_LINE:
-        return _rejected(drafter, line[:EXCERPT], TOO_LONG, number)
-    if cause is None and (line.startswith((b"\xff\xfe", b"\xfe\xff")) or line.count(b"\0") * 3 > len(line)):
-        cause = "it has NUL bytes, as UTF-16 text does; save the file as UTF-8"
-    return _rejected(drafter, line, cause or "it has a NUL byte; for items that end in NUL, use -0", number)
+    return line
 
 
 def _rejected(drafter: Drafter, line: bytes, cause: str, number: int | None) -> Draft:
