@@ -66,7 +66,9 @@ def _shell_scripts(words: tuple[bytes, ...]) -> list[bytes]:
             if not argument.startswith((b"-", b"+")):
                 scripts += [argument] * has_script
                 break
-            if not argument.startswith(b"--"):
+            if argument in (b"--rcfile", b"--init-file"):
+                next(rest, None)
+            elif not argument.startswith(b"--"):
                 has_script |= b"c" in argument
                 if argument.endswith((b"o", b"O")):
                     next(rest, None)

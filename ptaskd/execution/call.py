@@ -35,12 +35,13 @@ class Interpreter(Child):
             self._program = Program(python, [python, b"-P", _CALLEE], environment, directory, (null, theirs.fileno()))
         self._replies = self._socket.makefile("rb")
         self._surroundings: object = None
-        self._alive = True
+        self._alive = self._intact = True
         self.leader, self.outputs = self._program.leader, self._program.outputs
         self.ends = (self._socket.fileno(), *self._program.ends)
 
     def is_usable(self) -> bool:
-        return self._alive and not _readable(self._program.ends[0], 0)
+        """False once it has ended, or a call has left it without its stdout or stderr."""
+        return self._alive and self._intact and not _readable(self._program.ends[0], 0)
 
     def call(self, target: str, item: bytes | None, surroundings: Surroundings, entries: list[bytes]) -> None:
         """Call `target` on `item`, or only import it. `surroundings` are sent only when they change."""
@@ -53,7 +54,7 @@ class Interpreter(Child):
     def collect(self) -> Outcome:
         if _readable(self.ends[0], 0):
             with suppress(OSError, ValueError):
-                code, error, cpu_time, peak_memory = json.loads(self._replies.readline())
+                code, error, cpu_time, peak_memory, self._intact = json.loads(self._replies.readline())
                 outcome = outcome_of(code or 0, cpu_time, peak_memory)
                 return outcome._replace(reason=Reason.EXCEPTION, error=error, exit_code=None) if error else outcome
         outcome = self._reap()

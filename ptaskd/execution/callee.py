@@ -14,6 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, reduce
 
+_GENERATOR_FLAGS = 0x20 | 0x200  # inspect.CO_GENERATOR and CO_ASYNC_GENERATOR, without that large import
+
 
 @cache
 def load(target: str) -> Callable[[str], object]:
@@ -21,6 +23,8 @@ def load(target: str) -> Callable[[str], object]:
     function: object = reduce(getattr, name.split("."), importlib.import_module(module))
     if not callable(function):
         raise TypeError(f"{target} is not a function")
+    if getattr(getattr(function, "__code__", None), "co_flags", 0) & _GENERATOR_FLAGS:
+        raise TypeError(f"{target} is a generator, so a call would run none of it; take out the yield")
     return function
 
 
@@ -37,9 +41,31 @@ def call(target: str, item: bytes | None) -> tuple[int | None, str | None]:
             return (leaving.code or 0) & 0xFF, None
         return None, f"SystemExit: {leaving.code}"[:500]
     except BaseException as error:
-        traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-        return None, traceback.format_exception_only(error)[-1].strip()[:500]
+        story = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+        flush_streams()
+        with suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+            stderr.writelines(story)
+        return None, summary(error)
     return 0, None
+
+
+def summary(error: BaseException) -> str:
+    """The line of a traceback that names the exception, which notes may follow and source lines precede."""
+    return next(line for line in traceback.format_exception_only(error) if not line.startswith(" ")).strip()[:500]
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def state_of_streams() -> object:
+    """Differs after a call that closed or redirected stdout or stderr."""
+    with suppress(OSError):
+        files = [os.fstat(descriptor).st_ino for descriptor in (1, 2)]
+        return files, [(stream, getattr(stream, "closed", None)) for stream in (sys.stdout, sys.stderr)]
+    return object()
 
 
 def cpu_time() -> float:
@@ -93,16 +119,16 @@ def serve() -> None:
                 if (error := call(target, None)[1]) is None:
                     loaded.add(target)
                     place.keep_changes()
+            streams = state_of_streams()
             if error is None:
                 os.chdir(place.cwd)
                 code, error = call(target, item)
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(OSError, ValueError):
-                    stream.flush()
+            flush_streams()
             if os.getpid() != own_pid:  # the function forked, and its child returned
                 os._exit(code or 0)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            os.write(channel, json.dumps((code, error, cpu_time() - before, peak)).encode() + b"\n")
+            reply = code, error, cpu_time() - before, peak, streams == state_of_streams()
+            os.write(channel, json.dumps(reply).encode() + b"\n")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,11 @@ from ptaskd.execution.surroundings import Surroundings
 from ptaskd.paths import Paths
 from ptaskd.task import Claim, Kind
 
+_REMEDIES = {
+    "shell": "for options, name a script that passes them on",
+    "handler": "quote each word by itself, and set variables with 'env NAME=VALUE PROGRAM'",
+}
+
 
 def check_runners(paths: Paths, settings: Settings) -> None:
     if settings.shell:
@@ -35,6 +40,10 @@ def _check_program(role: str, name: bytes, place: Surroundings, paths: Paths) ->
     path = os.path.join(paths.base, os.fsdecode(found or name))
     if not found and os.path.isfile(path):
         raise UsageError(f"the {role} {os.fsdecode(name)!r} is not on the PATH; write ./{os.fsdecode(name)}")
+    if not found and (b"=" in name or b" " in name):
+        raise UsageError(f"the {role} {os.fsdecode(name)!r} is not the name of a program; {_REMEDIES[role]}")
+    if not os.path.isfile(path) and name.startswith((b"~", b"$")):
+        raise UsageError(f"the {role} {os.fsdecode(name)!r} is not expanded by a shell; write its path in full")
     if not os.path.isfile(path):
         raise UsageError(f"the {role} {os.fsdecode(name)!r} was not found; check its name and the PATH")
     if not os.access(path, os.X_OK):
@@ -50,4 +59,5 @@ def _check_call(target: str, place: Surroundings, paths: Paths, settings: Settin
         error = attempt.outcome().error
     delete(paths, [0])
     if error:
-        raise UsageError(f"cannot load {target} from {paths.base}: {error}")
+        remedy = "; name the module without .py" * (".py:" in target)
+        raise UsageError(f"cannot load {target} from {paths.base}: {error}{remedy}")

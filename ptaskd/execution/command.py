@@ -52,7 +52,8 @@ def as_bash_leaves(variables: Variables, cwd: bytes) -> dict[bytes, bytes] | Non
     """What `bash -c PROGRAM` passes on, but for `_`. None if the variables would make bash do more."""
     level = variables.get(b"SHLVL", b"0")
     starts_rc_file = level == b"0" and (b"SSH_CLIENT" in variables or b"SSH2_CLIENT" in variables)
-    if starts_rc_file or b"PATH" not in variables or not re.fullmatch(rb"0|[1-9]\d?", level):
+    reads_path_its_own_way = not variables.get(b"PATH") or b":~" in b":" + variables[b"PATH"]
+    if starts_rc_file or reads_path_its_own_way or not re.fullmatch(rb"0|[1-9]\d?", level):
         return None
     if any(_CHANGES_BASH.fullmatch(name) for name in variables):
         return None

@@ -94,4 +94,5 @@ def _explain(error: OSError, cwd: bytes) -> CannotSpawn:
     if not os.path.isdir(cwd) or not os.access(cwd, os.X_OK):
         return CannotSpawn(f"its directory {os.fsdecode(cwd)} is missing or closed; mend that or 'edit --cwd'")
     program = f" {error.filename}" if error.filename else ""
-    return CannotSpawn(f"cannot run{program}: {error.strerror}", 127 if error.errno == errno.ENOENT else 126)
+    remedy = "; the kernel takes 128 KiB for one argument or variable, so use a file" * (error.errno == errno.E2BIG)
+    return CannotSpawn(f"cannot run{program}: {error.strerror}{remedy}", 127 if error.errno == errno.ENOENT else 126)

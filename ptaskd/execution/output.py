@@ -31,7 +31,10 @@ class Capture:
         self._directory = directory
         self._stream = stream
         self._limit = limit
+        self._most_inline = _INLINE if limit is None else min(_INLINE, limit // 2)
         self._held = b""
+        self._unwritten_head = b""
+        """How the output begins, for as long as a full disk has let none of it into a file."""
         self._size = 0
         self._segments: list[int] = []
         self._file: int | None = None
@@ -39,7 +42,7 @@ class Capture:
 
     def write(self, data: bytes) -> None:
         self._held += data
-        if self._in_files or len(self._held) > min(_INLINE, _INLINE if self._limit is None else self._limit):
+        if self._in_files or len(self._held) > self._most_inline:
             self.spill()
 
     def spill(self) -> None:
@@ -51,15 +54,18 @@ class Capture:
             while self._size < end:
                 self._size += self._append(data[len(data) - (end - self._size) :])
         except OSError:  # the disk is full: this part is left out, and the task goes on
-            self._close()
+            self._abandon_segment()
+            if not self._segments:
+                self._unwritten_head = (self._unwritten_head + data)[: self._most_inline]
             self._size = end
 
     def finish(self) -> bytes | None:
         """The whole output, if it is in no file."""
         if not self._in_files:
-            if self._limit is None or len(self._held) <= self._limit:
-                return self._held
-            self.spill()
+            return self._held
+        if not self._segments:
+            missing = self._size - len(self._unwritten_head)
+            return self._unwritten_head + (gap_note(missing) if missing else b"")
         with suppress(OSError):
             if self._file is None:
                 self._begin_segment()  # an empty one, to mark where a last gap ends
@@ -86,6 +92,13 @@ class Capture:
         self._file = open_private(self._path(self._size), os.O_WRONLY | os.O_CREAT)
         self._segments.append(self._size)
         return self._file
+
+    def _abandon_segment(self) -> None:
+        """An empty one is removed, or each write on a full disk would leave a file."""
+        if self._file is not None and self._segments[-1] == self._size:
+            with suppress(OSError):
+                remove(self._path(self._segments.pop()))
+        self._close()
 
     def _drop_old_tail(self) -> list[int]:
         """Delete the segments that lie wholly between the two halves. Returns those left of the tail."""

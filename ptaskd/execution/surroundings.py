@@ -10,7 +10,10 @@ from ptaskd.paths import Paths
 from ptaskd.process import TOKEN_VARIABLE
 from ptaskd.task import Claim
 
-_OF_THE_SERVICE = (b"NOTIFY_SOCKET", b"LISTEN_", b"WATCHDOG_", b"INVOCATION_ID", b"JOURNAL_STREAM")
+_OF_THE_SERVICE = frozenset(
+    b"""NOTIFY_SOCKET LISTEN_FDS LISTEN_FDNAMES LISTEN_PID LISTEN_PIDFDID WATCHDOG_PID WATCHDOG_USEC
+    INVOCATION_ID JOURNAL_STREAM""".split()
+)
 _OF_THE_ATTEMPT = (b"PTASKD_TASK_ID", b"PTASKD_ATTEMPT", b"PTASKD_WORKER", TOKEN_VARIABLE.encode())
 
 
@@ -20,8 +23,8 @@ def pool_variables(paths: Paths) -> dict[bytes, bytes]:
 
 
 def _passed_on(variables: dict[bytes, bytes], paths: Paths) -> dict[bytes, bytes]:
-    private = _OF_THE_SERVICE + _OF_THE_ATTEMPT
-    kept = {name: value for name, value in variables.items() if not name.startswith(private)}
+    private = _OF_THE_SERVICE.union(_OF_THE_ATTEMPT)
+    kept = {name: value for name, value in variables.items() if name not in private}
     return kept | {b"PTASKD_DIR": os.fsencode(paths.directory)}
 
 
