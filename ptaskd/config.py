@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from ptaskd import handler, options, units
@@ -131,27 +131,49 @@ def read_settings_file(paths: Paths) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{paths.settings} is not UTF-8; save it with that encoding") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{paths.settings} is not valid TOML: {error}") from None
+        raise UsageError(f"{paths.settings} is not valid TOML: {error}; {_toml_remedy(content, error)}") from None
+
+
+def _toml_remedy(content: bytes, error: Exception) -> str:
+    if re.search(rb"\r(?!\n)", content):
+        return "save it with LF or CRLF line ends"
+    if "overwrite" in str(error) or "twice" in str(error):
+        return "give each key and each table once"
+    return """write key = value, with text in straight quotes, as in grace = "10s" or handler = 'grep \\w'"""
 
 
 def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
+    _refuse_misplaced(file, _TOP_KEYS, _QUEUE_KEYS, f"{SETTINGS}: ", "under [queues.default] or another queue")
     top = parse_keys(file, _TOP_KEYS, f"{SETTINGS}: ")
     flagged = parse_keys(flags, _TOP_KEYS, "--")
     tables = {DEFAULT_QUEUE: {}} | top.pop("queues", {})
     top = _over(top, flagged)
     queues = {}
     for name, table in tables.items():
-        own = parse_keys(table, _QUEUE_KEYS, f"{SETTINGS}: [queues.{name}] ")
+        own = _table(table, _QUEUE_KEYS, f"{SETTINGS}: [queues.{name}] ")
         if name == DEFAULT_QUEUE:
             queues[name] = _queue(paths, name, _over(_over(top, own), flagged))
         else:
             queues[name] = _queue(paths, name, {key: top[key] for key in _INHERITED if key in top} | own)
-    if len({queue.fifo for queue in queues.values()}) < len(queues):
+    if len({os.path.realpath(queue.fifo) for queue in queues.values()}) < len(queues):
         raise UsageError(f"{SETTINGS}: two queues have the same FIFO; give one of them another 'fifo'")
     top["resources"] = {name: _resource(name, table) for name, table in top.get("resources", {}).items()}
     top.setdefault("workers", len(os.sched_getaffinity(0)))
     top.setdefault("host", os.uname().nodename)
     return Settings(queues=queues, **{key: top[key] for key in Settings._fields if key in top})
+
+
+def _table(table: Mapping[str, Any], keys: Mapping[str, Parser], where: str) -> dict[str, Any]:
+    _refuse_misplaced(table, keys, _TOP_KEYS, where, "above the first table")
+    return parse_keys(table, keys, where)
+
+
+def _refuse_misplaced(
+    table: Mapping[str, Any], here: Container[str], elsewhere: Container[str], where: str, place: str
+) -> None:
+    for key in table:
+        if key not in here and key in elsewhere:
+            raise UsageError(f"{where}{key} does not belong here; move it {place}")
 
 
 def _over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
@@ -182,7 +204,7 @@ def _queue(paths: Paths, name: str, given: Mapping[str, Any]) -> Queue:
 
 def _resource(name: str, table: Mapping[str, Any]) -> Resource:
     where = f"{SETTINGS}: [resources.{name}] "
-    given = parse_keys(table, _RESOURCE_KEYS, where)
+    given = _table(table, _RESOURCE_KEYS, where)
     if ("items" in given) == ("amount" in given):
         raise UsageError(f"{where}needs either 'items' or 'amount'")
     if "share" in given and "amount" in given:
@@ -233,9 +255,9 @@ _INHERITED = (*POLICY, "fifo_mode", "fifo_group", "allow_shared_shell", "require
 _LINE_KEYS: dict[str, Parser] = {
     "fifo": options.text,
     "handler": lambda value: handler.check(options.text(value, 1 << 16)),
-    "call": _matching(r"[\w.]+:[\w.]+", "needs the form MODULE:FUNCTION, such as work:handle"),
+    "call": _matching(r"[\w.-]+:[\w.]+", "needs the form MODULE:FUNCTION, such as work:handle for work.py"),
     "fifo_mode": _fifo_mode,
-    "fifo_group": options.text,
+    "fifo_group": lambda value: options.text(str(value) if type(value) is int else value),
     "allow_shared_shell": options.switch,
     "require_newline": options.switch,
 }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ptaskd.config import Launch, Settings, parse_settings, read_settings_file
+from ptaskd.config import Launch, Resource, Settings, parse_settings, read_settings_file
 from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.execution.check import check_runners
 from ptaskd.intake import Intake
@@ -88,9 +88,21 @@ def _plan(paths: Paths, launch: Launch, stated: Settings) -> Plan:
 
 
 def _check(paths: Paths, settings: Settings, lent: Sequence[int]) -> None:
+    _check_needs(settings)
     slots = Slots(paths)
     Intake(paths, settings).check(lent, ours_are_reading=bool(slots.workers() or slots.holder(0)))
     check_runners(paths, settings)
+
+
+def _check_needs(settings: Settings) -> None:
+    """Every line of such a queue would be rejected. With a shared store, another host may have enough."""
+    for queue in settings.queues.values() if settings.store is None else ():
+        for name, count in queue.defaults.get("needs", {}).items():
+            if count > (most := settings.resources.get(name, Resource()).most):
+                raise UsageError(
+                    f"{SETTINGS}: [queues.{queue.name}] needs {count} of {name!r}, and the pool has {most}; "
+                    f"ask for less, or give [resources.{name}] enough"
+                )
 
 
 def _refuse_to_strand(paths: Paths, old: Launch) -> None:
