@@ -68,6 +68,7 @@ SAMPLES = {
             while IFS= read -r each; do run_task "$each" touch "file $each"; done < list
             while read -r first rest; do run_task x touch "$first-$rest"; done < <(cat list)
             read -r each < list; run_task again dd of=copy status=none < list
+            echo piped | run_task later dd of=later status=none
         }""",
     "pipelines and subshells": """
         register_tasks() {
@@ -170,9 +171,10 @@ def test_a_task_gets_what_every_task_gets(batch):
 
 
 @pytest.mark.parametrize("loop", ["{} < list", "cat list | {}", '{} <<< "$(cat list)"'])
-def test_no_task_eats_the_input_of_the_loop(batch, loop):
+@pytest.mark.parametrize("inside", [":", "read -r _ <<< x"])
+def test_no_task_eats_the_input_of_the_loop(batch, loop, inside):
     (batch / "list").write_text("a\nb\nc\n")
-    body = 'while read -r each; do read -r _ <<< x; run_task "$each" cat; wait; done'
+    body = f'while read -r each; do {inside}; run_task "$each" cat; wait; done'
     done = run(batch, f"register_tasks() {{ {loop.format(body)}; }}")
     assert said(done.stdout) == [f"{word} {name}" for name in "abc" for word in ("START", "END  ")]
 

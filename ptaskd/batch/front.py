@@ -44,7 +44,7 @@ class Front:
             source.attend(readable, self._admit)
             if self._time_to_look() == 0:
                 self._looked_at, self._has_news = time.monotonic(), False
-                source.ended(watch.look(keeper.hints(), final=keeper.stopped))
+                source.ended(watch.look(keeper.hints(), stopping=self.ordered is not None))
             self._console.flush()
             if self.ordered is None:
                 self._decide(source)

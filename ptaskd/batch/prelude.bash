@@ -51,7 +51,7 @@ read() {
 }
 
 __ptaskd_describe_input() {
-    IFS= builtin read -r -d '' __ptaskd_input <"/proc/$BASHPID/fdinfo/0" || [[ $__ptaskd_input == *ino:* ]]
+    IFS= builtin read -r -d '' -u 9 __ptaskd_input 9<"/proc/$BASHPID/fdinfo/0" || [[ $__ptaskd_input == *ino:* ]]
 }
 
 # A task keeps its stdin only where that was redirected for it: not the script's own, and not yet read.
@@ -107,10 +107,11 @@ __ptaskd_before_exit() {
 }
 
 # Runs in a subshell of its own, so that the script's $! and its list of jobs stay as they were.
+# Without `<&0`, bash would give what it puts in the background /dev/null for stdin.
 __ptaskd_park() {
     local __ptaskd_orders
     exec {__ptaskd_orders}<"$__ptaskd_berth"
-    __ptaskd_serve "$@" &
+    __ptaskd_serve "$@" <&0 &
     builtin shift
     __ptaskd_request call "$!" "${FUNCNAME[*]}" "$@"
 }
@@ -122,7 +123,7 @@ __ptaskd_serve() {
     builtin set -m
     while builtin mapfile -d '' -n 8 -u "$__ptaskd_orders" __ptaskd_order && (( ${#__ptaskd_order[@]} == 8 )); do
         { command exec {__ptaskd_reply}<>"${__ptaskd_order[0]}"; } 2>/dev/null || continue
-        __ptaskd_attempt "$@" &
+        __ptaskd_attempt "$@" <&0 &
         __ptaskd_status=0
         builtin wait "$!" 2>/dev/null || __ptaskd_status=$?
         builtin printf '%s\n' "$__ptaskd_status" >&"$__ptaskd_reply"

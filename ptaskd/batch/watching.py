@@ -31,10 +31,10 @@ class Watch:
         """How soon to look again, even without a hint."""
         return (self._printer.patience or (0.2 if self._console.bar.shown else None)) if self.open else None
 
-    def look(self, hinted: set[int], final: bool) -> list[int]:
+    def look(self, hinted: set[int], stopping: bool) -> list[int]:
         """Returns the tasks that have ended since the last look. Nothing is printed while the store is read.
 
-        The output of a script's call that was cut short is printed only in the `final` look.
+        When the batch is `stopping`, a script's call will have no further attempt, so its output is printed too.
         """
         queries, announcer = self._store.queries, self._announcer
         with self._store.snapshot():
@@ -47,7 +47,7 @@ class Watch:
         self._tally(ended)
         unprinted = {task.id: task for task in ended}
         for each in news:
-            if each.latest and (final or each.task.finished_at):
+            if each.latest and (stopping or each.task.finished_at):
                 self._printer.show([unprinted.pop(each.task.id, each.task)])
             self._console.write("stdout", each.line, author=announcer)
         self._printer.show(list(unprinted.values()))
