@@ -21,7 +21,6 @@ from ptaskd.pool.context import Pool
 from ptaskd.pool.forking import allow_descriptors
 from ptaskd.pool.log import ERROR, INFO, Log
 from ptaskd.pool.supervisor import PATIENCE, Supervisor
-from ptaskd.process import machine_id
 from ptaskd.slots import SUPERVISOR, Slots
 from ptaskd.store import Store
 from ptaskd.task import printable
@@ -108,7 +107,7 @@ class Service:
 
     def _enlist(self) -> None:
         with Store(self._paths, self._settings) as store:
-            store.hosts.join(printable(f"{machine_id()}:{self._paths.directory}"), self._settings)
+            store.hosts.join()
         self._launch.save(self._paths)
 
     def _announce(self, verb: str) -> None:

@@ -5,7 +5,7 @@ import time
 from ptaskd.intake import Intake
 from ptaskd.pool import discarding, reading, recovery
 from ptaskd.pool.context import Pool
-from ptaskd.pool.vigil import RENEWALS_PER_LEASE
+from ptaskd.pool.lease import RENEWALS_PER_LEASE
 from ptaskd.store import KNOCK_INTERVAL, Store
 
 SYNC_INTERVAL = 0.5
@@ -42,13 +42,15 @@ class Upkeep:
 
     def prune(self) -> float | None:
         if (keep := self._pool.settings.keep) is None:
+            if lease := self._store.hosts.lease:  # another host may prune tasks whose output is here
+                self._sweep(time.monotonic(), lease)
             return None
         if (now := time.monotonic()) < self._prune_at:
             return self._prune_at - now
         due, wait = self._store.pruning.expired(keep)
         gone = discarding.discard(self._pool.paths, self._store, due)
         self._pruned |= bool(gone)
-        self._sweep(now)
+        self._sweep(now, _PRUNE_INTERVAL)
         if wait != 0 and self._pruned and self._sync_at is None:  # a busy pool fills the space again
             self._pruned = self._store.pruning.shrink()
             wait = 0 if self._pruned else wait
@@ -67,14 +69,14 @@ class Upkeep:
             if since is None or now > self._renew_at + lease / 2:
                 since = now
             self._store.hosts.renew(workers)
-            if now - since >= lease / 2:
+            if now - since >= lease / 2 and self._store.hosts.silent():
                 recovery.reclaim_from_silent_hosts(self._pool, self._store)
             self._in_contact_since, self._renew_at = since, now + lease / RENEWALS_PER_LEASE
         return self._renew_at - now
 
-    def _sweep(self, now: float) -> None:
+    def _sweep(self, now: float, interval: float) -> None:
         """A few shelves at a time, in turn, and only when the supervisor is awake anyway."""
         if now >= self._sweep_at:
             shelves = self._unswept or discarding.shelves(self._pool.paths)
-            self._unswept, self._sweep_at = shelves[_SHELVES_PER_SWEEP:], now + _PRUNE_INTERVAL
+            self._unswept, self._sweep_at = shelves[_SHELVES_PER_SWEEP:], now + interval
             discarding.sweep(self._pool.paths, self._store, shelves[:_SHELVES_PER_SWEEP])

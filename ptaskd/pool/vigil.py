@@ -8,14 +8,11 @@ from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.output import STREAMS, Capture, Reader, directory_of
 from ptaskd.pool.context import Pool
+from ptaskd.pool.lease import Lease
 from ptaskd.pool.post import Post
 from ptaskd.store import Standing, Store
 from ptaskd.task import Claim, Outcome, Reason
 from ptaskd.units import show_duration
-
-RENEWALS_PER_LEASE = 6
-_TERM_AT, _KILL_AT = 0.7, 0.85
-"""The parts of a lease after which a worker that cannot renew it sends TERM, and KILL."""
 
 
 class Vigil:
@@ -25,10 +22,11 @@ class Vigil:
         self._store = store
         self._launcher = pool.launcher(pool.paths, pool.settings)
 
-    def run(self, claim: Claim, claimed_at: float) -> Outcome:
-        """Run an attempt to its end. `claimed_at` is a boot time from just before it was claimed."""
-        settings, post, lease = self._pool.settings, self._post, self._store.hosts.lease
-        if lease and boot_time() > claimed_at + _TERM_AT * lease:
+    def run(self, claim: Claim) -> Outcome:
+        """Run to its end the attempt that the latest turn claimed."""
+        settings, post, length = self._pool.settings, self._post, self._store.hosts.lease
+        lease = Lease(self._store, claim, length) if length else None
+        if lease and lease.is_lost():
             return Outcome(Reason.INTERRUPTED, "its host stalled for longer than the lease", stdout=b"", stderr=b"")
         try:
             child = self._launcher.start(claim)
@@ -37,7 +35,7 @@ class Vigil:
         post.note_attempt(claim, child.leader)
         directory = directory_of(self._pool.paths, claim.id, claim.token)
         attempt = Attempt(child, claim.token, [Capture(directory, each, settings.max_output) for each in STREAMS])
-        self._watch(attempt, claim, _Lease(self._store, claim, lease, claimed_at) if lease else None)
+        self._watch(attempt, claim, lease)
         outcome = attempt.outcome()
         if outcome.reason is Reason.INTERRUPTED and post.terminated:
             outcome = outcome._replace(crashed=True)
@@ -46,28 +44,32 @@ class Vigil:
     def close(self) -> None:
         self._launcher.close()
 
-    def _watch(self, attempt: Attempt, claim: Claim, lease: "_Lease | None") -> None:
+    def _watch(self, attempt: Attempt, claim: Claim, lease: Lease | None) -> None:
         post, grace = self._post, self._pool.settings.grace
         timeout = self._pool.settings.policy(claim.queue, claim.options).get("timeout")
         deadline = time.monotonic() + timeout if timeout else None
         post.lend_descriptors(attempt)
-        self._heed(attempt, claim)
+        self._heed(attempt, claim, lease)
         while not attempt.ended:
-            renewal = lease.keep(attempt, grace) if lease else None
+            renewal = lease.due() if lease else None
+            woken = attempt.wait(min(deadline, renewal) if deadline and renewal else deadline or renewal)
             if deadline and time.monotonic() >= deadline:
                 attempt.end(Reason.TIMEOUT, f"it ran past its timeout of {show_duration(timeout or 0)}", grace)
                 deadline = None
-            if woken := attempt.wait(min(deadline, renewal) if deadline and renewal else deadline or renewal):
+            if lease and not attempt.ended:
+                _keep(lease, attempt, grace)
+            if woken:
                 post.attend(woken, attempt)
-                self._heed(attempt, claim)
+                self._heed(attempt, claim, lease)
 
-    def _heed(self, attempt: Attempt, claim: Claim) -> None:
+    def _heed(self, attempt: Attempt, claim: Claim, lease: Lease | None) -> None:
         """Act on the worker's orders, and on a request to cancel."""
         post = self._post
         if post.nudged:
             post.nudged = False
             with suppress(PtaskdError, OSError):  # the supervisor nudges again once the store is back
-                _heed_standing(attempt, self._store.attempts.standing(claim), self._pool.settings.grace)
+                standing = lease.standing() if lease else self._store.attempts.standing(claim)
+                _heed_standing(attempt, standing, self._pool.settings.grace)
         if post.grace is not None:
             cause = "its worker was told to terminate" if post.terminated else "the pool was stopped"
             attempt.end(Reason.INTERRUPTED, cause, post.grace)
@@ -80,36 +82,11 @@ class Vigil:
         return outcome._replace(stdout=stdout, stderr=stderr)
 
 
-class _Lease:
-    """A busy worker renews its host's lease itself, so that its task outlives the supervisor.
-
-    If it cannot, it ends the task before another host may take it.
-    """
-
-    def __init__(self, store: Store, claim: Claim, length: float, claimed_at: float) -> None:
-        self._store = store
-        self._claim = claim
-        self._length = length
-        self._renewed = claimed_at
-        self._try_at = claimed_at + length / RENEWALS_PER_LEASE
-
-    def keep(self, attempt: Attempt, grace: float) -> float:
-        """Renew if it is time. Returns the monotonic time at which to come back."""
-        give_up_at = self._renewed + _TERM_AT * self._length
-        if self._try_at <= (now := boot_time()) < give_up_at:
-            self._try_at = now + self._length / RENEWALS_PER_LEASE / 3
-            with suppress(PtaskdError):
-                with self._store.turn():
-                    self._store.hosts.renew()
-                    standing = self._store.attempts.standing(self._claim)
-                self._renewed, self._try_at = now, now + self._length / RENEWALS_PER_LEASE
-                _heed_standing(attempt, standing, grace)
-        give_up_at, now = self._renewed + _TERM_AT * self._length, boot_time()
-        if now >= give_up_at:
-            left = max(0.0, self._renewed + _KILL_AT * self._length - now)
-            attempt.end(Reason.INTERRUPTED, "its host could not renew its lease", min(grace, left))
-            return time.monotonic() + self._length
-        return time.monotonic() + min(self._try_at, give_up_at) - now
+def _keep(lease: Lease, attempt: Attempt, grace: float) -> None:
+    if lease.is_lost():
+        attempt.end(Reason.INTERRUPTED, "its host could not renew its lease", min(grace, lease.give_up()))
+    else:
+        _heed_standing(attempt, lease.renew_if_due(), grace)
 
 
 def _heed_standing(attempt: Attempt, standing: Standing, grace: float) -> None:
@@ -117,8 +94,3 @@ def _heed_standing(attempt: Attempt, standing: Standing, grace: float) -> None:
         attempt.end(Reason.INTERRUPTED, "it was cancelled", grace)
     elif standing is Standing.LOST:
         attempt.end(Reason.INTERRUPTED, "its host's lease ended", 0)
-
-
-def boot_time() -> float:
-    """A clock that never steps, and that also runs while the machine is suspended."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -11,7 +11,7 @@ from ptaskd.pool import reading
 from ptaskd.pool.context import Pool
 from ptaskd.pool.log import DEBUG, INFO
 from ptaskd.pool.post import Post
-from ptaskd.pool.vigil import Vigil, boot_time
+from ptaskd.pool.vigil import Vigil
 from ptaskd.store import Store
 from ptaskd.task import Claim, Outcome
 
@@ -33,7 +33,6 @@ class Worker:
         post, result = self._post, None
         post.wait(0)  # a supervisor that died before this slot was taken has a successor that takes it for free
         while result or not post.leaving:
-            claimed_at = boot_time()
             try:
                 claim = self._turn(result)
             except (PtaskdError, OSError) as error:
@@ -43,7 +42,7 @@ class Worker:
             if result:
                 self._report(*result)
             if claim:
-                result = claim, self._run(claim, claimed_at)
+                result = claim, self._run(claim)
             else:
                 result = None
                 if not post.leaving:
@@ -67,11 +66,11 @@ class Worker:
             post.knock()
         return claim
 
-    def _run(self, claim: Claim, claimed_at: float) -> Outcome:
+    def _run(self, claim: Claim) -> Outcome:
         self._pool.log.write(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}", DEBUG)
         self._pool.observer.started(claim)
         self._post.note_spawn(claim)
-        outcome = self._vigil.run(claim, claimed_at)
+        outcome = self._vigil.run(claim)
         self._post.note_nothing()
         return outcome
 

@@ -3,7 +3,9 @@
 Each method of its parts is one atomic operation. Inside `with store.turn():` several commit as one.
 """
 
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -19,7 +21,7 @@ from ptaskd.store.figures import Figures
 from ptaskd.store.hosts import Hosts
 from ptaskd.store.outbox import Letter, Outbox
 from ptaskd.store.queries import Queries
-from ptaskd.task import Task
+from ptaskd.task import Claim, Task
 
 if TYPE_CHECKING:
     from ptaskd.store.changes import Changes
@@ -40,7 +42,7 @@ class Store:
         self._database = database = _engine(paths, settings, patience)
         self._settings = settings
         self._endings = Endings(database, paths.directory, settings.on_finish is not None)
-        self.hosts = Hosts(database, settings)
+        self.hosts = Hosts(database, settings, paths.directory)
         self.arrivals = Arrivals(database, self._endings, self.hosts)
         self.attempts = Attempts(database, settings, self._endings)
         self.queries = Queries(database, paths.directory)
@@ -68,9 +70,29 @@ class Store:
         """Reads inside it all see the same moment."""
         return self._database.read()
 
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Inside it, a server that has not answered when `seconds` are up counts as away."""
+        self._database.deadline = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._database.deadline = None
+
+    @property
+    def turn_began(self) -> float:
+        """Of a shared store: a boot time no later than the start of the latest transaction."""
+        return self._database.began
+
     def advance(self) -> tuple[bool, float | None]:
         """Release what is due. Returns whether a task can be claimed, and the seconds to the next timer."""
         return timers.advance(self._database, self.attempts)
+
+    def renew(self, claim: Claim) -> Standing:
+        """Extend this host's lease, and say whether an attempt may go on."""
+        with self._database.aside():
+            self.hosts.renew()
+            return self.attempts.standing(claim)
 
     def obstacles(self, task: Task) -> list[str]:
         from ptaskd.store.obstacles import obstacles

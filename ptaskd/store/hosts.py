@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 
 from ptaskd.config import Runner, Settings
 from ptaskd.errors import UsageError, suggestion
 from ptaskd.overview import Host
 from ptaskd.paths import SETTINGS
 from ptaskd.store.database import POOL, Database
+from ptaskd.task import printable
 
 _JOIN = """INSERT INTO hosts (name, pool, workers, resources, lease, seen_at) VALUES (?, ?, ?, ?, ?, ?)
            ON CONFLICT (name) DO UPDATE SET pool = excluded.pool, workers = excluded.workers,
@@ -18,8 +20,9 @@ _DECLARE_QUEUE = """INSERT INTO queues (name, runner, most_running, spacing) VAL
 
 
 class Hosts:
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(self, database: Database, settings: Settings, directory: str) -> None:
         self._database = database
+        self._directory = directory
         self._settings = settings
         self._amounts = {name: resource.most for name, resource in settings.resources.items()}
         self.lease = settings.lease if database.shared else None
@@ -31,33 +34,37 @@ class Hosts:
             rows = self._database.rows("SELECT name, runner FROM queues WHERE runner <> '{}'")
         return {name: json.loads(runner) for name, runner in rows}
 
-    def join(self, pool: str, settings: Settings) -> None:
-        """Put this host and its queues on record. `pool` tells it from another that takes its name."""
-        database, host = self._database, settings.host
+    def join(self) -> None:
+        """Put this host and its queues on record."""
+        database, settings, host, pool = self._database, self._settings, self._settings.host, self._pool
         with database.write(durable=True):
             if not database.shared:  # the directory may have moved, or the host may have a new name
                 database.run("DELETE FROM hosts")
                 database.run("UPDATE tasks SET host = ? WHERE state = 'running'", host)
             taken = "SELECT 1 FROM hosts WHERE name = ? AND pool <> ? AND seen_at + lease > ?"
             if database.rows(taken, host, pool, database.now):
-                raise UsageError(f"another pool uses this store as host {host!r}; set a different 'host' in {SETTINGS}")
+                raise self._name_taken()
             database.run(_JOIN, host, pool, settings.workers, json.dumps(self._amounts), settings.lease, database.now)
             database.run("UPDATE outbox SET host = NULL, due_at = ? WHERE host = ?", database.now, host)
             for name, queue in settings.queues.items():
                 database.run(_DECLARE_QUEUE, name, json.dumps(queue.runner), queue.limit, queue.spacing)
 
     def renew(self, workers: int | None = None) -> None:
-        with self._database.write():
-            self._database.run(
-                "UPDATE hosts SET seen_at = ?, workers = coalesce(?, workers) WHERE name = ?",
-                self._database.now,
-                workers,
-                self._settings.host,
-            )
+        """Extend the lease. It waits for no other writer, so a long transaction ends nobody's lease."""
+        database, host = self._database, self._settings.host
+        if not database.shared:
+            return
+        with database.aside():
+            if database.rows("SELECT 1 FROM hosts WHERE name = ? AND pool <> ?", host, self._pool):
+                raise self._name_taken()
+            renewal = "UPDATE hosts SET seen_at = greatest(seen_at, ?), workers = coalesce(?, workers) WHERE name = ?"
+            database.run(renewal, database.now, workers, host)
 
-    def leave(self, host: str | None = None) -> None:
-        with self._database.write():
-            self._database.run("UPDATE hosts SET seen_at = NULL WHERE name = ?", host or self._settings.host)
+    def leave(self) -> None:
+        with self._database.aside():
+            self._database.run(
+                "UPDATE hosts SET seen_at = NULL WHERE name = ? AND pool = ?", self._settings.host, self._pool
+            )
 
     def silent(self) -> list[tuple[str, float]]:
         """Other hosts whose lease has ended, each with the time before which its claims have too."""
@@ -108,6 +115,18 @@ class Hosts:
             if count > most:
                 raise UsageError(f"needs: {name}={count} is more than exists; ask for at most {most}")
         raise UsageError("needs: no one host has all of these resources; ask for less")
+
+    @cached_property
+    def _pool(self) -> str:
+        """Tells this pool from another that takes its name."""
+        from ptaskd.process import machine_id
+
+        return printable(f"{machine_id()}:{self._directory}")
+
+    def _name_taken(self) -> UsageError:
+        return UsageError(
+            f"another pool uses this store as host {self._settings.host!r}; set a different 'host' in {SETTINGS}"
+        )
 
 
 def _meets(amounts: Mapping[str, int], needs: Mapping[str, int]) -> bool:
