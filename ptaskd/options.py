@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from ptaskd import units
 from ptaskd.errors import UsageError, suggestion
-from ptaskd.task import MAX_ID
+from ptaskd.task import MAX_ID, Task
 
 MAX_TEXT = 4096
 MAX_KEY = 512
@@ -16,7 +16,7 @@ MAX_NUMBER = 1_000_000_000
 
 Duration = float | str | timedelta
 Parser = Callable[[Any], Any]
-Parents = int | str | Sequence[int | str]
+Parents = int | str | Task | Sequence[int | str | Task]
 
 
 class TaskOptions(TypedDict, total=False):
@@ -98,8 +98,8 @@ def id_range(value: object) -> tuple[int, int] | None:
 
 
 def _parents(value: object) -> list[tuple[int, int] | str]:
-    values = value if isinstance(value, list | tuple | range) else [value]
-    return [id_range(each) or label(each) for each in values]
+    values = value if isinstance(value, list | tuple | range | set) else [value]
+    return [id_range(getattr(each, "id", each)) or label(each) for each in values]
 
 
 def _pairs(value: object, alone: str | None = None) -> Mapping[Any, Any]:

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import termios
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -194,6 +195,20 @@ class Gate:
 
     def close(self):
         os.close(self._holder)
+
+
+def on_terminal(pool, *arguments, env=None, once_drawn=lambda: None):
+    """What a command writes to a terminal of 80 columns."""
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    drawn = b""
+    with pool.spawn(*arguments, stdout=theirs, stderr=theirs, env={"TERM": "xterm", "NO_COLOR": ""} | (env or {})):
+        os.close(theirs)
+        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while block := terminal.read(1 << 16):
+                drawn += block
+                once_drawn()
+    return drawn.decode().replace("\r\n", "\n")
 
 
 def require(found, what):

@@ -64,6 +64,7 @@ class Client:
             return [*session.tasks(session.select(selecting.selection(which, filters) or Selection()))]
 
     def show(self, task: int | str | Task) -> Task:
+        """One task, as it stands now."""
         with Session(self._paths) as session:
             return session.task(selecting.one(task))
 
@@ -131,6 +132,7 @@ class Client:
             session.set_paused(queue, True)
 
     def resume(self, queue: str | None = None) -> None:
+        """Go on starting attempts in a queue, or in all."""
         with Session(self._paths) as session:
             session.set_paused(queue, False)
 
