@@ -153,3 +153,17 @@ def test_keep_wakes_an_idle_pool_and_gives_the_space_back(pool):
     until(lambda: size(pool, "tasks.db*") > 2 * MEGABYTE)
     until(lambda: size(pool, "tasks.db*") + size(pool, "spool/*") < MEGABYTE / 4)
     assert ids(pool) == []
+
+
+def test_keep_deletes_the_output_on_every_host_of_a_shared_store(make_pool, url, gate):
+    pools = [make_pool(name) for name in "ab"]
+    for pool in pools:
+        pool.configure(f'store = "{url}"\nhost = "{pool.directory.name}"\nkeep = "500ms"')
+        pool.start(workers=1)
+    pools[0].write(*[f"{NOISY}; {gate.command}"] * 2)
+    until(lambda: all(size(pool, "output/**/*") for pool in pools))
+    gate.open()
+    until(lambda: not ids(pools[0]) and not any(size(pool, "output/**/*") for pool in pools))
+    scraped = pools[0].run("metrics").stdout
+    assert 'ptaskd_tasks_ended_total{queue="default",state="succeeded"} 2\n' in scraped
+    assert 'ptaskd_host_up{host="b"} 1\n' in scraped
