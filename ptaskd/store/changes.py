@@ -20,6 +20,9 @@ Redraft = Callable[[Draft], Draft]
 _REOPEN = """UPDATE tasks SET state = 'queued', ending = 0, failures = 0, crashes = 0, cancel_requested = 0,
                  reason = NULL, error = NULL, exit_code = NULL, signal = NULL, finished_at = NULL, ready_at = ?
              WHERE id = ?"""
+_TO_REOPEN = "SELECT queue, state, reason, error, unique_key FROM tasks WHERE id = ?"
+_ENDED_CHILDREN = """SELECT child, (SELECT reason FROM tasks WHERE id = child) FROM edges
+                     WHERE parent = ? AND (SELECT ending FROM tasks WHERE id = child) > 0"""
 _COMMAND_GIVEN = "it was rejected, and has a new command since; retry it"
 
 
@@ -85,35 +88,34 @@ class Changes:
         return [task.id for task in queued] + running
 
     def _retry(self, selection: Selection) -> list[int]:
-        by_id = bool(selection.ids or selection.ranges)
+        database, by_id = self._database, bool(selection.ids or selection.ranges)
         wanted = {task for (task,) in self._rows(selection, ENDED if by_id else UNSUCCESSFUL, "id")}
         waiting, reopened, refusals = sorted(wanted), [], {}
         while waiting:
             task = heapq.heappop(waiting)
             while waiting and waiting[0] == task:
                 heapq.heappop(waiting)
+            database.foresee(_TO_REOPEN, task)
+            database.foresee(graph.PARENTS, task)
+            children = database.rows(_ENDED_CHILDREN, task)
             if refusal := self._reopen(task):
                 refusals[task] = refusal
                 continue
             reopened.append(task)
             refusals.pop(task, None)
             wanted.discard(task)
-            for child, reason in self._database.rows(
-                "SELECT id, reason FROM edges CROSS JOIN tasks WHERE parent = ? AND id = child AND ending > 0",
-                task,
-            ):
+            for child, reason in children:
                 if reason == Reason.DEPENDENCY or child in wanted:
                     heapq.heappush(waiting, child)
         if refused := sorted(refusals.keys() & (selection.ids if reopened else wanted)):
             raise UsageError(f"cannot retry task {refused[0]}: {refusals[refused[0]]}")
+        graph.shift_unmet(database, reopened, +1)
         return reopened
 
     def _reopen(self, task: int) -> str | None:
         """Queue an ended task again, or say why not."""
         database = self._database
-        [(queue, state, reason, error, key, has_dependents)] = database.rows(
-            "SELECT queue, state, reason, error, unique_key, has_dependents FROM tasks WHERE id = ?", task
-        )
+        [(queue, state, reason, error, key)] = database.rows(_TO_REOPEN, task)
         if reason == Reason.REJECTED and error != _COMMAND_GIVEN:
             return f"it was rejected; give it a command first, with 'ptaskd edit {task} --command ...'"
         if fatal := graph.fatal(graph.parents_of(database, task)):
@@ -123,8 +125,6 @@ class Changes:
         database.run(_REOPEN, database.now, task)
         database.count(queue, state, -1)
         database.count(queue, "queued")
-        if has_dependents:
-            graph.shift_unmet(database, task, +1)
         return None
 
     def _edit(self, selection: Selection, given: Mapping[str, Any], redraft: Redraft) -> list[int]:

@@ -14,8 +14,9 @@ THIS_ENDING = "coalesce((SELECT value FROM counters WHERE queue = '' AND name = 
 _END_QUEUED = f"""UPDATE tasks SET state = ?, reason = ?, error = ?, finished_at = ?, ending = {THIS_ENDING},
                                   exit_code = NULL, signal = NULL, due_at = NULL
                   WHERE id = ? AND {STATE} = 'queued'"""
-_DOOMED_CHILDREN = f"""SELECT id, queue, has_dependents, 'failed' FROM edges CROSS JOIN tasks
-                      WHERE parent = ? AND needs_success = 1 AND id = child AND {STATE} = 'queued'"""
+_DOOMED_CHILDREN = """
+    SELECT child, (SELECT queue FROM tasks WHERE id = child), (SELECT has_dependents FROM tasks WHERE id = child)
+    FROM edges WHERE parent = ? AND needs_success = 1 AND (SELECT state FROM tasks WHERE id = child) = 'queued'"""
 
 
 class Ended(NamedTuple):
@@ -44,14 +45,13 @@ class Endings:
         for task in ended:  # the list grows as failure passes down the graph
             database.count(task.queue, task.state)
             database.count(task.queue, f"ended {task.state}")
-            if not task.has_dependents:
-                continue
-            graph.shift_unmet(database, task.id, -1)
-            database.wake_worker = True
-            if task.state != "succeeded":
-                doomed = [Ended(*row) for row in database.rows(_DOOMED_CHILDREN, task.id)]
+            if task.has_dependents and task.state != "succeeded":
+                doomed = [Ended._make((*row, "failed")) for row in database.rows(_DOOMED_CHILDREN, task.id)]
                 self._mark(doomed, Reason.DEPENDENCY, graph.blame(task.id, task.state))
                 ended += doomed
+        if parents := [task.id for task in ended if task.has_dependents]:
+            graph.shift_unmet(database, parents, -1)
+            database.wake_worker = True
         if self._has_hook:
             self._post(sorted(task.id for task in ended))
 

@@ -12,7 +12,7 @@ _MOST_PRIORITIES = 64
 _FIRST_BELOW_PRIORITY = f"""SELECT priority, coalesce(ready_at, submitted_at) FROM tasks
                             WHERE {READY} AND lane = ? AND priority < ? ORDER BY priority DESC, id LIMIT 1"""
 _FIRST_TO_ARRIVE = """SELECT queue, coalesce(ready_at, submitted_at), unmet, due_at FROM tasks
-                      WHERE state = 'queued' AND ending = 0 ORDER BY id LIMIT 100"""
+                      WHERE state = 'queued' ORDER BY ending, id LIMIT 100"""
 
 
 class Figures:

@@ -1,6 +1,7 @@
 """Dependencies. Whatever a task's state, its `unmet` is the number of its parents that are open."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ptaskd.errors import NoSuchTask, UsageError
@@ -10,6 +11,8 @@ from ptaskd.task import OPEN, UNSUCCESSFUL, State
 
 Parents = dict[int, tuple[str, bool]]
 """By id: the parent's state, and whether it must succeed."""
+
+PARENTS = "SELECT parent, (SELECT state FROM tasks WHERE id = parent), needs_success FROM edges WHERE child = ?"
 
 
 def resolve(database: Database, options: Mapping[str, Any]) -> Parents:
@@ -25,7 +28,7 @@ def _find(database: Database, key: str, wanted: str | tuple[int, int]) -> list[R
     if isinstance(wanted, str):
         found, what = records.named(database, wanted), f"named {wanted!r}"
     else:
-        found = database.rows("SELECT id, state FROM tasks WHERE id BETWEEN ? AND ?", *wanted)
+        found = database.rows("SELECT id, state FROM tasks WHERE id BETWEEN ? AND ? ORDER BY id", *wanted)
         what = "-".join(map(str, sorted(set(wanted))))
     if not found:
         raise NoSuchTask(f"{key}: there is no task {what}; a task can only follow one that came before it")
@@ -33,8 +36,8 @@ def _find(database: Database, key: str, wanted: str | tuple[int, int]) -> list[R
 
 
 def parents_of(database: Database, child: int) -> Parents:
-    rows = database.rows("SELECT id, state, needs_success FROM edges JOIN tasks ON id = parent WHERE child = ?", child)
-    return {parent: (state, bool(needs_success)) for parent, state, needs_success in rows}
+    rows = database.rows(PARENTS, child)
+    return {parent: (state, bool(needs_success)) for parent, state, needs_success in rows if state}
 
 
 def unmet(parents: Parents) -> int:
@@ -56,8 +59,9 @@ def blame(parent: int, state: str) -> str:
 def link(database: Database, child: int, parents: Parents) -> None:
     edges = [(parent, child, int(needs_success)) for parent, (_, needs_success) in parents.items()]
     database.run_many("INSERT INTO edges (parent, child, needs_success) VALUES (?, ?, ?)", edges)
-    for some in id_lists(list(parents)):
-        database.run(f"UPDATE tasks SET has_dependents = 1 WHERE id IN {some} AND has_dependents = 0")
+    database.run_many(
+        "UPDATE tasks SET has_dependents = 1 WHERE id = ? AND has_dependents = 0", [(parent,) for parent in parents]
+    )
 
 
 def relink(database: Database, child: int, parents: Parents) -> None:
@@ -73,11 +77,15 @@ def relink(database: Database, child: int, parents: Parents) -> None:
     link(database, child, parents)
 
 
-def shift_unmet(database: Database, parent: int, change: int) -> None:
-    """Tell the children that their parent has ended (-1) or is open again (+1)."""
-    database.run(
-        "UPDATE tasks SET unmet = unmet + ?, ready_at = ? WHERE id IN (SELECT child FROM edges WHERE parent = ?)",
-        change,
-        database.now,
-        parent,
-    )
+def shift_unmet(database: Database, parents: Sequence[int], change: int) -> None:
+    """Tell the children that their parents have ended (-1) or are open again (+1).
+
+    Each child is written once: a server would walk through all earlier versions of its row every time.
+    """
+    shift = "UPDATE tasks SET unmet = unmet + ?, ready_at = ? WHERE id"
+    if len(parents) == 1:
+        database.run(f"{shift} IN (SELECT child FROM edges WHERE parent = ?)", change, database.now, *parents)
+    elif parents:
+        statements = (f"SELECT child FROM edges WHERE parent IN {some}" for some in id_lists(parents))
+        children = Counter(child for statement in statements for (child,) in database.rows(statement))
+        database.run_many(f"{shift} = ?", [(change * times, database.now, child) for child, times in children.items()])

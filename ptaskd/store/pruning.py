@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from ptaskd.store.changes import forget_environment
 from ptaskd.store.database import POOL, Database, id_lists
+from ptaskd.store.schema import ENDING
 
 _LONGEST_REST = 0.05
-_DISPENSABLE = """ending > 0 AND (has_dependents = 0 OR NOT EXISTS (
-    SELECT 1 FROM edges CROSS JOIN tasks AS dependent
-    WHERE parent = tasks.id AND dependent.id = child AND dependent.ending = 0))"""
+_DISPENSABLE = f"""{ENDING} > 0 AND (has_dependents = 0 OR (
+    SELECT 1 FROM edges WHERE parent = tasks.id AND (SELECT ending FROM tasks AS task WHERE task.id = child) = 0
+    LIMIT 1) IS NULL)"""
 _OLDEST_SUCCEEDED = f"""SELECT id, finished_at FROM tasks WHERE state = 'succeeded' AND {_DISPENSABLE}
                         ORDER BY ending, id LIMIT 250"""
 
@@ -64,7 +65,7 @@ class Pruning:
         return more
 
     def _among(self, ids: Sequence[int], condition: str) -> list[int]:
-        statements = (f"SELECT id FROM tasks WHERE id IN {some} AND {condition}" for some in id_lists(ids))
+        statements = (f"SELECT id FROM tasks WHERE id IN {some} AND {condition} ORDER BY id" for some in id_lists(ids))
         return sorted(task for statement in statements for (task,) in self._database.rows(statement))
 
     def _delete(self, ids: Sequence[int]) -> None:

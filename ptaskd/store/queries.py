@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from ptaskd.store import records
 from ptaskd.store.database import POOL, Database, id_lists
 from ptaskd.store.records import moment
+from ptaskd.store.schema import ENDING, STATE
 from ptaskd.task import ENDED, Attempt, Output, Reason, Selection, Task
 
 _ATTEMPTS = """
@@ -26,19 +27,19 @@ class Queries:
         return records.read(self._database, ids, self._directory)
 
     def still_open(self, ids: Sequence[int]) -> list[int]:
-        return self._among(ids, "ending = 0")
+        return self._among(ids, f"{ENDING} = 0")
 
     def unsuccessful(self, ids: Sequence[int]) -> list[int]:
-        return self._among(ids, "ending > 0 AND state <> 'succeeded'")
+        return self._among(ids, f"{ENDING} > 0 AND {STATE} <> 'succeeded'")
 
     def running(self) -> list[Task]:
         with self._database.read():
-            return list(self.tasks(self._ids("SELECT id FROM tasks WHERE state = 'running' ORDER BY id")))
+            return list(self.tasks(sorted(self._ids("SELECT id FROM tasks WHERE state = 'running'"))))
 
     def lately(self, queued: int, ended: int, states: Sequence[str] = ENDED) -> list[Task]:
         """The first `queued` tasks that wait, and the last `ended` that ended in one of `states`."""
         with self._database.read():
-            first = "SELECT id FROM tasks WHERE state = 'queued' AND ending = 0 ORDER BY id LIMIT ?"
+            first = "SELECT id FROM tasks WHERE state = 'queued' ORDER BY ending, id LIMIT ?"
             last = "SELECT ending, id FROM tasks WHERE state = ? ORDER BY ending DESC, id DESC LIMIT ?"
             latest = sorted(row for state in states for row in self._database.rows(last, str(state), ended))
             return list(self.tasks(sorted(self._ids(first, queued) + [task for _, task in latest[-ended:]])))
@@ -104,7 +105,9 @@ class Queries:
 
     def _among(self, ids: Sequence[int], condition: str) -> list[int]:
         with self._database.read():
-            statements = (f"SELECT id FROM tasks WHERE id IN {some} AND {condition}" for some in id_lists(ids))
+            statements = (
+                f"SELECT id FROM tasks WHERE id IN {some} AND {condition} ORDER BY id" for some in id_lists(ids)
+            )
             return sorted(task for statement in statements for task in self._ids(statement))
 
     def _ids(self, statement: str, *parameters: object) -> list[int]:

@@ -11,10 +11,21 @@ from json import loads
 from ptaskd.errors import NoSuchTask
 from ptaskd.store.database import Database, Row, id_lists
 from ptaskd.store.lanes import needs_of
-from ptaskd.task import ENDED, OPEN, Reason, Selection, State, Task, decode_command
+from ptaskd.store.schema import NAME, STATE
+from ptaskd.task import OPEN, Reason, Selection, State, Task, decode_command
 
 _COLUMNS = """id, name, queue, kind, command, options, priority, lane, state, reason, error, exit_code, signal,
               attempts, worker, host, submitted_at, started_at, finished_at"""
+_NAMES = """
+    WITH RECURSIVE names (found) AS (
+        SELECT (SELECT name FROM tasks WHERE name BETWEEN ? AND ? ORDER BY name LIMIT 1)
+        UNION ALL
+        SELECT (SELECT name FROM tasks WHERE name > found AND name <= ? ORDER BY name LIMIT 1)
+        FROM names WHERE found IS NOT NULL)
+    SELECT found FROM names WHERE found IS NOT NULL"""
+"""It skips from name to name, however many tasks have had each."""
+_WITH_NAME = "SELECT id, state FROM tasks WHERE name = ? AND state = ? ORDER BY id DESC"
+_BEARERS = {state.value: _WITH_NAME if state in OPEN else f"{_WITH_NAME} LIMIT 1" for state in State}
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -23,31 +34,35 @@ def select(database: Database, selection: Selection) -> list[int]:
     if selection.nothing:
         return []
     places = [f"id IN {some}" for some in id_lists(selection.ids)]
-    known = {task for place in places for (task,) in database.rows(f"SELECT id FROM tasks WHERE {place}")}
+    known = {task for place in places for (task,) in database.rows(f"SELECT id FROM tasks WHERE {place} ORDER BY id")}
     if unknown := sorted(set(selection.ids) - known):
         raise NoSuchTask(f"there is no task {unknown[0]}; 'ptaskd list --all' shows the ids")
     for first, last in selection.ranges:
         places.append(f"id BETWEEN {first:d} AND {last:d}")
-        if not database.rows(f"SELECT id FROM tasks WHERE {places[-1]} LIMIT 1"):
+        if not database.rows(f"SELECT id FROM tasks WHERE {places[-1]} ORDER BY id LIMIT 1"):
             raise NoSuchTask(f"there is no task from {first} to {last}; 'ptaskd list --all' shows the ids")
     conditions, parameters = _conditions(database, selection)
     found = {
         task
-        for place in places or ["TRUE"]
-        for task, name in database.rows(f"SELECT id, name FROM tasks WHERE {place}{conditions}", *parameters)
+        for where in [f"{place}{conditions} ORDER BY id" for place in places] or [f"TRUE{conditions}"]
+        for task, name in database.rows(f"SELECT id, name FROM tasks WHERE {where}", *parameters)
         if selection.name is None or _matches(name, selection.name)
     }
     return sorted(found)
 
 
 def _conditions(database: Database, selection: Selection) -> tuple[str, list[object]]:
+    """Tasks are found by id, or else by the start of their name, or else by state."""
+    by_id = bool(selection.ids or selection.ranges)
+    by_name = not by_id and bool(_name_bounds(selection.name or "")[0])
+    state, name = STATE if by_id or by_name else "state", "name" if by_name else NAME
     conditions: dict[str, Sequence[object]] = {}
     if selection.states:
-        conditions[f"state IN ({', '.join(repr(State(each).value) for each in selection.states)})"] = ()
+        conditions[f"{state} IN ({', '.join(repr(State(each).value) for each in selection.states)})"] = ()
     if selection.queue is not None:
         conditions["queue = ?"] = [selection.queue]
     if selection.name is not None:
-        conditions["name BETWEEN ? AND ?"] = _name_bounds(selection.name)
+        conditions[f"{name} BETWEEN ? AND ?"] = _name_bounds(selection.name)
     if selection.older_than is not None:
         conditions["finished_at <= ?"] = [database.now - selection.older_than]
     return "".join(f" AND {each}" for each in conditions), [one for each in conditions.values() for one in each]
@@ -55,14 +70,13 @@ def _conditions(database: Database, selection: Selection) -> tuple[str, list[obj
 
 def named(database: Database, glob: str) -> list[Row]:
     """For each name that matches, its open tasks or, if none, its latest, as (id, state)."""
-    found = []
-    names = database.rows("SELECT DISTINCT name FROM tasks WHERE name BETWEEN ? AND ?", *_name_bounds(glob))
-    for name in (name for (name,) in names if _matches(name, glob)):
-        tasks = "SELECT id, state FROM tasks WHERE name = ? AND state = ? ORDER BY id DESC"
-        if still_open := [row for state in OPEN for row in database.rows(tasks, name, state.value)]:
-            found += still_open
-        else:
-            found.append(max(row for state in ENDED for row in database.rows(f"{tasks} LIMIT 1", name, state.value)))
+    found, (first, last) = [], _name_bounds(glob)
+    names = [glob] if first == glob else [name for (name,) in database.rows(_NAMES, first, last, last)]
+    for name in (name for name in names if _matches(name, glob)):
+        for state, statement in _BEARERS.items():
+            database.foresee(statement, name, state)
+        bearers = [row for state, statement in _BEARERS.items() for row in database.rows(statement, name, state)]
+        found += [row for row in bearers if row[1] in OPEN] or sorted(bearers)[-1:]
     return found
 
 

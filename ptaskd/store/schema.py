@@ -1,4 +1,8 @@
-"""The tables, as a list of migrations. A released migration never changes: add the next one."""
+"""The tables, as a list of migrations. A released migration never changes: add the next one.
+
+A queue goes from empty to a million tasks between two samples of a planner. So each statement leaves
+it one good index, and a subquery for each row stands where a join could be turned around.
+"""
 
 import os
 from collections.abc import Mapping
@@ -8,8 +12,8 @@ from ptaskd.errors import StoreError
 READY = "state = 'queued' AND unmet = 0 AND due_at IS NULL"
 OPEN = "state IN ('queued', 'running')"
 DELAYED = "state = 'queued' AND due_at IS NOT NULL"
-STATE = "state || ''"
-"""The state, for a guard on rows that are found by id. No planner can be tempted to search by it instead."""
+STATE, ENDING, NAME = "state || ''", "ending + 0", "name || ''"
+"""For conditions on rows that are found another way. No planner can be tempted to search by these instead."""
 
 _FIRST = """
 CREATE TABLE meta (name {text} PRIMARY KEY, value {text} NOT NULL);
@@ -47,8 +51,8 @@ CREATE TABLE tasks (
     options {text} NOT NULL,                   -- JSON: handler or call, cwd, env, timeout and retries
     command {bytes} NOT NULL
 );
-CREATE INDEX ready ON tasks (state, lane, priority DESC, id) WHERE state = 'queued' AND unmet = 0 AND due_at IS NULL;
-CREATE INDEX delayed ON tasks (state, due_at) WHERE state = 'queued' AND due_at IS NOT NULL;
+CREATE INDEX ready ON tasks ({lead}lane, priority DESC, id) WHERE state = 'queued' AND unmet = 0 AND due_at IS NULL;
+CREATE INDEX delayed ON tasks ({lead}due_at) WHERE state = 'queued' AND due_at IS NOT NULL;
 CREATE INDEX by_state ON tasks (state, ending, id);
 CREATE INDEX by_name ON tasks (name, state, id) WHERE name IS NOT NULL;
 CREATE INDEX by_environment ON tasks (environment) WHERE environment IS NOT NULL;

@@ -20,6 +20,7 @@ _DIALECT = {
     "text": "TEXT",
     "bytes": "BLOB",
     "clustered": "WITHOUT ROWID",
+    "lead": "state, ",  # or it would prefer `by_state` to a partial index
 }
 _NEW_FILE = "PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY"
 _EACH_CONNECTION = """

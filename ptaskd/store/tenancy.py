@@ -12,6 +12,7 @@ DIALECT = {
     "text": 'text COLLATE "C"',
     "bytes": "bytea",
     "clustered": "",
+    "lead": "",  # it would not search by a column that the index's condition fixes, and so not by the next
 }
 FURNISHINGS = (
     "CREATE TABLE receipts (token text PRIMARY KEY, made_at double precision NOT NULL)",
@@ -31,8 +32,7 @@ _SCHEMA = """
     FROM (SELECT CASE source WHEN 'client' THEN (parse_ident(split_part(setting, ',', 1)))[1] ELSE 'ptaskd' END
           FROM pg_settings WHERE name = 'search_path') AS chosen (name)"""
 
-# A queue goes from empty to a million tasks between two samples of the planner. Every statement is
-# written for an index, so the planner gets as little choice as can be.
+# Every statement is written for one index, so the planner gets as little choice as can be.
 _SETTINGS = {
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
