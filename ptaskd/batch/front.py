@@ -12,7 +12,7 @@ from ptaskd.batch.watching import Watch
 from ptaskd.store import Store
 from ptaskd.task import DEFAULT_QUEUE, Draft
 
-_LOOK_EVERY = 0.01
+_LOOK_EVERY = 0.025
 """Hints gather for so long, since one look at many tasks costs much less than a look at each."""
 
 _STDOUT = 1

@@ -144,9 +144,18 @@ __ptaskd_attempt() {
     builtin export "PTASKD_DIR=$__ptaskd_directory" "${__ptaskd_order[@]:4}"
     builtin unset -f wait exit read
     run_task() { ( builtin shift; "$@" ) }
-    builtin set "-${1//[^aehvx]/}" -- "${@:3}"
+    if __ptaskd_is_program "$3"; then
+        builtin set "-${1//[^hx]/}" -- exec -- "${@:3}"
+    else
+        builtin set "-${1//[^aehvx]/}" -- "${@:3}"
+    fi
     "$@"
 }
+
+# A program takes the subshell's place, as in `( "$@" )`. That saves a fork.
+__ptaskd_is_program() {
+    builtin type -P -- "$1" && ! builtin declare -F -- "$1" && ! builtin enable -- "$1"
+} >/dev/null 2>&1
 
 # A stream that the call has redirected stays so. The script's own two become the attempt's.
 __ptaskd_route_output() {

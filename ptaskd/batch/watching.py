@@ -68,8 +68,8 @@ class Watch:
                 self._report.add(task, *self._printer.excerpts(task, junit.MOST_OUTPUT))
 
     def _still_open(self, ids: set[int]) -> list[Task]:
-        tasks = self._store.queries.tasks(sorted(ids | {task.id for task in self._running}))
-        return [task for task in tasks if task.finished_at is None]
+        others = self._store.queries.still_open(sorted(ids - {task.id for task in self._running}))
+        return [*self._running, *self._store.queries.tasks(others)]
 
     def _tally(self, ended: Sequence[Task]) -> None:
         for task in ended:
