@@ -69,7 +69,7 @@ def plan(seed: int, kills: int, shared: bool, only: list[str] | None) -> list[Fa
             planned.append(each)
 
 
-@fault(alone=14, shared=5, cuts=1)
+@fault(alone=13, shared=5, cuts=1)
 def kill_worker(scene: Scene) -> None:
     kill([scene.random.choice(until(scene.host.workers, "a worker"))])
 
@@ -115,6 +115,16 @@ def kill_then_stop(scene: Scene) -> None:
     until(scene.host.staying_workers, "a worker that stays")
     kill([scene.host.supervisor()])
     scene.host.run("stop")
+    scene.host.run("start")
+
+
+@fault(alone=1, shared=0)
+def kill_while_reloading(scene: Scene) -> None:
+    """The supervisor. Its old workers are leaving, so there may be no other process."""
+    (supervisor := scene.host.supervisor()).send(signal.SIGHUP)
+    scene.dawdle(0.6)
+    with scene.host.nothing_in_the_pipes():
+        kill([supervisor])
     scene.host.run("start")
 
 
@@ -185,9 +195,10 @@ def pull_cable(scene: Scene) -> None:
 
 @fault(alone=0, shared=2)
 def lose_reply(scene: Scene) -> None:
-    """Of a commit, which has taken effect."""
-    scene.relay.trap(b"COMMIT", "lose reply")
-    scene.relay.sprung.wait(LEASE)
+    """Of a turn that records a success, and that has taken effect."""
+    scene.relay.trap(b"succeeded", "lose reply")
+    scene.relay.sprung.wait(1)
+    scene.relay.trap(b"what no request says", "lose reply")
 
 
 def _kill_pool(host: Host) -> None:

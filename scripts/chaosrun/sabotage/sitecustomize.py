@@ -65,9 +65,9 @@ def forget_what_is_held(real, needs, resources, held):
     return real(needs, resources, [])
 
 
-@sabotage("order", "ptaskd.store.graph.unmet")
-def ignore_parents(real, parents):
-    return 0
+@sabotage("order", "ptaskd.store.graph.resolve")
+def ignore_parents(real, database, options):
+    return {}
 
 
 @sabotage("descriptors", "ptaskd.pool.crew.Crew.add")

@@ -1,0 +1,85 @@
+"""An idle pool sleeps, and a step of the wall clock upsets nothing."""
+
+import time
+from pathlib import Path
+
+import pytest
+from harness import is_alive, kill, require, until
+from insight import holder, supervisor_of, wakings, workers_of
+
+# With the monotonic clock left alone, libfaketime 0.9.10 refuses the call that `time.sleep` makes.
+SLEEP_BY_SELECT = "import select, time\ntime.sleep = lambda seconds: select.select([], [], [], seconds) and None\n"
+LONGER_THAN_ANY_POLL = 2.5
+
+
+@pytest.fixture
+def set_clock(pool, tmp_path):
+    """Moves the wall clock of the pool's processes, and of no others, to so many seconds from the truth."""
+    library = require(next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None), "libfaketime")
+    offset = tmp_path / "offset"
+    (tmp_path / "sitecustomize.py").write_text(SLEEP_BY_SELECT)
+    pool.env |= {
+        "LD_PRELOAD": str(library),
+        "PYTHONPATH": str(tmp_path),
+        "FAKETIME_TIMESTAMP_FILE": str(offset),
+        "FAKETIME_NO_CACHE": "1",
+        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+        "FAKETIME_DISABLE_SHM": "1",
+        "NO_FAKE_STAT": "1",
+    }
+
+    def step(seconds):
+        (tmp_path / "draft").write_text(f"{seconds:+}\n")
+        (tmp_path / "draft").rename(offset)
+
+    step(0)
+    return step
+
+
+@pytest.mark.parametrize("seconds", [3600, -3600])
+def test_the_wall_clock_steps(pool, gate, set_clock, seconds):
+    pool.start("--timeout", "10m", workers=3)
+    pool.write(f"{gate.command}; echo awake; {gate.command}")
+    [first] = gate.wait_until_reached()
+    set_clock(seconds)
+
+    gate.let_through()
+    gate.wait_until_reached(2)
+    until(lambda: pool.stdout(1) == "awake\n")
+    pool.write('{"command": "sleep 600", "timeout": 0.1}')
+    timed_out = pool.reach(2, "failed")
+    assert timed_out.reason == "timeout"
+    assert round((timed_out.started_at.timestamp() - time.time()) / 3600) == seconds / 3600
+    assert pool.run("status").stdout.splitlines()[-1] == "OK: 3/3"
+    assert is_alive(first)
+
+    kill(holder(pool, pool.client.show(1).worker))
+    gate.wait_until_reached(3)
+    assert not is_alive(first)
+    set_clock(0)
+    pool.run("stop")
+    assert not pool.processes()
+    assert [attempt.reason for attempt in pool.client.attempts(1)] == ["interrupted"] * 2
+
+
+def test_a_pool_with_nothing_to_do_does_not_wake(pool, gate):
+    """It has a past, a silent task, a paused queue, half a line from a writer who stays, and one who has left."""
+    pool.configure("on_finish = 'true'\n[queues.held]")
+    pool.start(workers=3)
+    kill(holder(pool, 1))
+    pool.shell("printf 'echo no newline' >> queue.fifo")
+    pool.finish()
+    pool.client.pause("held")
+    pool.client.submit("true", queue="held")
+    pool.write(gate.command)
+    gate.wait_until_reached()
+    with open(pool / "held.fifo", "wb", buffering=0) as writer:
+        writer.write(b"half a line")
+        until(lambda: len(workers_of(pool)) == 3)
+        members, seen = [supervisor_of(pool), *workers_of(pool)], {}
+
+        def has_slept_through():
+            now = time.monotonic()
+            return now - seen.setdefault(tuple(wakings(members)), now) > LONGER_THAN_ANY_POLL
+
+        until(has_slept_through, "the pool to stay asleep")
