@@ -160,7 +160,7 @@ class Slots:
 
     def _read(self, index: int, start: int, end: int) -> dict[str, Any]:
         with suppress(FileNotFoundError, ValueError, TypeError), self._open(index) as descriptor:
-            return dict(json.loads(os.pread(descriptor, end - start, start).partition(b"\n")[0]))
+            return dict(json.loads(os.pread(descriptor, end - start, start).partition(b"\n")[0].decode()))
         return {}
 
     def _write(self, index: int, start: int, content: str) -> None:
