@@ -39,7 +39,8 @@ class Spool:
         self.path = path
 
     def create(self) -> None:
-        if not os.path.exists(self.path):
+        """Begin a new stream, unless the file is there and long enough to hold one."""
+        if not os.path.exists(self.path) or os.path.getsize(self.path) < _HEADER:
             self._replace(os.urandom(8).hex(), 0, b"")
 
     def fill(self, fifo: int, require_newline: bool) -> tuple[bool, bool | None]:

@@ -22,7 +22,8 @@ _DIALECT = {
     "clustered": "WITHOUT ROWID",
     "lead": "state, ",  # or it would prefer `by_state` to a partial index
 }
-_NEW_FILE = "PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY"
+_PAGE = 2048
+_NEW_FILE = f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY"
 _EACH_CONNECTION = """
     PRAGMA synchronous = NORMAL;
     PRAGMA secure_delete = ON;
@@ -204,8 +205,10 @@ class SQLite(Database):
     def _connect(self) -> sqlite3.Connection:
         if os.path.islink(self._path) or not os.path.isfile(self._path):
             raise StoreError(f"{self._path} is missing, or is a link; put the store itself there")
-        if not os.path.getsize(self._path):  # SQLite would delete the log, which may still hold tasks
+        if not (size := os.path.getsize(self._path)):  # SQLite would delete the log, which may still hold tasks
             raise self._damaged("it is empty")
+        if size % _PAGE and not os.path.exists(f"{self._path}-wal"):  # SQLite would read the missing end as zeros
+            raise self._damaged("it is cut short")
         try:
             connection = sqlite3.connect(
                 self._path, timeout=_BUSY_MILLISECONDS / 1000, isolation_level=None, check_same_thread=False

@@ -1,0 +1,96 @@
+"""Files of a pool that are damaged or too new: a message that names the file and the remedy, and no reset."""
+
+import random
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+from harness import Pool
+
+import ptaskd
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    with closing(Pool(tmp_path_factory.mktemp("template"))) as pool:
+        pool.start("--handler", "echo")
+        pool.run("stop")
+        pool.client.submit_many(f"item {number} {'x' * 100}" for number in range(500))
+    return pool / ".ptaskd"
+
+
+@pytest.fixture
+def stopped(pool, template):
+    """A stopped pool with 500 queued tasks."""
+    shutil.copytree(template, pool / ".ptaskd", ignore=shutil.ignore_patterns("fifos", "*.bell", "*.sock"))
+    return pool
+
+
+def from_a_newer_release(path):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE meta SET value = '999' WHERE name = 'version'")
+
+
+def of_another_program(path):
+    path.unlink()
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("CREATE TABLE other (x)")
+
+
+def changed(change):
+    return lambda path: path.write_bytes(change(path.read_bytes()))
+
+
+DAMAGE = {
+    "emptied": (changed(lambda old: b""), "backup"),
+    "one-byte": (changed(lambda old: old[:1]), "backup"),
+    "cut-in-half": (changed(lambda old: old[: len(old) // 2]), "backup"),
+    "last-bytes-cut": (changed(lambda old: old[:-100]), "backup"),
+    "overwritten": (changed(lambda old: random.Random(1).randbytes(len(old))), "backup"),
+    "zeroed-after-header": (changed(lambda old: old[:2048].ljust(len(old), b"\0")), "backup"),
+    "foreign": (of_another_program, "backup"),
+    "newer": (from_a_newer_release, "upgrade"),
+}
+
+
+@pytest.mark.parametrize(("damage", "remedy"), DAMAGE.values(), ids=DAMAGE)
+def test_a_store_that_cannot_be_used_is_named_and_left_as_it_is(stopped, damage, remedy):
+    damage(store := stopped / ".ptaskd/tasks.db")
+    before = store.read_bytes()
+    [message] = stopped.start(code=1).stderr.splitlines()
+    assert str(store) in message and remedy in message
+    for use in (stopped.client.list, lambda: stopped.client.submit("x")):
+        with pytest.raises(ptaskd.PtaskdError, match=remedy):
+            use()
+    assert store.read_bytes() == before
+    assert not stopped.processes()
+
+
+def test_the_remedy_works_and_the_queue_still_takes_data(stopped):
+    (store := stopped / ".ptaskd/tasks.db").write_text("overwritten")
+    assert stopped.run("status", code=3).stdout.splitlines()[-1] == "NOK"
+    stopped.run("stop")
+    store.rename(stopped / "damaged.db")
+    stopped.start()
+    assert stopped.stdout(stopped.finish("touch x")[0]) == "touch x\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("launch.json", b""), ("launch.json", b'{"flags": 1}'), ("spool/default.a", bytes(99))]
+)
+def test_other_damaged_files_are_named_and_can_be_deleted(stopped, name, content):
+    stopped.client.cancel(all=True)
+    (path := stopped / ".ptaskd" / name).write_bytes(content)
+    [message] = stopped.start(code=None).stderr.splitlines()
+    assert f"{path} is damaged" in message and "delete it" in message
+    path.unlink()
+    stopped.start()
+    assert stopped.stdout(stopped.finish("touch x")[-1]) == "touch x\n"
+
+
+def test_an_emptied_spool_begins_anew(stopped):
+    stopped.client.cancel(all=True)
+    (stopped / ".ptaskd/spool/default.a").write_bytes(b"")
+    stopped.start()
+    assert stopped.stdout(stopped.finish("item")[-1]) == "item\n"
