@@ -106,7 +106,10 @@ class Launch(NamedTuple):
     def load(cls, paths: Paths) -> "Launch | None":
         try:
             with open(paths.launch, "rb", opener=open_private) as file:
-                return cls(**json.load(file))
+                launch = cls(**json.load(file))
+            if not all(isinstance(each, dict) for each in (launch.flags, launch.file, launch.runners)):
+                raise TypeError
+            return launch
         except FileNotFoundError:
             return None
         except (ValueError, TypeError):
@@ -135,8 +138,12 @@ def read_settings_file(paths: Paths) -> dict[str, Any]:
 
 
 def _toml_remedy(content: bytes, error: Exception) -> str:
+    if b"\0" in content:
+        return "it has NUL bytes, as UTF-16 text does; save it as UTF-8"
     if re.search(rb"\r(?!\n)", content):
         return "save it with LF or CRLF line ends"
+    if "\N{NO-BREAK SPACE}".encode() in content:
+        return "it has no-break spaces, as pasted text may; type plain ones"
     if "overwrite" in str(error) or "twice" in str(error):
         return "give each key and each table once"
     return """write key = value, with text in straight quotes, as in grace = "10s" or handler = 'grep \\w'"""
@@ -239,6 +246,8 @@ def _fifo_mode(value: object) -> int:
 
 
 def _load(value: object) -> float:
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?", value):
+        value = float(value)
     if not isinstance(value, int | float) or isinstance(value, bool) or not value > 0:
         raise ValueError(f"{value!r} is not a number above zero")
     return value

@@ -46,6 +46,8 @@ def check(handler: str) -> str:
         words = split(handler)
     except ValueError as error:
         raise ValueError(f"cannot be split into words ({str(error).lower()})") from None
+    if "\N{NO-BREAK SPACE}".encode() in words[0]:
+        raise ValueError("has a no-break space, as pasted text may; type a plain one")
     if _PLACEHOLDER.search(words[0]):
         raise ValueError("must begin with a program; lines that are commands need no handler")
     if bare := re.search(r"[|&;<>`]+|\$\(", re.sub(_QUOTED, "", handler, flags=re.DOTALL)):

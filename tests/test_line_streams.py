@@ -144,6 +144,10 @@ def test_no_line_of_a_file_in_a_wide_encoding_runs(drafter, encoding):
     assert all("save the file as UTF-8" in draft.rejection for draft in drafts)
 
 
+def test_a_json_line_may_have_spaces_around_its_brace():
+    assert [draft.command for draft in from_file(SHELL, [b' { "command" : "a" } \n\t{"command": "b"}'])] == [b"a", b"b"]
+
+
 def test_a_file_with_only_cr_for_line_ends_is_rejected():
     [draft] = from_file(SHELL, [b"# a note\recho a\recho b\r"])
     assert "LF or CRLF" in draft.rejection

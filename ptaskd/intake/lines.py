@@ -29,6 +29,8 @@ _CAUSES = {
     UNFINISHED: "its writer left before the newline, and require_newline is set; write it again",
 }
 _QUOTED = re.compile(rb"""'[^']*'|"[^"]*\"""")
+_LOOKS_LIKE_JSON = re.compile(rb'[\s\[{]*"\w+"\s*:')
+"""An object with spaces, in an array or over several lines. Bash would expand what its strings hold."""
 
 
 def parse(drafter: Drafter, line: bytes, number: int | None = None) -> Draft | None:
@@ -43,10 +45,10 @@ def parse(drafter: Drafter, line: bytes, number: int | None = None) -> Draft | N
         return None
     if drafter.queue.runner:
         return Draft(Kind.DATA, line, drafter.options, None, number)
-    if start == b'{"':
-        return _from_json(drafter, line, number)
     if b"\r" in line and b"\r" in _QUOTED.sub(b"", line):
         return _rejected(drafter, line, "it has a bare CR; save the file with LF or CRLF line ends", number)
+    if start == b'{"' or (start[0] in b'{["' and _LOOKS_LIKE_JSON.match(line)):
+        return _from_json(drafter, line, number)
     return None if start[:1] == b"#" else Draft(Kind.SHELL, line, drafter.options, None, number)
 
 
@@ -83,6 +85,8 @@ def _item(drafter: Drafter, item: bytes, number: int) -> Draft | None:
 
 
 def _from_json(drafter: Drafter, line: bytes, number: int | None) -> Draft:
+    if not line.lstrip().startswith(b"{"):
+        return _rejected(drafter, line, "it is part of a JSON document; write one object a line (jq -c '.[]')", number)
     try:
         given = json.loads(os.fsdecode(line))
         own = parse_keys(given, PARSERS | {"command": lambda command: command})
