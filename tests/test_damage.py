@@ -94,3 +94,29 @@ def test_an_emptied_spool_begins_anew(stopped):
     (stopped / ".ptaskd/spool/default.a").write_bytes(b"")
     stopped.start()
     assert stopped.stdout(stopped.finish("item")[-1]) == "item\n"
+
+
+def test_a_store_that_goes_missing_under_a_running_pool_is_not_made_anew(pool):
+    pool.start()
+    pool.finish("true")
+    (store := pool / ".ptaskd/tasks.db").rename(pool / "away")
+    with pytest.raises(ptaskd.PtaskdError, match="is gone while the pool runs"):
+        pool.client.submit("true")
+    (pool / "away").rename(store)
+    assert [task.state for task in pool.finish("true")] == ["succeeded"] * 2
+
+
+def test_lines_written_while_the_store_is_damaged_run_once_it_is_restored(pool):
+    pool.start()
+    pool.finish("true")
+    pool.run("stop")
+    backup = (store := pool / ".ptaskd/tasks.db").read_bytes()
+    pool.start()
+    store.write_bytes(b"x" * len(backup))
+    pool.write("echo kept")
+    pool.run("stop")
+    for leftover in store.parent.glob("tasks.db-*"):
+        leftover.unlink()
+    store.write_bytes(backup)
+    pool.start()
+    assert [task.command for task in pool.finish()] == ["true", "echo kept"]

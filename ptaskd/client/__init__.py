@@ -151,7 +151,7 @@ class Client:
     def scale(self, workers: int) -> None:
         """Change the number of workers of the running pool. Surplus ones leave after their task."""
         from ptaskd import control
-        from ptaskd.config import MAX_WORKERS
+        from ptaskd.keys import MAX_WORKERS
 
         wanted = options.parse_keys({"workers": workers}, {"workers": options.whole(1, MAX_WORKERS)})
         self._paths.check()

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ptaskd import options
 from ptaskd.config import Launch, Settings, read_settings_file
-from ptaskd.errors import NoSuchTask, NotRunning, UsageError
+from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
 from ptaskd.paths import Paths
 from ptaskd.slots import NUDGE, SUPERVISOR, Slots
 from ptaskd.store import Store
@@ -27,6 +27,8 @@ class Session:
         self.paths = paths
         self.slots = Slots(paths)
         self.settings = self._current_settings(strict)
+        if self.settings.store is None and not os.path.lexists(paths.database) and self.slots.workers():
+            raise StoreError(f"{paths.database} is gone while the pool runs; put it back, or run 'ptaskd restart'")
         self.store = Store(paths, self.settings)
 
     def __enter__(self) -> Self:
