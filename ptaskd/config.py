@@ -6,13 +6,13 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
-from ptaskd import handler, options, units
+from ptaskd import options
 from ptaskd.errors import UsageError, suggestion
+from ptaskd.keys import INHERITED, QUEUE_KEYS, RESOURCE_KEYS, RUNNERS, TOP_KEYS
 from ptaskd.options import POLICY, Parser, parse_keys
 from ptaskd.paths import SETTINGS, Paths, check_trusted, open_private, write_file
 from ptaskd.task import DEFAULT_QUEUE
 
-MAX_WORKERS = 4096
 MAX_SETTINGS = 1 << 20
 
 Runner = Mapping[str, str]
@@ -150,18 +150,18 @@ def _toml_remedy(content: bytes, error: Exception) -> str:
 
 
 def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
-    _refuse_misplaced(file, _TOP_KEYS, _QUEUE_KEYS, f"{SETTINGS}: ", "under [queues.default] or another queue")
-    top = parse_keys(file, _TOP_KEYS, f"{SETTINGS}: ")
-    flagged = parse_keys(flags, _TOP_KEYS, "--")
+    _refuse_misplaced(file, TOP_KEYS, QUEUE_KEYS, f"{SETTINGS}: ", "under [queues.default] or another queue")
+    top = parse_keys(file, TOP_KEYS, f"{SETTINGS}: ")
+    flagged = parse_keys(flags, TOP_KEYS, "--")
     tables = {DEFAULT_QUEUE: {}} | top.pop("queues", {})
     top = _over(top, flagged)
     queues = {}
     for name, table in tables.items():
-        own = _table(table, _QUEUE_KEYS, f"{SETTINGS}: [queues.{name}] ")
+        own = _table(table, QUEUE_KEYS, f"{SETTINGS}: [queues.{name}] ")
         if name == DEFAULT_QUEUE:
             queues[name] = _queue(paths, name, _over(_over(top, own), flagged))
         else:
-            queues[name] = _queue(paths, name, {key: top[key] for key in _INHERITED if key in top} | own)
+            queues[name] = _queue(paths, name, {key: top[key] for key in INHERITED if key in top} | own)
     if len({os.path.realpath(queue.fifo) for queue in queues.values()}) < len(queues):
         raise UsageError(f"{SETTINGS}: two queues have the same FIFO; give one of them another 'fifo'")
     top["resources"] = {name: _resource(name, table) for name, table in top.get("resources", {}).items()}
@@ -171,7 +171,7 @@ def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, An
 
 
 def _table(table: Mapping[str, Any], keys: Mapping[str, Parser], where: str) -> dict[str, Any]:
-    _refuse_misplaced(table, keys, _TOP_KEYS, where, "above the first table")
+    _refuse_misplaced(table, keys, TOP_KEYS, where, "above the first table")
     return parse_keys(table, keys, where)
 
 
@@ -185,12 +185,12 @@ def _refuse_misplaced(
 
 def _over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     """`above` over `below`, where a handler also replaces a call, and a call a handler."""
-    replaced = _RUNNERS if above.keys() & _RUNNERS else ()
+    replaced = RUNNERS if above.keys() & RUNNERS else ()
     return {key: value for key, value in below.items() if key not in replaced} | above
 
 
 def _queue(paths: Paths, name: str, given: Mapping[str, Any]) -> Queue:
-    runner = {key: given[key] for key in _RUNNERS if key in given}
+    runner = {key: given[key] for key in RUNNERS if key in given}
     if len(runner) > 1:
         raise UsageError(f"queue {name!r} has both a handler and a call; give one of them")
     fifo = given.get("fifo", "queue.fifo" if name == DEFAULT_QUEUE else f"{name}.fifo")
@@ -211,91 +211,9 @@ def _queue(paths: Paths, name: str, given: Mapping[str, Any]) -> Queue:
 
 def _resource(name: str, table: Mapping[str, Any]) -> Resource:
     where = f"{SETTINGS}: [resources.{name}] "
-    given = _table(table, _RESOURCE_KEYS, where)
+    given = _table(table, RESOURCE_KEYS, where)
     if ("items" in given) == ("amount" in given):
         raise UsageError(f"{where}needs either 'items' or 'amount'")
     if "share" in given and "amount" in given:
         raise UsageError(f"{where}'share' goes with 'items'; raise 'amount' instead")
     return Resource(**given)
-
-
-def _tables(value: object) -> dict[str, Any]:
-    if not isinstance(value, dict) or not all(isinstance(table, dict) for table in value.values()):
-        raise ValueError("needs a table for each name, such as [queues.NAME] or [resources.NAME]")
-    return {options.word(name): table for name, table in value.items()}
-
-
-def _items(value: object) -> tuple[str, ...]:
-    if not isinstance(value, list) or not value or len({str(item) for item in value}) < len(value):
-        raise ValueError('needs a list of different items, such as ["0", "1"]')
-    return tuple(options.text(str(item)) for item in value)
-
-
-def _matching(pattern: str, complaint: str) -> Parser:
-    def parse(value: object) -> str:
-        if not isinstance(value, str) or not re.fullmatch(pattern, value):
-            raise ValueError(complaint)
-        return value
-
-    return parse
-
-
-def _fifo_mode(value: object) -> int:
-    complaint = 'needs a quoted mode that lets the owner and at most a group write, such as "0620"'
-    return int(_matching("0?6[0246]0", complaint)(value), 8)
-
-
-def _load(value: object) -> float:
-    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?", value):
-        value = float(value)
-    if not isinstance(value, int | float) or isinstance(value, bool) or not value > 0:
-        raise ValueError(f"{value!r} is not a number above zero")
-    return value
-
-
-def _lease(value: object) -> float:
-    if (seconds := units.duration(value)) < 1:
-        raise ValueError("must be at least 1s")
-    return seconds
-
-
-_RUNNERS = {"handler", "call"}
-_INHERITED = (*POLICY, "fifo_mode", "fifo_group", "allow_shared_shell", "require_newline")
-_LINE_KEYS: dict[str, Parser] = {
-    "fifo": options.text,
-    "handler": lambda value: handler.check(options.text(value, 1 << 16)),
-    "call": _matching(r"[\w.-]+:[\w.]+", "needs the form MODULE:FUNCTION, such as work:handle for work.py"),
-    "fifo_mode": _fifo_mode,
-    "fifo_group": lambda value: options.text(str(value) if type(value) is int else value),
-    "allow_shared_shell": options.switch,
-    "require_newline": options.switch,
-}
-_QUEUE_KEYS: dict[str, Parser] = {
-    **_LINE_KEYS,
-    **{key: parse for key, parse in options.PARSERS.items() if key != "queue"},
-    "limit": options.whole(1),
-    "rate": units.spacing,
-}
-_RESOURCE_KEYS: dict[str, Parser] = {
-    "items": _items,
-    "amount": options.whole(1),
-    "share": options.whole(1),
-    "env": _matching(r"[A-Za-z_][A-Za-z0-9_]*", "needs the name of a variable"),
-}
-_TOP_KEYS: dict[str, Parser] = {
-    **_LINE_KEYS,
-    **{key: options.PARSERS[key] for key in POLICY},
-    "workers": options.whole(1, MAX_WORKERS),
-    "shell": options.text,
-    "grace": units.duration,
-    "on_finish": options.text,
-    "max_load": _load,
-    "min_free_memory": units.size,
-    "max_output": units.size,
-    "keep": units.duration,
-    "store": _matching(r"postgres(ql)?://[^\0]*", "needs a postgresql:// URL; leave it out for SQLite"),
-    "host": options.label,
-    "lease": _lease,
-    "queues": _tables,
-    "resources": _tables,
-}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ptaskd import UsageError, config
+from ptaskd import UsageError, keys
 from ptaskd.config import parse_settings, read_settings_file
 from ptaskd.daemon.preparing import Wishes, for_start
 from ptaskd.paths import Paths
@@ -137,7 +137,7 @@ def test_no_value_of_any_key_gives_a_traceback(tmp_path):
         "0001-01-01T00:00:00",
         "12:00:00",
     ]
-    tables = {"": config._TOP_KEYS, "[queues.a]": config._QUEUE_KEYS, "[resources.a]": config._RESOURCE_KEYS}
+    tables = {"": keys.TOP_KEYS, "[queues.a]": keys.QUEUE_KEYS, "[resources.a]": keys.RESOURCE_KEYS}
     for table, key, value in ((name, key, value) for name in tables for key in tables[name] for value in values):
         try:
             read(tmp_path, f"{table}\n{key} = {value}")
@@ -147,5 +147,5 @@ def test_no_value_of_any_key_gives_a_traceback(tmp_path):
 
 def test_the_manual_names_every_key():
     page = (Path(__file__).parent.parent / "docs/settings.md").read_text()
-    keys = {*config._TOP_KEYS, *config._QUEUE_KEYS, *config._RESOURCE_KEYS} - {"queues", "resources"}
-    assert keys - set(re.findall(r"`(\w+)`", page)) == set()
+    known = {*keys.TOP_KEYS, *keys.QUEUE_KEYS, *keys.RESOURCE_KEYS} - {"queues", "resources"}
+    assert known - set(re.findall(r"`(\w+)`", page)) == set()

@@ -155,8 +155,10 @@ def test_ending_a_task_ends_all_of_its_processes_and_no_others(pool, leftovers, 
     pool.start(workers=1)
     pool.finish("setsid sleep 600 & echo $! > earlier")
     line = " ".join(escape.format(name) for name, escape in ESCAPES.items()) + " trap 'exit 0' TERM; sleep 600 & wait"
-    task = pool.client.submit(line, timeout=2 if how == "timeout" else None)
+    [worker] = pool.workers()
+    task = pool.client.submit(f"kill -STOP $PPID; {line}", timeout=1.5 if how == "timeout" else None)
     earlier, *escaped = map(leftovers, ("earlier", *ESCAPES))
+    os.kill(worker, signal.SIGCONT)  # so no timeout came before they had all escaped
     with subprocess.Popen(["sleep", "600"]) as stranger:
         try:
             if how == "stop":
