@@ -210,6 +210,17 @@ def test_more_workers_get_more_descriptors(pool):
     assert limits[0] < limits[1] < limits[2]
 
 
+def test_a_running_on_finish_is_ended_and_runs_again(pool, gate):
+    pool.configure(f"on_finish = {json.dumps(gate.command)}")
+    pool.start(workers=1)
+    pool.finish("true")
+    [first] = gate.wait_until_reached()
+    reload(pool)
+    gate.wait_until_reached(2)
+    until(lambda: not is_alive(first))
+    gate.open()
+
+
 def test_a_queue_that_leaves_the_settings_is_still_read(pool):
     pool.configure('[queues.words]\nhandler = "echo"')
     pool.start()

@@ -94,6 +94,7 @@ class Supervisor:
         deadline = time.monotonic() + _LAST_DUTIES
         while self._do(self._read) is not None and time.monotonic() < deadline:
             pass
+        self._hook.abandon()  # the new code runs it again, and could not watch over this run
         self.store.close()
 
     def hurry(self) -> None:
