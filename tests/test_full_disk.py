@@ -195,3 +195,18 @@ def test_a_first_start_on_a_full_disk_leaves_nothing_in_the_way(disk):
         disk.make_room()
         pool.start()
         assert pool.finish("true")[0].state == "succeeded"
+
+
+@on_tmpfs
+def test_a_reload_is_refused_and_prune_makes_room(pool, disk):
+    pool.finish("head -c 1000000 /dev/zero", "true")
+    pool.configure("[queues.extra]")
+    supervisor = pool.supervisor()
+    at_rest(pool)
+    disk.fill()
+    pool.run("reload", code=1)
+    assert (pool.supervisor(), (pool / "extra.fifo").exists()) == (supervisor, False)
+    assert pool.client.prune(all=True) == [1, 2]
+    pool.run("reload")
+    pool.write("true", fifo="extra.fifo")
+    pool.reach(3, "succeeded")
