@@ -84,8 +84,11 @@ class Tree:
         self._spawned: set[tuple[int, int]] = set()
 
     def send(self, *numbers: int) -> bool:
-        """Signal every member. False if none is left that we may signal."""
-        reached = [member.send(*numbers) for member in self.members()]
+        """Signal every member. False if none is left that we may signal.
+
+        One that has ended since it was found counts as left, for it may have forked first.
+        """
+        reached = [member.send(*numbers) or not member.is_alive() for member in self.members()]
         return any(reached)
 
     def kill(self, patience: float) -> bool:

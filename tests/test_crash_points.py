@@ -32,7 +32,7 @@ class Stage:
         (pool / "task").chmod(0o755)
         pool.configure("workers = 1\ngrace = 0")
         crasher.run("start")
-        self._writer = os.open(pool.fifo, os.O_WRONLY)
+        self._writer = os.open(pool.fifo, os.O_RDWR)
 
     def supervisor(self):
         return until(lambda: holder(self.pool, SUPERVISOR))

@@ -9,9 +9,19 @@ from contextlib import contextmanager
 import psutil
 import pytest
 from harness import PATIENCE, is_alive, kill, until
-from insight import freeze, holder, slots_of, supervisor_of, until_asleep, workers_of
+from insight import freeze, holder, slots_of, supervisor_of, until_asleep, wakings, workers_of
 
 from ptaskd.process import boot_id
+from ptaskd.slots import NUDGE
+
+HOPPER = """
+import os, time
+open("hopping", "w").close()
+while os.path.exists("hopping"):
+    time.sleep(0.001)
+    if os.fork():
+        os._exit(0)
+"""
 
 
 def reasons(pool, task):
@@ -55,6 +65,42 @@ def test_a_killed_workers_task_is_gone_before_it_runs_again(pool, gate, hiding):
     assert pool.finish()[0].state == "succeeded"
     assert reasons(pool, 1) == ["interrupted", None]
     assert not is_alive(first)
+
+
+def test_a_process_that_keeps_forking_and_exiting_does_not_slip_through(pool):
+    (pool / "hop.py").write_text(HOPPER)
+    pool.start(workers=1)
+    pool.write("exec 9>> lock; flock -n 9 && { [ -e hopping ] || { setsid python3 -S hop.py & sleep 600; }; }")
+    try:
+        until((pool / "hopping").exists)
+        kill(holder(pool, 1))
+        assert pool.finish()[0].state == "succeeded"
+    finally:
+        (pool / "hopping").unlink()
+
+
+def test_a_busy_worker_leaves_a_ring_to_the_idle_one(pool, gate):
+    pool.start(workers=2)
+    pool.write(gate.command)
+    gate.wait_until_reached()
+    busy = holder(pool, slot := pool.client.show(1).worker)
+    until_asleep(others := [supervisor_of(pool), holder(pool, 3 - slot)])
+    freeze(*others)
+    pool.client.submit("true")
+    before = wakings([busy])
+    os.kill(busy, NUDGE)
+    until(lambda: wakings([busy]) != before)
+    until_asleep([busy])
+    os.kill(others[1], signal.SIGCONT)
+    pool.reach(2, "succeeded")
+
+
+def test_writers_do_not_wait_while_another_process_keeps_the_store(pool):
+    pool.start()
+    with open(pool / ".ptaskd/store.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        pool.write(*["# three times what a pipe holds " + "." * 1000] * 3000, "true")
+    assert [task.state for task in pool.finish()] == ["succeeded"]
 
 
 def test_recovery_spares_other_tasks_and_what_earlier_ones_left(pool, gate):
