@@ -107,3 +107,20 @@ def new_store(request, open_store):
 @pytest.fixture
 def store(new_store):
     return new_store(queues={"other": {}})
+
+
+@pytest.fixture
+def host(url, relay, make_pool):
+    """Makes pools that share a store, each with a resource `on_NAME` that no other has."""
+
+    def make(name, settings="", workers=1, lease=30, relayed=False):
+        pool = make_pool(name)
+        pool.configure(
+            f'store = "{relay.reroute(url) if relayed else url}"\nhost = "{name}"\nlease = {lease}\n'
+            f"{settings}\n[resources.on_{name}]\namount = 99\n"
+        )
+        if workers:
+            pool.start(workers=workers)
+        return pool
+
+    return make

@@ -27,7 +27,7 @@ class Worker:
         self._intake = intake
         self._store = Store(pool.paths, pool.settings)
         self._vigil = Vigil(pool, post, self._store)
-        self._in_doubt = False
+        self._in_doubt = self._too_late = False
 
     def work(self) -> None:
         post, result = self._post, None
@@ -55,7 +55,8 @@ class Worker:
         post, store, more = self._post, self._store, False
         with store.turn():
             if result:
-                self._pool.observer.recording(store, store.attempts.finish(*result))
+                self._pool.observer.recording(store, state := store.attempts.finish(*result))
+                self._too_late = state is None
             post.check_orders()
             if post.has_lines and not post.leaving:
                 more = reading.ingest(self._intake, store)
@@ -77,7 +78,9 @@ class Worker:
     def _report(self, claim: Claim, outcome: Outcome) -> None:
         how = f"did not succeed: {outcome.error}" if outcome.reason else "succeeded"
         message = f"task {claim.id} attempt {claim.attempt} on worker {claim.worker} {how}"
-        self._pool.log.write(message, INFO if outcome.reason else DEBUG)
+        if self._too_late:
+            message += "; the store already had an ending for it, which stands"
+        self._pool.log.write(message, INFO if outcome.reason or self._too_late else DEBUG)
         self._pool.observer.recorded(claim)
 
     def _claim_in_doubt(self) -> Claim | None:
