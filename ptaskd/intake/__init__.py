@@ -104,8 +104,9 @@ class Intake:
                     yield Arrival(found.stream, found.position, drafts, found.more)
 
     def settled(self, committed: Positions) -> list[tuple[Spool, str, int]]:
-        """The spools that are worth a `reclaim`, once the store has synced."""
-        positions = [(spool, committed(spool.stream())) for spool in self._all_spools() if spool.has_content()]
+        """The spools that are worth a `reclaim`, once the store has synced. After a power cut, an empty one may be."""
+        spools = [spool for spool in self._all_spools() if os.path.exists(spool.path)]
+        positions = [(spool, committed(spool.stream())) for spool in spools]
         with self.lock:
             return [(spool, *found) for spool, position in positions if (found := spool.position(position))]
 

@@ -1,0 +1,59 @@
+"""A power cut keeps what was synced. So syncs must come in the right order, and either file may lag the other."""
+
+import os
+
+from harness import kill, until
+from insight import freeze, supervisor_of, until_asleep, workers_of
+
+TRACER = """
+import os
+def trace(name, describe, real):
+    def traced(*arguments):
+        real(*arguments)
+        with open(os.environ["TRACE"], "a") as file:
+            print(name, os.path.basename(describe(arguments[-1])), file=file)
+    setattr(os, name, traced)
+trace("fsync", lambda descriptor: os.readlink(f"/proc/self/fd/{descriptor}"), os.fsync)
+trace("rename", os.fspath, os.rename)
+"""
+
+
+def traced(pool, directory):
+    """Returns a function that gives the syncs and renames of the pool's commands and processes so far."""
+    (directory / "sitecustomize.py").write_text(TRACER)
+    (trace := directory / "trace").touch()
+    pool.env |= {"PYTHONPATH": str(directory), "TRACE": str(trace)}
+    return lambda: trace.read_text().splitlines()
+
+
+def test_a_line_is_synced_unasked_and_before_its_spool_is_dropped(pool, gate, tmp_path):
+    events = traced(pool, tmp_path)
+    pool.start(workers=1)
+    earlier = len(events())
+    pool.write(gate.command)
+    until(lambda: "rename default.a" in events()[earlier:], "the spool to be reclaimed")
+    later = events()[earlier:]
+    assert {"fsync default.a", "fsync tasks.db-wal"} <= set(later[: later.index("rename default.a")])
+
+
+def test_submit_syncs_before_it_answers(pool, tmp_path):
+    pool.start(workers=1)
+    pool.client.pause()
+    events = traced(pool, tmp_path)
+    pool.submit("true")
+    assert "fsync tasks.db-wal" in events()
+
+
+def test_a_spool_that_lags_the_store_swallows_no_later_line(pool):
+    pool.start(workers=1)
+    spool = pool / ".ptaskd/spool/default.a"
+    empty = spool.stat().st_size
+    until_asleep([supervisor_of(pool), *workers_of(pool)])
+    freeze(supervisor_of(pool))
+    pool.write("true, and longer than the next line")
+    pool.reach(1, "failed")
+    kill(supervisor_of(pool), *workers_of(pool))
+    assert spool.stat().st_size > empty
+    os.truncate(spool, empty)
+    pool.start(workers=1)
+    assert [task.command for task in pool.finish("true")][1:] == ["true"]
