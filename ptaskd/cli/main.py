@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when that command runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -84,6 +85,8 @@ def ptaskd(directory: str | None) -> None:
       echo 'echo hello' >> queue.fifo
       ptaskd wait && ptaskd logs 1
     """
+    gc.freeze()
+    gc.enable()
 
 
 def main() -> None:
