@@ -6,7 +6,9 @@ also has no working directory, and converts the whole environment anew for each 
 
 import ctypes
 import os
+import weakref
 from collections.abc import Sequence
+from functools import lru_cache
 
 _C = ctypes.CDLL(None, use_errno=True)
 _OPAQUE = 1024  # larger than any libc's posix_spawnattr_t, posix_spawn_file_actions_t and sigset_t
@@ -31,23 +33,30 @@ class Environment:
         self.array[self._fixed : self._fixed + len(entries)] = list(entries)
 
 
+class _Actions:
+    """What a child does before it executes its program."""
+
+    def __init__(self, cwd: bytes, files: tuple[int, ...]) -> None:
+        self.buffer = ctypes.create_string_buffer(_OPAQUE)
+        _C.posix_spawn_file_actions_init(self.buffer)
+        weakref.finalize(self, _C.posix_spawn_file_actions_destroy, self.buffer)
+        for target, source in enumerate(files):
+            _C.posix_spawn_file_actions_adddup2(self.buffer, source, target)
+        _C.posix_spawn_file_actions_addchdir_np(self.buffer, cwd)
+
+
+_actions = lru_cache(maxsize=8)(_Actions)  # a worker's pipes get the same numbers again and again
+
+
 def spawn(program: bytes, argv: Sequence[bytes], env: Environment, cwd: bytes, files: Sequence[int]) -> int:
     """Start `program` in a new process group, with default signals and `files` as descriptors 0, 1, ...
 
     Each of `files` must be numbered above all the descriptors that they become. Returns the PID.
     """
-    actions = ctypes.create_string_buffer(_OPAQUE)
-    pid = ctypes.c_int()
-    _C.posix_spawn_file_actions_init(actions)
-    try:
-        for target, source in enumerate(files):
-            _C.posix_spawn_file_actions_adddup2(actions, source, target)
-        _C.posix_spawn_file_actions_addchdir_np(actions, cwd)
-        words = (ctypes.c_char_p * (len(argv) + 1))(*argv)
-        if code := _C.posix_spawn(ctypes.byref(pid), program, actions, _ATTRIBUTES, words, env.array):
-            raise OSError(code, os.strerror(code), os.fsdecode(program))
-    finally:
-        _C.posix_spawn_file_actions_destroy(actions)
+    pid, actions = ctypes.c_int(), _actions(cwd, tuple(files))
+    words = (ctypes.c_char_p * (len(argv) + 1))(*argv)
+    if code := _C.posix_spawn(ctypes.byref(pid), program, actions.buffer, _ATTRIBUTES, words, env.array):
+        raise OSError(code, os.strerror(code), os.fsdecode(program))
     return pid.value
 
 

@@ -50,17 +50,16 @@ class Program(Child):
         try:
             self.pid = libc.spawn(program, argv, env, cwd, (files[0], out_end, err_end, *files[1:]))
         except OSError:
-            close_all((out, err))
+            close_all((out, out_end, err, err_end))
             raise
-        finally:
-            close_all((out_end, err_end))
         self.outputs = (out, err)
         self.ends = (os.pidfd_open(self.pid),)
+        self._writing_ends = (out_end, err_end)  # held to the end, or its exit would wake the worker twice
         self.leader = Leader(self.pid, os.getsid(0), ticks_since_boot())
 
     def collect(self) -> Outcome:
         _, status, usage = os.wait4(self.pid, 0)
-        os.close(self.ends[0])
+        close_all((*self.ends, *self._writing_ends))
         return outcome_of(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 
 
