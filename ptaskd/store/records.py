@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from json import loads
 
 from ptaskd.errors import NoSuchTask
@@ -104,13 +105,12 @@ def read(database: Database, ids: Sequence[int], directory: str) -> Iterator[Tas
 def _task(row: Row, parents: list[int], directory: str) -> Task:
     task, name, queue, kind, command, options, priority, lane, state, reason, error, *rest = row
     exit_code, signal, attempts, worker, host, submitted_at, started_at, finished_at = rest
-    cwd = loads(options).get("cwd")
     return Task(
         id=task,
         name=name,
         queue=queue,
         command=decode_command(kind, command),
-        cwd=os.path.join(directory, cwd) if cwd else directory,
+        cwd=_cwd(options, directory),
         priority=priority,
         after=parents,
         resources=needs_of(lane),
@@ -126,6 +126,12 @@ def _task(row: Row, parents: list[int], directory: str) -> Task:
         started_at=moment(started_at),
         finished_at=moment(finished_at),
     )
+
+
+@lru_cache(maxsize=1)
+def _cwd(options: str, directory: str) -> str:
+    cwd = loads(options).get("cwd")
+    return os.path.join(directory, cwd) if cwd else directory
 
 
 def moment(unix_time: float | None) -> datetime | None:
