@@ -29,10 +29,12 @@ _EACH_CONNECTION = """
     PRAGMA secure_delete = ON;
     PRAGMA cache_size = -1024;
     PRAGMA temp_store = MEMORY;
-    PRAGMA wal_autocheckpoint = 16384;
+    PRAGMA wal_autocheckpoint = 32768;
     PRAGMA journal_size_limit = 33554432;
 """
 _BUSY_MILLISECONDS = 10_000
+_LONG_LOG = 12_000
+"""The pages of log at which it is worth holding up the writers for two flushes, so that it starts over."""
 _PAGES_PER_SHRINK = 500
 
 # A connection must not cross a fork: the child would believe that it holds its parent's file locks.
@@ -126,7 +128,9 @@ class SQLite(Database):
     def sync(self, idle: bool = False) -> None:
         with _IN_TRANSACTION:
             self._sync_log()
-            self.rows("PRAGMA wal_checkpoint(PASSIVE)")
+            [(_, pages, _)] = self.rows("PRAGMA wal_checkpoint(PASSIVE)")
+            if pages < _LONG_LOG and not idle:
+                return
             with self._turn:  # the log starts over only once a checkpoint has caught up with the writers
                 self.rows("PRAGMA busy_timeout = 0")
                 try:
