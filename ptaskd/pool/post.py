@@ -18,6 +18,8 @@ from ptaskd.slots import NUDGE, Slots
 from ptaskd.task import Claim, Outcome
 
 _TERMINATING = {signal.SIGTERM, signal.SIGINT}
+_READERS = 4
+"""How many workers read the FIFOs beside the supervisor. Every writer that leaves wakes all who do."""
 
 
 class Post:
@@ -46,7 +48,8 @@ class Post:
         self._poller.register(self._signals, select.EPOLLIN)
         self._poller.register(lifeline, select.EPOLLIN)
         self._poller.register(self._bell, select.EPOLLIN | select.EPOLLET | select.EPOLLEXCLUSIVE)
-        intake.watch(self._poller)
+        if index <= _READERS:
+            intake.watch(self._poller)
 
     def wait(self, timeout: float | None = None) -> None:
         """Sleep until there may be a task to claim or a reason to leave, or for `timeout` seconds."""
@@ -117,6 +120,7 @@ class Post:
         if self._lifeline in descriptors:
             self._poller.unregister(self._lifeline)
             self._poller.unregister(self._bell)
+            self._intake.watch(self._poller)
             self._lifeline, self.leaving = None, True
         rung = self._bell.fileno() in descriptors and bool(self._bell.answer())
         return rung or self.has_lines or self.leaving

@@ -112,7 +112,7 @@ class Supervisor:
     def step(self, longest: float | None = None) -> list[int]:
         """Sleep until something happens and do what follows. Returns the descriptors that were readable."""
         timeouts = [each for each in (self._timeout, longest) if each is not None]
-        readable = [descriptor for descriptor, _ in self.poller.poll(max(0, min(timeouts)) if timeouts else None)]
+        readable = self._sleep(time.monotonic() + min(timeouts) if timeouts else None)
         self._notice(readable)
         self.caught_up = False
         duties = (self._listen, self._read, self._recover, self._staff, self._keep_lease, self._dispatch)
@@ -129,6 +129,16 @@ class Supervisor:
         self.poller.close()
         self._reap()
         reading.leave(self.pool.paths, self._intake, self._slots, SUPERVISOR, self._complain)
+
+    def _sleep(self, until: float | None) -> list[int]:
+        """A writer that leaves wakes every reader. If a worker has taken its lines, we stay out of that one's way."""
+        while True:
+            timeout = None if until is None else max(0.0, until - time.monotonic())
+            readable = [descriptor for descriptor, _ in self.poller.poll(timeout)]
+            if timeout == 0 or not readable or not self._intake.pipes.keys() >= set(readable):
+                return readable
+            if self._do(lambda: 0 if any(self._spool()) else None) is not None:
+                return readable
 
     def _do(self, duty: Callable[[], float | None]) -> float | None:
         try:
@@ -167,12 +177,16 @@ class Supervisor:
         self._respawns += 1
         self.pool.log.write(f"worker {index} died; another takes its place", WARNING)
 
+    def _spool(self) -> tuple[bool, bool]:
+        grew, more = self._intake.drain()
+        if grew:
+            self._upkeep.note_activity()
+        return grew, more
+
     def _read(self) -> float | None:
         """Bytes that reach a spool are safe, so the FIFOs are emptied even if the store then fails."""
         try:
-            grew, more = self._intake.drain()
-            if grew:
-                self._upkeep.note_activity()
+            _, more = self._spool()
         finally:
             backlog = reading.ingest(self._intake, self.store)
         self.caught_up = not (more or backlog)
