@@ -23,7 +23,7 @@ _COMMANDS = {
 
 
 def million(site: Site) -> Iterator[Figure]:
-    """A million lines into a busy pool; commands while they wait, and after they have run."""
+    """A million lines into a busy pool; commands while they wait, and after they have ended."""
     count = site.million
     with started(site, settings=BULK) as pool, started(site, settings=BULK) as empty:
         for each in (pool, empty):
@@ -39,10 +39,9 @@ def million(site: Site) -> Iterator[Figure]:
             each.work_through(b"true\n", by_id=True)
         yield from _commands(site, pool, empty, f"{count:,} tasks queued")
 
-        before = pool.counts()["succeeded"]
-        seconds, _ = clock(lambda: (pool.run("resume", "bulk"), pool.drain()))
-        expect(pool.counts()["succeeded"] - before >= count, True, "that all of them succeeded")
-        yield Figure("Running them all, by `--call`", seconds, " s", None, f"{number(count / seconds)} tasks/s")
+        seconds, _ = clock(lambda: pool.run("cancel", "--queue", "bulk"))
+        expect(pool.counts()["cancelled"], count + WORKERS, "cancelled tasks")
+        yield Figure("Cancelling them all", seconds, " s")
         yield from _commands(site, pool, empty, f"{count:,} tasks ended")
 
 
@@ -60,7 +59,7 @@ def blocked(site: Site) -> Iterator[Figure]:
                 if cause == "paused":
                     pool.run("pause", "bulk")
                 pool.fill(backlog, "bulk.fifo")
-                seconds = medians(site.rounds, *(each.trial(lines, by_id=True) for each in (pool, empty)))
+                seconds = medians(site.few_rounds, *(each.trial(lines, by_id=True) for each in (pool, empty)))
             expect(pool.counts()["queued"], site.million, "tasks that are still blocked")
         what = f"Plain commands beside {site.million:,} tasks {cause}, against none"
         yield compare_rates(what, count, *seconds, at_least(0.8))
@@ -78,13 +77,13 @@ def submit(site: Site) -> Iterator[Figure]:
             expect(([task.command for task in tasks], pool.counts()["queued"]), (commands, count), "submitted tasks")
         return seconds
 
-    [seconds] = medians(min(site.rounds, 3), trial)
+    [seconds] = medians(site.few_rounds, trial)
     yield Figure(f"`Client.submit_many` of {count:,} commands", count / seconds, " tasks/s", at_least(20_000))
 
 
 def _commands(site: Site, pool: Pool, empty: Pool, state: str) -> Iterator[Figure]:
     for arguments, printing in _COMMANDS.items():
         seconds = medians(
-            site.size(11, 1), *(command_trial(each, *arguments, printing=printing) for each in (pool, empty))
+            site.size(9, 1), *(command_trial(each, *arguments, printing=printing) for each in (pool, empty))
         )
         yield compare_times(f"`{arguments[0]}` with {state}, against an empty pool", *seconds, at_most(1.5))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmark import backlog, idling, report, response, soaking, throughput
+from benchmark import backlog, batches, hosts, idling, report, response, soaking, throughput
 from benchmark.figures import Figure
 from benchmark.site import Site, Skipped
 from benchmark.timing import NotDone
@@ -21,7 +21,8 @@ MEASURES: dict[str, Measure] = {
     for measure in (
         *(throughput.plain, throughput.shell, throughput.call, throughput.files, throughput.crowd, throughput.peers),
         *(response.latency, response.delay, response.startup, idling.idle),
-        *(backlog.submit, backlog.million, backlog.blocked, soaking.soak),
+        *(batches.batch, batches.script, batches.stream),
+        *(backlog.submit, backlog.million, backlog.blocked, soaking.soak, hosts.postgres),
     )
 }
 

@@ -12,6 +12,7 @@ import psutil
 
 from benchmark.site import WORKERS, Site
 from benchmark.timing import Trial, clock, expect, run, until
+from ptaskd import NotRunning
 
 PTASKD = str(Path(sysconfig.get_path("scripts"), "ptaskd"))
 EMPTY_FUNCTION = "empty:function"
@@ -29,7 +30,7 @@ class Pool:
             writer.write(lines)
 
     def status(self) -> Any:
-        return json.loads(self.run("status", "--json"))
+        return json.loads(run([PTASKD, "status", "--json"], cwd=self.directory, codes=(0, NotRunning.exit_code)))
 
     def counts(self) -> Counter[str]:
         return Counter(self.status()["counts"])
@@ -52,13 +53,6 @@ class Pool:
         expect(self.counts()["queued"], wanted, "queued tasks")
         return seconds
 
-    def is_drained(self) -> bool:
-        counts = self.counts()
-        return not counts["queued"] + counts["running"]
-
-    def drain(self) -> None:
-        until(self.is_drained, "the tasks to end", 0.5)
-
     def work_through(self, lines: bytes, by_id: bool = False) -> float:
         """The seconds from the first write until `wait` returns. Each line must succeed as one task.
 
@@ -74,12 +68,16 @@ class Pool:
         return lambda: self.work_through(lines, by_id)
 
 
+def write_empty_function(directory: Path) -> None:
+    (directory / "empty.py").write_text("def function(item):\n    pass\n")
+
+
 @contextmanager
 def started(site: Site, *flags: str, workers: int = WORKERS, settings: str = "") -> Iterator[Pool]:
     """A new pool, in which EMPTY_FUNCTION can be called."""
     pool = Pool(site.directory())
     (pool.directory / "ptaskd.toml").write_text(settings)
-    (pool.directory / "empty.py").write_text("def function(item):\n    pass\n")
+    write_empty_function(pool.directory)
     pool.run("start", "-n", str(workers), *flags)
     try:
         yield pool

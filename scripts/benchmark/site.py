@@ -25,6 +25,11 @@ class Site(NamedTuple):
     def million(self) -> int:
         return self.size(1_000_000, 300)
 
+    @property
+    def few_rounds(self) -> int:
+        """For measures whose rounds are slow."""
+        return -(-self.rounds // 2)
+
     def directory(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 

@@ -36,7 +36,7 @@ def shell(site: Site) -> Iterator[Figure]:
 
 def call(site: Site) -> Iterator[Figure]:
     """--call of an empty function, against xargs on plain commands."""
-    count, factor = site.size(4000, 10), 10
+    count, factor = site.size(2500, 10), 8
     with started(site, "--call", EMPTY_FUNCTION) as pool:
         theirs = xargs_trial(["/bin/true"], numbered("{}", count))
         seconds = medians(site.rounds, pool.trial(numbered("{}", factor * count)), lambda: factor * theirs())
@@ -46,7 +46,7 @@ def call(site: Site) -> Iterator[Figure]:
 
 def files(site: Site) -> Iterator[Figure]:
     """Real work: hashing and compressing the sources of Python's library, against xargs."""
-    sources = list(islice(_library_sources(), site.size(3000, 10)))
+    sources = list(islice(_library_sources(), site.size(2000, 10)))
     lines, count = b"".join(os.fsencode(path) + b"\n" for path in sources), len(sources)
     size = f"{count:,} files, {number(sum(path.stat().st_size for path in sources) / 2**20)} MiB"
 
@@ -70,7 +70,7 @@ def crowd(site: Site) -> Iterator[Figure]:
     count, workers = site.size(5000, 20), site.size(256, 8)
     lines = numbered(PLAIN, count)
     with started(site, workers=workers) as many, started(site) as few:
-        seconds = medians(site.rounds, many.trial(lines), few.trial(lines))
+        seconds = medians(site.few_rounds, many.trial(lines), few.trial(lines))
     yield compare_rates(f"Plain commands with {workers} workers, against {WORKERS}", count, *seconds, at_least(0.7))
 
 
@@ -86,7 +86,7 @@ def peers(site: Site) -> Iterator[Figure]:
 
     with started(site) as pool:
         trials = [partial(scaled, peer) for peer in installed]
-        ours, *others = medians(min(site.rounds, 3), pool.trial(numbered(PLAIN, count)), *trials)
+        ours, *others = medians(site.few_rounds, pool.trial(numbered(PLAIN, count)), *trials)
     for peer, theirs in zip(installed, others, strict=True):
         yield compare_rates(f"Plain commands, against {peer.name} {peer.version()}", count, ours, theirs, None)
 
