@@ -199,3 +199,11 @@ def test_a_timeout_ends_a_function_with_what_it_started(pool, work):
     assert not is_alive(child)
     assert pool.client.submit("time.sleep(600)", timeout=0.1, wait=True).reason == "timeout"
     assert pool.client.submit("pass", wait=True).state == "succeeded"
+
+
+def test_the_programs_of_a_function_see_the_variables_of_its_own_attempt(pool):
+    source = "import os\ndef f(item):\n    os.system('echo $PTASKD_TASK_ID $PTASKD_ATTEMPT')\n    exec(item)\n"
+    (pool / "spawning.py").write_text(source)
+    pool.start("--call", "spawning:f", workers=1)
+    tasks = pool.finish("pass", "os.environ.clear()", "os.environ['PTASKD_TASK_ID'] = 'x'", "pass")
+    assert [pool.stdout(task.id) for task in tasks] == ["1 1\n", "2 1\n", "3 1\n", "4 1\n"]

@@ -3,6 +3,7 @@
 It runs as a script and imports nothing of ptaskd, so that it stays small.
 """
 
+import ctypes
 import importlib
 import json
 import marshal
@@ -14,6 +15,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, reduce
 
+_C = ctypes.CDLL(None)
+_C.strdup.restype, _C.putenv.argtypes, _C.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p], [ctypes.c_void_p]
 _GENERATOR_FLAGS = 0x20 | 0x200  # inspect.CO_GENERATOR and CO_ASYNC_GENERATOR, without that large import
 
 
@@ -81,17 +84,22 @@ class Place:
         self._wanted = dict(os.environb)
         self._current: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
         self._from_imports: dict[bytes, bytes] = {}
+        self._copies: dict[bytes, int] = {}
 
     def move(self, cwd: bytes, variables: dict[bytes, bytes]) -> None:
         self.cwd, self._wanted = cwd, self._from_imports | variables
 
     def enter(self, entries: list[bytes]) -> None:
-        for entry in entries:
-            name, _, value = entry.partition(b"=")
-            os.environb[name] = self._wanted[name] = value
+        """`os.environ` would keep every value that `entries` ever had, so C gets copies that we free."""
         if self._current != self._wanted:
             os.environb.clear()
-            os.environb.update(self._wanted)
+            os.environb.update({name: value for name, value in self._wanted.items() if name not in self._copies})
+        for entry in entries:
+            name, _, value = entry.partition(b"=")
+            old, self._copies[name] = self._copies.get(name), _C.strdup(entry)
+            _C.putenv(self._copies[name])
+            _C.free(old)
+            self._current[name] = self._wanted[name] = value
 
     def keep_changes(self) -> None:
         """What a module sets as it is imported holds for all of its calls."""
