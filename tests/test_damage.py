@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from harness import Pool
+from harness import Pool, until
 
 import ptaskd
 
@@ -64,7 +64,7 @@ def test_a_store_that_cannot_be_used_is_named_and_left_as_it_is(stopped, damage,
         with pytest.raises(ptaskd.PtaskdError, match=remedy):
             use()
     assert store.read_bytes() == before
-    assert not stopped.processes()
+    until(lambda: not stopped.processes())
 
 
 def test_the_remedy_works_and_the_queue_still_takes_data(stopped):
