@@ -114,6 +114,14 @@ def write_file(path: str, content: bytes, *, durable: bool = False) -> None:
         sync_file(os.path.dirname(path))
 
 
+def remove_half_written(path: str) -> None:
+    """Clean up after any `write_file` of `path` that was killed. None may be under way."""
+    directory, name = os.path.split(path)
+    for each in os.listdir(directory):
+        if each.startswith(f"{name}.") and each.endswith(".tmp"):
+            remove(f"{directory}/{each}")
+
+
 def sync_file(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -113,6 +113,17 @@ def test_a_line_behind_an_overlong_one_does_not_wait_for_more_input():
     assert stream.left == [b"later\n"]
 
 
+def test_a_reclaim_that_comes_late_or_was_killed_does_no_harm(tmp_path):
+    (tmp_path / "spool.0badf00d.tmp").touch()
+    (spool := Spool(str(tmp_path / "spool"))).create()
+    assert os.listdir(tmp_path) == ["spool"]
+    with open(spool.path, "ab") as file:
+        file.write(b"a\nb\nc\n")
+    for position in (4, 2):
+        spool.reclaim(spool.stream(), position)
+    assert spool.read(0).lines == [b"c"]
+
+
 CLEAN = 'echo "café"\n# a note\n{"command": ["echo", "€"]}\necho \'a  b\'\n'
 
 

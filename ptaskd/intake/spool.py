@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ptaskd.errors import StoreError
 from ptaskd.intake.lines import CUT, EXCERPT, LONGEST, OVERLONG, REST, UNFINISHED
-from ptaskd.paths import open_private, write_file
+from ptaskd.paths import open_private, remove_half_written, write_file
 
 Positions = Callable[[str], int]
 """Given a stream, the position that the store has committed."""
@@ -40,6 +40,7 @@ class Spool:
 
     def create(self) -> None:
         """Begin a new stream, unless the file is there and long enough to hold one."""
+        remove_half_written(self.path)
         if not os.path.exists(self.path) or os.path.getsize(self.path) < _HEADER:
             self._replace(os.urandom(8).hex(), 0, b"")
 
@@ -103,11 +104,12 @@ class Spool:
         """Drop the bytes before `position`, which the store must have synced.
 
         After a power cut the position may lie beyond the end; the stream then goes on from there.
+        If another process has reclaimed as much already, nothing changes.
         """
         with self._open() as file:
             offset = _HEADER + position - self._header(file)[1]
             rest = os.lseek(file, 0, os.SEEK_END) - offset
-            if rest <= 4 * LONGEST:
+            if offset > _HEADER and rest <= 4 * LONGEST:
                 self._replace(stream, position, os.pread(file, max(rest, 0), offset))
 
     def has_content(self) -> bool:
