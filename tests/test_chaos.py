@@ -12,7 +12,7 @@ from postgres_server import find_programs
 
 SCRIPT = Path(__file__).parents[1] / "scripts/chaos.py"
 SABOTAGES = ["lost", "doubled", "unrecorded", "overlap", "too-many", "limit", "resources", "order"]
-SABOTAGES += ["descriptors", "left-running"]
+SABOTAGES += ["needless", "false-success", "descriptors", "left-running"]
 
 
 def chaos(*arguments, **variables):

@@ -2,8 +2,9 @@
 
 import os
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 from crashing import Crasher
 from harness import PATIENCE, is_alive, kill, until
@@ -63,17 +64,22 @@ class Stage:
         self.crasher.arm(victim, 0)
         until(lambda: not (self.crasher.blown and is_alive(victim)))
 
-    def at_each_step(self, scene):
-        """Returns the step after which the victim died, for each time that it did."""
-        steps, survived = [], 0
-        while survived < 2:  # one run may have a step fewer than the next
-            first = self.lines + 1
-            scene(len(steps) + 1)
-            steps.append(self.crasher.take_last_step())
-            self.crasher.run("start")
-            self._check(first, steps[-1])
-            survived = 0 if steps[-1] else survived + 1
-        return [step for step in steps if step]
+    def at_each_step(self, scene, *calls):
+        """Play a scene with a death after each step. Steps vary a little, so go on until each of `calls` had one."""
+        missing = set(calls)
+        for _ in range(5):
+            step = survived = 0
+            while survived < 2:
+                first, step = self.lines + 1, step + 1
+                scene(step)
+                last_words = self.crasher.take_last_step()
+                self.crasher.run("start")
+                self._check(first, last_words)
+                survived = 0 if last_words else survived + 1
+                missing -= {last_words and last_words.split()[0]}
+            if not missing:
+                return
+        pytest.fail(f"no process died after {missing}")
 
     def _check(self, first, step):
         tasks = self.pool.client.wait(timeout=PATIENCE)
@@ -94,19 +100,17 @@ def stage(pool, tmp_path):
         yield made
 
 
-def were_reached(steps, *calls):
-    return {step.split()[0] for step in steps} >= set(calls)
-
-
 @pytest.mark.parametrize("with_supervisor", [False, True])
 def test_a_worker_dies_on_the_way_from_line_to_result(stage, with_supervisor):
     def scene(step):
         stage.crasher.arm(worker := stage.worker(), step, ["close", "flock", "read"], with_supervisor)
+        with suppress(psutil.NoSuchProcess):  # if it is not waiting, the line goes to the supervisor
+            until(lambda: psutil.Process(worker).status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE))
         stage.write()
         stage.await_crash_or(lambda: stage.pool.state(stage.lines) == "succeeded")
         stage.spare(worker)
 
-    assert were_reached(stage.at_each_step(scene), "splice", "execute", "close", "pwrite", "wait4")
+    stage.at_each_step(scene, "splice", "execute", "close", "pwrite", "wait4")
     assert any(stage.runs(line) == 2 for line in range(1, stage.lines + 1))
 
 
@@ -119,7 +123,7 @@ def test_the_supervisor_dies_as_it_reads_for_a_busy_worker(stage):
         stage.spare(supervisor)
         stage.crasher.run("stop")
 
-    assert were_reached(stage.at_each_step(scene), "splice", "execute")
+    stage.at_each_step(scene, "splice", "execute")
 
 
 def test_the_supervisor_dies_as_it_recovers_from_a_dead_worker(stage):
@@ -130,7 +134,7 @@ def test_the_supervisor_dies_as_it_recovers_from_a_dead_worker(stage):
         stage.await_crash_or(lambda: stage.runs() == 2)
         stage.spare(supervisor)
 
-    assert were_reached(stage.at_each_step(scene), "pidfd_send_signal", "execute", "fork")
+    stage.at_each_step(scene, "pidfd_send_signal", "execute", "fork")
 
 
 def test_the_supervisor_dies_as_it_stops(stage):
@@ -138,11 +142,12 @@ def test_the_supervisor_dies_as_it_stops(stage):
         stage.occupy()
         stage.write()
         stage.crasher.arm(supervisor := stage.supervisor(), step)
-        os.kill(supervisor, signal.SIGTERM)
+        with suppress(ProcessLookupError):
+            os.kill(supervisor, signal.SIGTERM)
         until(lambda: not is_alive(supervisor))
         stage.crasher.run("stop")
 
-    assert were_reached(stage.at_each_step(scene), "pidfd_send_signal", "link", "rename")
+    stage.at_each_step(scene, "pidfd_send_signal", "link", "rename")
 
 
 def test_the_supervisor_dies_as_it_starts_after_a_crash(stage):
@@ -155,4 +160,4 @@ def test_the_supervisor_dies_as_it_starts_after_a_crash(stage):
         if supervisor := holder(stage.pool, SUPERVISOR):
             stage.spare(supervisor)
 
-    assert were_reached(stage.at_each_step(scene), "lockf", "pidfd_send_signal", "execute", "fork")
+    stage.at_each_step(scene, "lockf", "pidfd_send_signal", "execute", "fork")

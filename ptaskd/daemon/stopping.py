@@ -29,7 +29,10 @@ def stop(paths: Paths, grace: float | None, drain: bool) -> bool:
     with ExitStack() as descriptors:
         with start_lock(paths):  # a start that is under way completes first
             settings = _last_settings(paths)
-            grace = None if drain else (settings or Launch().settings(paths)).grace if grace is None else grace
+            if drain:
+                grace = None
+            elif grace is None:
+                grace = (settings or Launch().settings(paths)).grace
             if (supervisor := slots.pidfd(SUPERVISOR)) is not None:
                 descriptors.callback(os.close, supervisor)
                 _ask_to_stop(paths, supervisor, grace)

@@ -4,11 +4,14 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
 from chaosrun.host import Host, kill, until
 from chaosrun.workload import WORKERS
+from ptaskd.process import Process
 
 LEASE = 4.0
 HOSTS = 3
@@ -71,7 +74,10 @@ def plan(seed: int, kills: int, shared: bool, only: list[str] | None) -> list[Fa
 
 @fault(alone=13, shared=5, cuts=1)
 def kill_worker(scene: Scene) -> None:
-    kill([scene.random.choice(until(scene.host.workers, "a worker"))])
+    """More often than not, one that has a process running."""
+    workers = until(scene.host.workers, "a worker")
+    busy = [worker for worker in workers if scene.random.random() < 0.5 and _has_children(worker)]
+    kill([scene.random.choice(busy or workers)])
 
 
 @fault(alone=2, shared=1)
@@ -199,6 +205,12 @@ def lose_reply(scene: Scene) -> None:
     scene.relay.trap(b"succeeded", "lose reply")
     scene.relay.sprung.wait(1)
     scene.relay.trap(b"what no request says", "lose reply")
+
+
+def _has_children(worker: Process) -> bool:
+    with suppress(OSError):
+        return bool(Path(f"/proc/{worker.pid}/task/{worker.pid}/children").read_text())
+    return False
 
 
 def _kill_pool(host: Host) -> None:

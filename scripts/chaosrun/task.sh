@@ -20,5 +20,6 @@ case $manner in
     anonymous) exec env -i "$BASH" -c '. "$@"' _ "$BASH_SOURCE" "$line" slow "$who" ;;
     gathering) until [ -e "$root/dismissed" ]; do rest 0.02; done ;;
 esac
-[ -e /proc/$PPID/exe ] || linger  # its worker has died, so it gives a second attempt time to overlap
+read -r _ _ _ _ _ worker _ < /proc/$$/stat
+[ -e "/proc/$worker/exe" ] || linger  # an orphan gives a second attempt time to overlap
 note end

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from ptaskd.task import Reason
+
 Wrapper = Callable[..., Any]
 
 SABOTAGES: dict[str, Callable[[], None]] = {}
@@ -42,6 +44,18 @@ def run_twice(real, self, claim, *rest):
     if claim.id % 50 == 0:
         real(self, claim, *rest)
     return real(self, claim, *rest)
+
+
+@sabotage("needless", "ptaskd.pool.vigil.Vigil.run")
+def cut_for_no_reason(real, self, claim, *rest):
+    outcome = real(self, claim, *rest)
+    return outcome._replace(reason=Reason.INTERRUPTED) if claim.id % 20 == claim.attempt == 1 else outcome
+
+
+@sabotage("false-success", "ptaskd.pool.vigil.Vigil.run")
+def overlook_exit_codes(real, *arguments):
+    outcome = real(*arguments)
+    return outcome._replace(reason=None) if outcome.reason in (Reason.EXIT, Reason.SIGNAL) else outcome
 
 
 @sabotage("overlap", "ptaskd.process.Tree.kill")
