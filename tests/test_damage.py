@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from harness import Pool, until
+from harness import Pool, kill, until
 
 import ptaskd
 
@@ -104,6 +104,19 @@ def test_a_store_that_goes_missing_under_a_running_pool_is_not_made_anew(pool):
         pool.client.submit("true")
     (pool / "away").rename(store)
     assert [task.state for task in pool.finish("true")] == ["succeeded"] * 2
+
+
+def test_no_process_of_a_pool_makes_a_missing_store_anew(pool):
+    pool.start()
+    pool.finish("true")
+    workers = pool.workers()
+    (store := pool / ".ptaskd/tasks.db").rename(pool / "away")
+    kill(*workers)
+    until(lambda: "is missing" in pool.log())
+    pool.write("true")
+    pool.run("reload", code=1)
+    pool.run("stop")
+    assert not store.exists()
 
 
 def test_lines_written_while_the_store_is_damaged_run_once_it_is_restored(pool):

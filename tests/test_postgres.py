@@ -112,6 +112,18 @@ def test_a_pool_whose_name_was_taken_while_it_was_away_is_told(near, open_store,
     assert near.hosts.all()[0].alive
 
 
+def test_a_lease_gets_no_shorter_while_a_task_relies_on_it(open_store, server, url):
+    before, after = (open_store(store=url, lease=lease) for lease in (3600, 1))
+    before.hosts.join()
+    add(before)
+    claim = before.attempts.claim(1)
+    after.hosts.join()
+    assert server.sql("SELECT lease FROM hosts", url) == [(3600,)]
+    before.attempts.finish(claim, SUCCESS)
+    after.hosts.join()
+    assert server.sql("SELECT lease FROM hosts", url) == [(1,)]
+
+
 def test_the_clock_is_the_servers(near, monkeypatch):
     real = time.time()
     monkeypatch.setattr(time, "time", lambda: real + 86400)
@@ -142,3 +154,25 @@ def test_a_user_needs_only_a_schema_of_its_own(open_store, server):
     server.sql("CREATE SCHEMA ptaskd AUTHORIZATION tenant")
     store = open_store(store=url)
     assert store.arrivals.submit([draft()]) == [run_next(store)]
+
+
+def test_a_user_who_could_commit_but_not_flush_is_refused_before_any_commit(open_store, server):
+    url = server.new_database()
+    server.sql("CREATE ROLE hobbled LOGIN PASSWORD 'open'; CREATE SCHEMA ptaskd AUTHORIZATION hobbled", url)
+    for (function,) in server.sql("SELECT oid::regprocedure::text FROM pg_proc WHERE proname ~ 'emit_message'"):
+        server.sql(f"REVOKE ALL ON FUNCTION {function} FROM PUBLIC", url)
+    with pytest.raises(StoreError, match=r"pg_logical_emit_message.*grant"):
+        add(open_store(store=url.replace("//ptaskd@", "//hobbled:open@")))
+    assert server.sql("SELECT to_regclass('ptaskd.tasks')", url) == [(None,)]
+
+
+def test_a_server_with_no_connection_to_spare_is_away_for_now(open_store, server):
+    server.sql("CREATE ROLE rationed LOGIN PASSWORD 'open' CONNECTION LIMIT 1")
+    url = server.new_database("OWNER rationed").replace("//ptaskd@", "//rationed:open@")
+    first, second = open_store(store=url), open_store(store=url)
+    add(first)
+    with pytest.raises(StoreAway, match="too many connections"):
+        add(second)
+    first.close()
+    until(lambda: not server.sql("SELECT 1 FROM pg_stat_activity WHERE usename = 'rationed'"))
+    assert add(second) == 2

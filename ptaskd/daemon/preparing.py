@@ -68,7 +68,7 @@ def for_reload(paths: Paths, lent: Sequence[int]) -> Plan:
     launch = old._replace(file=file, scale=old.scale if before.workers == after.workers else None)
     plan = _plan(paths, launch, parse_settings(paths, file, old.flags))
     plan.notices.extend(f"queue {name} is gone from {SETTINGS}; it stays until the pool restarts" for name in departed)
-    with Store(paths, settings := plan.launch.settings(paths)) as store:
+    with Store(paths, settings := plan.launch.settings(paths), create=False) as store:
         store.hosts.runners()
     _check(paths, settings, lent)
     return plan

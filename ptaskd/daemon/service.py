@@ -106,7 +106,7 @@ class Service:
         self._log.write("the pool has stopped")
 
     def _enlist(self) -> None:
-        with Store(self._paths, self._settings) as store:
+        with Store(self._paths, self._settings, create=False) as store:
             store.hosts.join()
         self._launch.save(self._paths)
 

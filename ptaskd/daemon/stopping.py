@@ -77,7 +77,7 @@ def _clear_remains(paths: Paths, settings: Settings, slots: Slots, grace: float 
     The start lock is free between the steps, so a long drain holds up neither a start nor a sterner stop.
     """
     found = False
-    with select.epoll() as poller, Store(paths, settings, PATIENCE) as store:
+    with select.epoll() as poller, Store(paths, settings, PATIENCE, create=False) as store:
         crew = Crew(Pool(paths, settings, Log(paths.log)), slots, poller)
         while True:
             with start_lock(paths):

@@ -31,12 +31,12 @@ def settle(intake: Intake, store: Store, idle: bool) -> None:
     intake.reclaim(settled)
 
 
-def catch_up(paths: Paths, launch: Launch) -> None:
+def catch_up(paths: Paths, launch: Launch, create: bool = True) -> None:
     """Make tasks of all spooled lines, under the settings with which they were accepted."""
     settings = launch.settings(paths)
     intake = Intake(paths, settings)
     try:
-        with Store(paths, settings) as store:
+        with Store(paths, settings, create=create) as store:
             while ingest(intake, store):
                 pass
             settle(intake, store, idle=True)
@@ -64,5 +64,5 @@ def leave(paths: Paths, intake: Intake, slots: Slots, index: int, complain: Call
             time.sleep(0.25)
     with suppress(OSError, PtaskdError):  # what is left in a spool waits for the next start
         if launch := Launch.load(paths):
-            catch_up(paths, launch)
+            catch_up(paths, launch, create=False)
     slots.release(index)

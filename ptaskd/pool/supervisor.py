@@ -43,7 +43,7 @@ class Supervisor:
     def __init__(self, pool: Pool, slots: Slots, intake: Intake) -> None:
         self.pool = pool
         self.wanted = pool.settings.workers
-        self.store = Store(pool.paths, pool.settings, PATIENCE)
+        self.store = Store(pool.paths, pool.settings, PATIENCE, create=False)
         self.signals = Signals(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, NUDGE)
         self.poller = select.epoll()
         self.crew = Crew(pool, slots, self.poller)

@@ -25,7 +25,7 @@ class Worker:
         self._pool = pool
         self._post = post
         self._intake = intake
-        self._store = Store(pool.paths, pool.settings)
+        self._store = Store(pool.paths, pool.settings, create=False)
         self._vigil = Vigil(pool, post, self._store)
         self._in_doubt = self._too_late = False
 

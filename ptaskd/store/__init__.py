@@ -35,11 +35,12 @@ _EXCERPT = 1 << 20
 class Store:
     """One thread's connection. It opens on first use, and again after a fork or a failure.
 
-    With `patience`, a wait for other writers ends in StoreBusy after that many seconds.
+    With `patience`, a wait for other writers ends in StoreBusy after that many seconds. Without
+    `create`, a missing file is an error: a pool that runs must not begin again with an empty store.
     """
 
-    def __init__(self, paths: Paths, settings: Settings, patience: float | None = None) -> None:
-        self._database = database = _engine(paths, settings, patience)
+    def __init__(self, paths: Paths, settings: Settings, patience: float | None = None, create: bool = True) -> None:
+        self._database = database = _engine(paths, settings, patience, create)
         self._settings = settings
         self._endings = Endings(database, paths.directory, settings.on_finish is not None)
         self.hosts = Hosts(database, settings, paths.directory)
@@ -115,11 +116,11 @@ class Store:
         self.close()
 
 
-def _engine(paths: Paths, settings: Settings, patience: float | None) -> Database:
+def _engine(paths: Paths, settings: Settings, patience: float | None, create: bool) -> Database:
     if settings.store is None:
         from ptaskd.store.sqlite import SQLite
 
-        return SQLite(paths, patience)
+        return SQLite(paths, patience, create)
     try:
         from ptaskd.store.postgres import Postgres
     except ImportError as error:

@@ -14,6 +14,8 @@ from ptaskd.task import printable
 _JOIN = """INSERT INTO hosts (name, pool, workers, resources, lease, seen_at) VALUES (?, ?, ?, ?, ?, ?)
            ON CONFLICT (name) DO UPDATE SET pool = excluded.pool, workers = excluded.workers,
                resources = excluded.resources, lease = excluded.lease, seen_at = excluded.seen_at"""
+_LEASE_IN_USE = """SELECT lease FROM hosts
+                   WHERE name = ? AND EXISTS (SELECT 1 FROM tasks WHERE state = 'running' AND host = ?)"""
 _DECLARE_QUEUE = """INSERT INTO queues (name, runner, most_running, spacing) VALUES (?, ?, ?, ?)
                     ON CONFLICT (name) DO UPDATE SET runner = excluded.runner,
                         most_running = excluded.most_running, spacing = excluded.spacing"""
@@ -35,7 +37,7 @@ class Hosts:
         return {name: json.loads(runner) for name, runner in rows}
 
     def join(self) -> None:
-        """Put this host and its queues on record."""
+        """Put this host and its queues on record. Its lease gets no shorter while tasks rely on the old one."""
         database, settings, host, pool = self._database, self._settings, self._settings.host, self._pool
         with database.write(durable=True):
             if not database.shared:  # the directory may have moved, or the host may have a new name
@@ -44,7 +46,8 @@ class Hosts:
             taken = "SELECT 1 FROM hosts WHERE name = ? AND pool <> ? AND seen_at + lease > ?"
             if database.rows(taken, host, pool, database.now):
                 raise self._name_taken()
-            database.run(_JOIN, host, pool, settings.workers, json.dumps(self._amounts), settings.lease, database.now)
+            lease = max(settings.lease, database.value(_LEASE_IN_USE, host, host) or 0)
+            database.run(_JOIN, host, pool, settings.workers, json.dumps(self._amounts), lease, database.now)
             database.run("UPDATE outbox SET host = NULL, due_at = ? WHERE host = ?", database.now, host)
             for name, queue in settings.queues.items():
                 database.run(_DECLARE_QUEUE, name, json.dumps(queue.runner), queue.limit, queue.spacing)

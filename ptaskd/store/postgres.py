@@ -18,9 +18,7 @@ from ptaskd.paths import Paths
 from ptaskd.store.database import Access, Database, Row
 from ptaskd.store.line import Line
 from ptaskd.store.link import Statement
-
-_FLUSH: Statement = "SELECT 1 FROM pg_logical_emit_message(true, 'ptaskd', '')", ()
-"""The least of transactions that waits until the server's log, up to here, is on disk."""
+from ptaskd.store.tenancy import FLUSH
 
 _LONGEST_BATCH = 200
 _ROWS_PER_INSERT = 50
@@ -82,7 +80,7 @@ class Postgres(Database):
     def sync(self, idle: bool = False) -> None:
         """A commit of another process can be seen just before it is on disk."""
         self._line.connect()
-        self._line.send([_FLUSH])
+        self._line.send([FLUSH])
         self._pass_news_on()
 
     def shrink(self) -> bool:
@@ -119,7 +117,7 @@ class Postgres(Database):
         if receipt:
             self.run("DELETE FROM receipts WHERE made_at < ?", self._now - _RECEIPTS_LAST)
             self.run("INSERT INTO receipts VALUES (?, ?)", receipt, self._now)
-        flush = [_FLUSH] if self._wrote and self._access is not Access.ASIDE else []
+        flush = [FLUSH] if self._wrote and self._access is not Access.ASIDE else []
         try:
             self._line.send([*self._batch, ("COMMIT", ()), *flush])
         except StoreAway:
@@ -146,7 +144,7 @@ class Postgres(Database):
             try:
                 self._line.connect()
                 found = self._line.begin(Access.WRITE, [("SELECT 1 FROM receipts WHERE token = ?", (receipt,))])[-1]
-                self._line.send([("COMMIT", ()), _FLUSH])
+                self._line.send([("COMMIT", ()), FLUSH])
                 return bool(found)
             except StoreError:
                 time.sleep(0.1)

@@ -57,9 +57,10 @@ os.register_at_fork(
 class SQLite(Database):
     shared = False
 
-    def __init__(self, paths: Paths, patience: float | None = None) -> None:
+    def __init__(self, paths: Paths, patience: float | None, create: bool) -> None:
         super().__init__(paths)
         self._path = paths.database
+        self._may_create = create
         self._turn = Flock(paths.store_lock, patience)
         self._connection: sqlite3.Connection | None = None
         self._active = self._writing = self._durable = False
@@ -165,7 +166,7 @@ class SQLite(Database):
             raise StoreError(f"cannot sync {self._path}: {describe(error)}") from None
 
     def _open(self) -> None:
-        if not os.path.lexists(self._path):
+        if self._may_create and not os.path.lexists(self._path):
             with self._turn:
                 if not os.path.lexists(self._path):
                     self._create()

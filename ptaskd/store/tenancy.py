@@ -4,7 +4,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from ptaskd.errors import StoreError
-from ptaskd.store.link import Link
+from ptaskd.store.link import Link, Statement
 
 DIALECT = {
     "integer": "bigint",
@@ -22,6 +22,10 @@ FURNISHINGS = (
                               vacuum_index_cleanup = on)""",
 )
 """What a new store gets beyond the tables that all engines have."""
+
+FLUSH: Statement = "SELECT pg_logical_emit_message(true, 'ptaskd', '')::text", ()
+"""The least of transactions that waits until the server's log, up to here, is on disk."""
+_MAY_FLUSH = f"{FLUSH[0]} LIMIT 0"
 
 HAS_SCHEMA = "SELECT 1 FROM pg_namespace WHERE nspname = ?"
 HAS_TABLES = """SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
@@ -73,7 +77,8 @@ def move_in(link: Link, longest_stall: float) -> Tenancy:
         "idle_in_transaction_session_timeout": f"{min(longest_stall, 86400) * 1000:.0f}",
     }
     configure = "SELECT " + ", ".join(f"set_config('{name}', '{value}', false)" for name, value in settings.items())
-    [(schema, quoted, encoding)], *_ = link.exchange([(_SCHEMA, ()), (configure, ()), (_NEVER_ASYNCHRONOUS, ())])
+    statements = (_SCHEMA, configure, _NEVER_ASYNCHRONOUS, _MAY_FLUSH)
+    [(schema, quoted, encoding)], *_ = link.exchange([(statement, ()) for statement in statements])
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise StoreError(
             f"the PostgreSQL database has the encoding {encoding}, which cannot hold every name; "
