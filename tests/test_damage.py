@@ -77,7 +77,7 @@ def test_the_remedy_works_and_the_queue_still_takes_data(stopped):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("launch.json", b""), ("launch.json", b'{"flags": 1}'), ("spool/default.a", bytes(99))]
+    ("name", "content"), [("launch.json", b""), ("launch.json", b'{"flags": 1}'), ("spool/default.a", b"")]
 )
 def test_other_damaged_files_are_named_and_can_be_deleted(stopped, name, content):
     stopped.client.cancel(all=True)
@@ -87,13 +87,6 @@ def test_other_damaged_files_are_named_and_can_be_deleted(stopped, name, content
     path.unlink()
     stopped.start()
     assert stopped.stdout(stopped.finish("touch x")[-1]) == "touch x\n"
-
-
-def test_an_emptied_spool_begins_anew(stopped):
-    stopped.client.cancel(all=True)
-    (stopped / ".ptaskd/spool/default.a").write_bytes(b"")
-    stopped.start()
-    assert stopped.stdout(stopped.finish("item")[-1]) == "item\n"
 
 
 def test_a_store_that_goes_missing_under_a_running_pool_is_not_made_anew(pool):

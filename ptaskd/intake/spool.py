@@ -39,9 +39,9 @@ class Spool:
         self.path = path
 
     def create(self) -> None:
-        """Begin a new stream, unless the file is there and long enough to hold one."""
+        """Begin a new stream, unless the file is there."""
         remove_half_written(self.path)
-        if not os.path.exists(self.path) or os.path.getsize(self.path) < _HEADER:
+        if not os.path.exists(self.path):
             self._replace(os.urandom(8).hex(), 0, b"")
 
     def fill(self, fifo: int, require_newline: bool) -> tuple[bool, bool | None]:
