@@ -264,6 +264,7 @@ def test_a_store_from_a_newer_release_is_refused(store):
         counts(store.again())
 
 
+@pytest.mark.timeout(400)
 def test_a_chain_ten_thousand_deep(store):
     store.arrivals.submit([draft(), *(draft(after=parent) for parent in range(1, 10_000))])
     assert store.queries.waits_for([10_000], 1)

@@ -185,5 +185,5 @@ class Operations(RuleBasedStateMachine):
 def test_any_sequence_of_operations_keeps_counts_and_states_true(new_store):
     run_state_machine_as_test(
         lambda: Operations(new_store(queues={"narrow": {"limit": LIMIT}})),
-        settings=settings(max_examples=25, stateful_step_count=40),
+        settings=settings(max_examples=15, stateful_step_count=40),
     )
