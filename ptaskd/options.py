@@ -74,6 +74,8 @@ def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
     def parse(value: object) -> int:
         if isinstance(value, str) and re.fullmatch(r"[-+]?\d{1,19}", value):
             value = int(value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if type(value) is not int or not least <= value <= most:
             raise ValueError(f"{value!r} is not a whole number from {least} to {most}")
         return value
@@ -168,7 +170,7 @@ def parse_keys(given: Mapping[str, Any], parsers: Mapping[str, Parser], where: s
             try:
                 parsed[key] = parsers[key](value)
             except ValueError as error:
-                raise UsageError(f"{where}{key}: {error}") from None
+                raise UsageError(f"{where}{key.replace('_', '-') if where == '--' else key}: {error}") from None
     if "delay" in parsed and "at" in parsed:
         raise UsageError(f"{where}delay and at both set the start; give one of them")
     return parsed

@@ -124,6 +124,7 @@ def test_a_bare_wait_answers_once_for_each_failure(pool):
     assert "task 1 (exit 3) failed: it exited with code 3" in pool.run("wait", code=1).stderr
     pool.write("true")
     pool.run("wait")
+    assert "no task is named 'biuld'" in pool.run("wait", "--name", "biuld").stderr
 
 
 def test_a_bare_wait_covers_lines_that_tasks_write(pool):

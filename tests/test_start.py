@@ -93,6 +93,8 @@ def test_restart_with_bad_settings_leaves_the_pool_running(pool):
     before = pool.supervisor()
     pool.configure("wrokers = 3")
     pool.run("restart", code=2)
+    pool.configure('handler = "./missing"')
+    assert "was not found" in pool.run("restart", code=2).stderr
     assert pool.supervisor() == before
 
 

@@ -85,8 +85,11 @@ def test_bad_input_adds_nothing(stopped, arguments, words):
 
 
 def test_higher_priority_first_and_then_by_id(stopped):
-    for priority in (0, 5, -1, 5, 0):
-        stopped.client.submit("true", priority=priority)
+    for priority in (0, 5, -1, 5.0, 0):
+        if priority < 0:
+            stopped.submit("--priority", priority, "true")
+        else:
+            stopped.client.submit("true", priority=priority)
     stopped.start(workers=1)
     assert order_of(stopped.finish()) == [2, 4, 1, 5, 3]
 

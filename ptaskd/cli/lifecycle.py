@@ -74,12 +74,14 @@ def restart(grace: float | None, drain: bool) -> None:
     """
     from ptaskd.config import read_settings_file
     from ptaskd.daemon import stopping
+    from ptaskd.execution.check import check_runners
 
     (paths := pool_paths()).check()
     launch, slots = Launch.load(paths) or Launch(), Slots(paths)
     if slots.holder(SUPERVISOR) is not None and slots.note(SUPERVISOR).get("systemd"):
         raise PtaskdError("systemd runs this pool; use 'systemctl restart' on its unit")
-    parse_settings(paths, read_settings_file(paths), launch.flags)  # a bad file must not leave the pool stopped
+    settings = launch._replace(file=read_settings_file(paths)).settings(paths)
+    check_runners(paths, settings)  # a bad file or a missing handler must not leave the pool stopped
     stopping.stop(paths, grace, drain)
     if not _start(paths, dict(launch.flags), False, launch.scale, False, []):
         say("already started")

@@ -82,7 +82,7 @@ def _flag(name: str) -> Callable[[Any], Any]:
     return click.option(
         f"--{name.replace('_', '-')}",
         metavar=option.metavar,
-        is_flag=option.metavar is None,
+        is_flag=option.metavar is None or None,  # with False, click makes the value optional and refuses "-5"
         multiple=option.repeatable,
         help=option.help + " Repeatable." * option.repeatable,
         shell_complete=complete(what) if what else None,

@@ -11,6 +11,7 @@ from ptaskd.client.session import Session
 from ptaskd.client.waiting import Waiter
 from ptaskd.report import text
 from ptaskd.report.progress import Bar
+from ptaskd.task import Selection
 
 
 @click.command()
@@ -34,6 +35,8 @@ def wait(timeout: float | None, **flags: Any) -> None:
         finally:
             bar.clear()
         name_unsuccessful(pool, failed)
+        if chosen and chosen.name and not pool.select(Selection(name=chosen.name)):
+            say(f"no task is named {chosen.name!r}, so there was nothing to wait for")
     sys.exit(1 if failed else 0)
 
 
