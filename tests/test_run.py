@@ -11,6 +11,8 @@ import pytest
 from harness import PATIENCE, is_alive, kill, require, until
 
 import ptaskd
+from ptaskd.paths import Paths
+from ptaskd.slots import Slots
 
 
 def lines(*commands):
@@ -158,6 +160,38 @@ def test_a_signal_ends_every_task(batch, gate, number):
     assert len(gate.pids()) == 2
 
 
+def holding(gate, kind):
+    """A batch whose one task waits at the gate."""
+    script = f"trap 'touch trapped' EXIT\nhold() {gate.command}\nregister_tasks() {{ run_task a hold; }}\n"
+    return script if kind == "script" else gate.command
+
+
+@pytest.mark.parametrize(("kind", "victims"), [("lines", [0]), ("script", [0, 1])])
+def test_a_batch_whose_supervisor_is_killed_ends_its_tasks(batch, gate, kind, victims):
+    (batch / "list").write_text(holding(gate, kind))
+    with batch.spawn("run", "list", "-n", 1, "--record", "record") as run:
+        gate.wait_until_reached()
+        slots = Slots(Paths(batch / "record"))
+        kill(*map(slots.holder, victims))
+        assert b"supervisor was stopped or killed" in run.communicate(timeout=PATIENCE)[1]
+    assert (run.returncode, batch.processes(), (batch / "trapped").exists()) == (1, [], kind == "script")
+
+
+@pytest.mark.parametrize(("kind", "sequel"), [("lines", "fg"), ("script", "fg"), ("script", "kill")])
+def test_ctrl_z_suspends_the_tasks_too(batch, gate, kind, sequel):
+    (batch / "list").write_text(holding(gate, kind))
+    with batch.spawn("run", "list", "-n", 1, "--grace", "1h", process_group=0) as run:
+        gate.wait_until_reached()
+        run.send_signal(signal.SIGTSTP)
+        until(lambda: [each.status() == "stopped" for each in batch.processes()].count(False) == 1, "all but one")
+        if sequel == "fg":
+            run.send_signal(signal.SIGCONT)
+            gate.open()
+            assert run.wait(PATIENCE) == 0
+        run.kill()
+    until(lambda: not batch.processes())
+
+
 def test_a_second_signal_does_not_wait_for_the_grace(batch):
     (batch / "list").write_text("trap 'touch termed' TERM; touch ready; while :; do sleep 0.05; done\n")
     with batch.spawn("run", "list", "--grace", "1h") as run:
@@ -253,11 +287,15 @@ def test_lines_saved_on_windows_run_as_clean_ones(batch):
         (["-", "--resume"], "add --record"),
         (["-", "--stream", "--keep-order"], "give one of them"),
         (["-", "-n", "0"], "whole number"),
+        (["-", "--retry-delay", "soon"], "--retry-delay: "),
         (["-", "--handler", "no-such-program"], "was not found"),
         (["-", "--script", "-0"], "for lines"),
         (["-", "--junit", "missing/report.xml"], "--junit: cannot write"),
+        (["list", "--junit", "./list"], "would overwrite list"),
+        (["-", "--record", "list"], "takes a directory"),
     ],
 )
 def test_wrong_usage_is_one_sentence(batch, flags, words):
+    (batch / "list").write_text("true\n")
     [line] = batch.run("run", *flags, input="true\n", code=2).stderr.splitlines()
     assert words in line

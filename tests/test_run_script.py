@@ -1,6 +1,7 @@
 """Task scripts. What a call means is held to bash itself, with `( "$@" )` for run_task."""
 
 import re
+import shlex
 import signal
 import subprocess
 from itertools import accumulate
@@ -99,6 +100,22 @@ SAMPLES = {
             run_task a touch a
             wait "$!"; echo "$? $(( $! == pid )) $(jobs -p | wc -l)" > waited
         }""",
+    "read-only variables and POSIX mode": """
+        readonly IFS=, TMOUT=600; set -o posix +h
+        register_tasks() { echo x | run_task a dd of=a status=none; wait; ls a > b; }""",
+    "functions named like builtins": """
+        exec() { echo "would run $*" >> log; }; wait() { echo own wait >> log; }; local() { :; }; printf() { :; }
+        both() { exec it; wait; }
+        register_tasks() { run_task a both; run_task b touch b; }""",
+    "an ERR trap": """
+        set -E; trap 'echo "$?" >> failures' ERR
+        register_tasks() { read -r _ < /dev/null; run_task a true; wait; }""",
+    "a last line that fails": """
+        register_tasks() { run_task a touch a; }
+        grep -qs x missing && echo found""",
+    "a call that is larger than a line may be": """
+        size() { echo "${#1}" > size; }
+        register_tasks() { run_task a size "$(printf %2000000s)"; }""",
     "a call inside a task": """
         outer() { run_task inner touch inner; wait; ls inner > outer; }
         register_tasks() { run_task a outer; }""",
@@ -245,6 +262,38 @@ def test_an_interrupted_script_leaves_nothing_and_resumes(batch, gate, number):
     gate.open()
     done = batch.run("run", "tasks.sh", "-n", 1, "--record", "record", "--resume")
     assert said(done.stdout) == ["START b", "so far", "END   b", "START c", "END   c"]
+
+
+@pytest.mark.parametrize(("condition", "ending"), [("EXIT", ":"), ("EXIT", "exit 3"), ("TERM", ":")])
+def test_a_script_that_has_registered_all_still_cleans_up_when_interrupted(batch, gate, condition, ending):
+    (batch / "tasks.sh").write_text(f"""trap 'env echo cleaned >&2' {condition}; hold() {gate.command}
+        register_tasks() {{ run_task a hold; {ending}; }}""")
+    with batch.spawn("run", "tasks.sh") as process:
+        gate.wait_until_reached()
+        process.terminate()
+        assert process.communicate(timeout=PATIENCE)[1].startswith(b"cleaned\n")
+
+
+def test_a_wait_holds_up_no_other_caller(batch):
+    script = """first() { touch began; until [ -e b ]; do sleep 0.01; done; }
+        register_tasks() { run_task a first; { until [ -e began ]; do sleep 0.01; done; run_task b touch b; } & }"""
+    run(batch, script, "-n", 2)
+
+
+def test_what_a_script_leaves_in_the_background_lives_on_and_a_filter_gets_its_say(batch, gate):
+    script = f"""bash -c {shlex.quote(f"{gate.command}; echo late && touch lived")} &
+        exec > >(exec tac)
+        register_tasks() {{ echo 1; run_task a echo 2; }}"""
+    assert said(run(batch, script).stdout)[-2:] == ["2", "1"]
+    gate.open()
+    until((batch / "lived").exists)
+
+
+def test_a_task_that_is_stopped_and_continued_succeeds(batch):
+    script = """nap() { me=$BASHPID; { until grep -q stopped /proc/$me/status; do :; done; kill -CONT $me; } &
+            kill -STOP $me; }
+        register_tasks() { run_task a nap; }"""
+    run(batch, script)
 
 
 def test_fail_fast_ends_a_script_that_would_register_for_ever(batch):

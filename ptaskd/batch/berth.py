@@ -43,7 +43,7 @@ class Subshell(Child):
 
     def release(self) -> None:
         with suppress(BrokenPipeError):
-            os.write(self._release, b".")
+            os.write(self._release, b"go\0")
         os.close(self._release)
 
     def collect(self) -> Outcome:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from ptaskd.batch.console import Console
+from ptaskd.batch.family import Family
 from ptaskd.batch.keeper import Keeper, Order
 from ptaskd.batch.resuming import Successes, without_positions
 from ptaskd.batch.source import Source
@@ -14,6 +15,9 @@ from ptaskd.task import DEFAULT_QUEUE, Draft
 
 _LOOK_EVERY = 0.025
 """Hints gather for so long, since one look at many tasks costs much less than a look at each."""
+
+_TIME_TO_DIE = 1.0
+"""A killed process closes its pipes a moment before it counts as dead."""
 
 _STDOUT = 1
 
@@ -32,40 +36,57 @@ class Front:
         self._looked_at = 0.0
         self._has_news = False
         self.ordered: Order | None = None
-        self.lost_its_reader = False
+        self.lost_its_reader = self.lost_its_keeper = False
 
-    def run(self, source: Source) -> None:
+    def run(self, source: Source, family: Family) -> None:
         """Returns when no task runs any more."""
         keeper, watch = self._keeper, self._watch
         while not keeper.stopped:
             readable = self._wait(source)
             self._has_news |= keeper.news in readable
             self.lost_its_reader |= _STDOUT in readable
+            if keeper.death in readable:
+                self._stand_in_for_keeper(source, family)
             source.attend(readable, self._admit)
-            if self._time_to_look() == 0:
-                self._looked_at, self._has_news = time.monotonic(), False
-                source.ended(watch.look(keeper.hints(), stopping=self.ordered is not None))
+            ended = self._look() if self._time_to_look() == 0 else []
             self._console.flush()
-            if self.ordered is None:
+            if self.ordered is None and not self.lost_its_keeper:
                 self._decide(source)
             if self.ordered is not None:
                 source.stop()
+            source.ended(ended)
             if self._console.can_draw:
                 watch.draw(source.unread())
+        if self.ordered is None and select.select([keeper.death], [], [], _TIME_TO_DIE)[0]:
+            self._stand_in_for_keeper(source, family)
 
     def order(self, order: Order) -> None:
         self.ordered = order
         self._keeper.order(order)
+
+    def _stand_in_for_keeper(self, source: Source, family: Family) -> None:
+        """Nothing else would end the tasks. A script gets TERM, for the sake of its EXIT trap."""
+        if not self.lost_its_keeper:
+            self.lost_its_keeper = True
+            source.stop()
+            source.terminate()
+            family.kill(source.groups)
 
     def _wait(self, source: Source) -> set[int]:
         """A pipe reports the loss of its last reader unasked, so a batch ends even if it has nothing to print."""
         waiting = select.poll()
         for descriptor in source.descriptors(self._watch.queued) + [self._keeper.news] * (not self._has_news):
             waiting.register(descriptor, select.POLLIN)
+        if not self.lost_its_keeper:
+            waiting.register(self._keeper.death, select.POLLIN)
         if not self.lost_its_reader:
             waiting.register(_STDOUT, 0)
         timeouts = (each * 1000 for each in (source.patience, self._time_to_look()) if each is not None)
         return {descriptor for descriptor, _ in waiting.poll(min(timeouts, default=None))}
+
+    def _look(self) -> list[int]:
+        self._looked_at, self._has_news = time.monotonic(), False
+        return self._watch.look(self._keeper.hints(), stopping=self.ordered is not None)
 
     def _time_to_look(self) -> float | None:
         interval = _LOOK_EVERY if self._has_news else self._watch.patience

@@ -71,7 +71,9 @@ class Keeper:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if (pid := os.fork()) == 0:
             _become_keeper(record, Messenger(news, fail_fast), orders, tell, self.script_token)
-        self._pid = pid
+        self.pid = pid
+        self.death = os.pidfd_open(pid)
+        """Readable only if the keeper was killed, since it stays until `close`."""
         for descriptor in (orders, tell, news):
             os.close(descriptor)
         self.stopped = False
@@ -104,7 +106,8 @@ class Keeper:
         orders, self._orders = self._orders, -1
         os.close(orders)
         with suppress(ChildProcessError):
-            os.waitpid(self._pid, 0)
+            os.waitpid(self.pid, 0)
+        os.close(self.death)
         os.close(self.news)
 
 
@@ -116,8 +119,8 @@ def _become_keeper(record: Record, messenger: Messenger, orders: int, tell: int,
             os.dup2(null.fileno(), 1)
         close_all_but([orders, tell, *messenger.descriptors])
         pool = Pool(record.paths, record.settings, Log(record.paths.log), messenger, BatchLauncher)
-        finished = _supervise(pool, messenger, orders, tell)
         script = Tree(script_token, None)
+        finished = _supervise(pool, messenger, orders, tell, script)
         deadline = time.monotonic() + record.settings.grace
         if not finished:
             script.send(signal.SIGTERM, signal.SIGCONT)
@@ -133,7 +136,7 @@ def _become_keeper(record: Record, messenger: Messenger, orders: int, tell: int,
         os._exit(0)
 
 
-def _supervise(pool: Pool, messenger: Messenger, orders: int, tell: int) -> bool:
+def _supervise(pool: Pool, messenger: Messenger, orders: int, tell: int, script: Tree) -> bool:
     """Run the pool until it has stopped. True if that was because all was done."""
     slots = Slots(pool.paths)
     supervisor = Supervisor(pool, slots, Intake(pool.paths, pool.settings, PATIENCE))
@@ -146,12 +149,13 @@ def _supervise(pool: Pool, messenger: Messenger, orders: int, tell: int) -> bool
     with suppress(BrokenPipeError), open(tell, "w") as front:
         front.write(json.dumps(reply) + "\n")
     supervisor.poller.register(orders, select.EPOLLIN)
-    graces = {Order.FINISH: None, Order.DRAIN: None, Order.STOP: pool.settings.grace, Order.KILL: 0.0}
+    graces = {Order.FINISH: 0.0, Order.DRAIN: None, Order.STOP: pool.settings.grace, Order.KILL: 0.0}
     order, told = None, None
     while not supervisor.finished:
         if orders in supervisor.step():
             if not (given := os.read(orders, 1)):
                 supervisor.poller.unregister(orders)
+                script.send(signal.SIGCONT)  # the front may have died in Ctrl-Z, and only parked subshells can reap
             supervisor.stop(graces[order := Order(given) if given else Order.STOP])
         if supervisor.signals.take() & {signal.SIGTERM, signal.SIGINT}:
             supervisor.stop(pool.settings.grace)

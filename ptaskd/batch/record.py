@@ -18,6 +18,8 @@ class Record:
     """One batch at a time may use it. No `ptaskd.toml` counts, neither here nor around the caller."""
 
     def __init__(self, wishes: Wishes, cleanup: ExitStack) -> None:
+        if wishes.record is not None and (not wishes.record or os.path.isfile(wishes.record)):
+            raise UsageError(f"--record takes a directory, which {wishes.record!r} is not; name one, new or used")
         self.temporary = wishes.record is None
         self.paths = paths = Paths(wishes.record or tempfile.mkdtemp(prefix="ptaskd-"), base=os.getcwd())
         cleanup.callback(self.discard)

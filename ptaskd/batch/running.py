@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
-from ptaskd import handler
+from ptaskd import handler, libc
 from ptaskd.batch.console import Console
+from ptaskd.batch.family import Family
 from ptaskd.batch.front import Front
 from ptaskd.batch.keeper import Keeper, Order
 from ptaskd.batch.opening import Input, open_input
@@ -45,6 +46,7 @@ def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cle
     report = junit.Report(wishes.junit, wishes.file) if wishes.junit else None
     if report:
         cleanup.callback(report.close)
+    family = Family()
     keeper = cleanup.enter_context(closing(Keeper(record, wishes.fail_fast)))
     store = cleanup.enter_context(Store(record.paths, record.settings))
     if not wishes.resume:
@@ -59,11 +61,15 @@ def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cle
         front.order(Order.KILL if signals else Order.STOP)
         signals.append(number)
         console.unblock()
+        if front.lost_its_keeper:
+            family.kill()
 
     _on_signals(interrupt)
+    if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGTSTP, lambda *_: family.suspend(spared=keeper.pid))
     with closing(_source(wishes, given, record, console, keeper.script_token)) as source:
         try:
-            front.run(source)
+            front.run(source, family)
         except BaseException:
             front.order(Order.STOP)
             raise
@@ -73,7 +79,7 @@ def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cle
         signals.append(signal.SIGPIPE)
     complaints = [
         source.complaint,
-        front.ordered is None and "the batch's supervisor was stopped or killed",
+        (front.ordered is None or front.lost_its_keeper) and "the batch's supervisor was stopped or killed",
         printer.lost and f"some output was lost, for want of room in {record.paths.directory}",
     ]
     counts = (watch.succeeded, watch.failed, watch.open, successes.skipped)
@@ -82,6 +88,7 @@ def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cle
 
 def _rehearse(wishes: Wishes, given: Input, record: Record, console: Console, cleanup: ExitStack) -> Result:
     """Print what would run. A task script does run, but none of its calls does."""
+    libc.adopt_orphans()
     successes, complaints = Successes([]), list[str]()
     if wishes.resume and os.path.exists(record.paths.database):
         record.paths.check()
@@ -101,8 +108,7 @@ def _rehearse(wishes: Wishes, given: Input, record: Record, console: Console, cl
                 source.attend(select.select(source.descriptors(0), [], [], source.patience)[0], admit)
                 console.flush()
         finally:
-            if isinstance(source, Script):
-                source.terminate()
+            source.terminate()
     complaints += filter(None, [source.complaint])
     return _result(Result(0, 0, 0, successes.skipped, [], complaints, None), console, [])
 

@@ -1,52 +1,65 @@
 """A task script as a source: the front's side of prelude.bash.
 
 The front hands out one turn at a time, which keeps the requests of concurrent callers apart. It keeps
-the turn back while enough calls are parked, and during a bare `wait`.
+the turn back while enough calls are parked.
 """
 
+import hashlib
 import os
 import resource
 import select
 import signal
 import subprocess
+import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 
 import psutil
 
-from ptaskd import libc, options
+from ptaskd import options
 from ptaskd.batch.console import Console
 from ptaskd.batch.opening import Input
 from ptaskd.batch.source import Admit, Source
 from ptaskd.errors import UsageError
+from ptaskd.execution.attempt import drain_in_background
 from ptaskd.execution.child import outcome_of
 from ptaskd.execution.command import default_shell
 from ptaskd.intake.drafts import Drafter
-from ptaskd.process import TOKEN_VARIABLE
-from ptaskd.task import Draft, Kind
+from ptaskd.process import TOKEN_VARIABLE, Process
+from ptaskd.task import MAX_LINE, Draft, Kind
 
 PARKED_AHEAD = 128
 """How many calls may be parked, beyond one for each worker."""
 
 _PRELUDE = os.path.join(os.path.dirname(__file__), "prelude.bash")
-_DRIVER = """source "${@:2}"; __ptaskd_script=$1; set --; source "$__ptaskd_script"; (( $? < 2 )) || exit 2
-{ __ptaskd_define; __ptaskd_hold_exit_trap; } 2>/dev/null
-if { __ptaskd_has_registered; } 2>/dev/null; then exit 0; fi; register_tasks; exit""".replace("\n", "; ")
+_DRIVER = """source "${@:2}"; __ptaskd_script=$1; set --; source "$__ptaskd_script"
+{ __ptaskd_was_read_whole || exit 2; __ptaskd_define; __ptaskd_hold_exit_trap; } 2>/dev/null
+if { __ptaskd_has_registered; } 2>/dev/null; then { builtin :; } 2>/dev/null; else register_tasks; fi
+{ __ptaskd_result=$?; builtin set +vx; } 2>/dev/null; __ptaskd_finish""".replace("\n", "; ")
+_LINGER = 1.0
+"""How long a filter, as in `exec > >(tee log)`, has for its last output once the script has gone."""
+
+_RECORDED_OF_A_HUGE_CALL = 4096
 
 
 class Script(Source):
-    """Starts bash at once, in a session of its own. All its processes carry `token`, except those of tasks."""
+    """Starts bash at once, in a session of its own. All its processes carry `token`, except those of tasks.
+
+    Parked subshells lose their parents, so this process must adopt orphans. They are reaped here.
+    """
 
     def __init__(self, given: Input, drafter: Drafter, console: Console, workers: int, pool: str, token: str) -> None:
         self._drafter = drafter
         self._console = console
         self._room = workers + PARKED_AHEAD
-        self._files = ExitStack()
+        self._files, self._writers = ExitStack(), ExitStack()
         self._berths: dict[int, int] = {}
+        self._waiters: list[int] = []
         self._parked: set[int] = set()
         self._buffer = b""
-        self._turn_is_out = self._waiting = self._registered = self._stopped = False
+        self._turn_is_out = self._registered = self._stopped = False
         self._status: int | None = None
+        self._caller: Process | None = None
         turns, self._turns = os.pipe()
         self._files.callback(os.close, turns)
         self._next_berth = _pipe_to_write()
@@ -55,10 +68,10 @@ class Script(Source):
         self._files.callback(os.close, self._next_berth)
         self._files.callback(os.close, scratch := os.memfd_create("trap"))
         channels = (turns, self._requests, self._next_berth, *self._outputs, scratch)
-        libc.adopt_orphans()  # parked subshells lose their parents, and not every init reaps
         self._bash = self._start(given, [pool, *map(_path_to, channels)], token)
         self._files.callback(os.close, pidfd := os.pidfd_open(self._bash.pid))
         self._pidfd = pidfd
+        self.groups = (self._bash.pid,)
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._offer_turn()
 
@@ -82,6 +95,8 @@ class Script(Source):
         for task in ids:
             if task in self._berths:
                 os.close(self._berths.pop(task))
+        if not (self._berths or self._stopped):
+            self._release_waiters()
         self._offer_turn()
 
     def stop(self) -> None:
@@ -92,20 +107,20 @@ class Script(Source):
         self.stop()
         self.ended(list(self._berths))
         os.close(self._turns)
+        self._release_waiters()
         while self._status is None:
-            select.select([*self._outputs, self._pidfd], [], [], 0.1)
-            self._pass_output_on()
-            self._reap()
-        self._pass_output_on()
+            self.attend(select.select(self.descriptors(0), [], [], 0.1)[0], lambda _: ())
+            self._release_waiters()
+        self._pass_last_output_on()
         self._files.close()
         for pid in self._parked:
             with suppress(ChildProcessError):
                 os.waitpid(pid, 0)
 
     def terminate(self) -> None:
-        """For a script that has no keeper to do so."""
-        if self._status is None:
-            os.killpg(self._bash.pid, signal.SIGTERM)
+        if self._status is None or (self._caller and self._caller.is_alive()):
+            with suppress(ProcessLookupError):
+                os.killpg(self._bash.pid, signal.SIGTERM)
 
     def _start(self, given: Input, arguments: list[str], token: str) -> "subprocess.Popen[bytes]":
         """$0 names the script, but not as BASH_SOURCE does, so that the script knows that it is sourced."""
@@ -123,20 +138,31 @@ class Script(Source):
             )
 
     def _serve(self, request: list[bytes], admit: Admit) -> None:
-        self._turn_is_out, self._waiting = False, request[0] == b"wait"
-        if request[0] == b"call":
+        self._turn_is_out = False
+        if request[0] == b"wait":
+            self._waiters.append(self._take_berth())
+        elif request[0] == b"call":
             _, pid, callers, *words = request
             self._parked.add(int(pid))
             self._registered |= b"register_tasks" in callers
-            berth = os.dup(self._next_berth)
-            os.dup2(fresh := _pipe_to_write(), self._next_berth, inheritable=False)
-            os.close(fresh)
+            berth = self._take_berth()
             self._offer_turn()
             if not self._stopped and (ids := admit([self._draft(words, berth)])):
                 self._berths[ids[0]] = berth
             else:
                 os.close(berth)
-        self._offer_turn()
+        self.ended(())
+
+    def _take_berth(self) -> int:
+        """The pipe that the last request came with. A fresh one takes its number."""
+        berth = os.dup(self._next_berth)
+        os.dup2(fresh := _pipe_to_write(), self._next_berth, inheritable=False)
+        os.close(fresh)
+        return berth
+
+    def _release_waiters(self) -> None:
+        while self._waiters:
+            os.close(self._waiters.pop())
 
     def _draft(self, words: list[bytes], berth: int) -> Draft:
         name, *command = words or [b""]
@@ -144,20 +170,35 @@ class Script(Source):
         try:
             if not command:
                 raise UsageError("the call has no command; write run_task NAME CMD ARG...")
-            draft = self._drafter.draft(command, own | {"berth": [_path_to(berth), os.fstat(berth).st_ino]})
+            draft = self._drafter.draft(
+                _for_the_record(command), own | {"berth": [_path_to(berth), os.fstat(berth).st_ino]}
+            )
         except UsageError as error:
             return Draft(Kind.SCRIPT, b"", own, str(error))
         return draft._replace(kind=Kind.SCRIPT)
 
     def _offer_turn(self) -> None:
-        if not (self._turn_is_out or self._stopped or len(self._berths) >= (1 if self._waiting else self._room)):
-            os.write(self._turns, b"r" if self._registered else b".")
+        if not (self._turn_is_out or self._stopped or len(self._berths) >= self._room):
+            os.write(self._turns, b"registered\0" if self._registered else b"yours\0")
             self._turn_is_out = True
 
     def _pass_output_on(self) -> None:
         for descriptor, stream in self._outputs.items():
             with suppress(BlockingIOError):
                 self._console.write(stream, os.read(descriptor, 1 << 16), author=self)
+
+    def _pass_last_output_on(self) -> None:
+        """What the script left in the background stays, as under a shell, and may go on writing."""
+        self._writers.close()
+        held, deadline = list(self._outputs), time.monotonic() + _LINGER
+        while held and (patience := deadline - time.monotonic()) > 0:
+            for descriptor in select.select(held, [], [], patience)[0]:
+                self._console.write(self._outputs[descriptor], data := os.read(descriptor, 1 << 16), author=self)
+                if not data:
+                    held.remove(descriptor)
+        for descriptor in held:
+            os.set_blocking(descriptor, True)
+            drain_in_background(descriptor)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -170,20 +211,40 @@ class Script(Source):
 
     def _could_still_call(self) -> bool:
         """Whether a subshell that the script put in the background, as with `run_task ... &`, is still there."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._bash.pid, 0)
-            for process in psutil.process_iter():
-                with suppress(psutil.Error, OSError):
-                    if os.getpgid(process.pid) == self._bash.pid and _PRELUDE in process.cmdline():
-                        return True
-        return bool(select.select([self._requests], [], [], 0)[0])
+        if not (self._caller and _is_subshell(self._caller.pid, self._bash.pid)):
+            self._caller = _find_subshell(self._bash.pid)
+        return bool(self._caller or select.select([self._requests], [], [], 0)[0])
 
     def _pipe_to_read(self) -> int:
         """The writing end stays open too, so the pipe never reads as ended."""
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._files.callback(os.close, reader)
-        self._files.callback(os.close, writer)
+        self._writers.callback(os.close, writer)
         return reader
+
+
+def _find_subshell(group: int) -> Process | None:
+    """It looks twice, since one that forks and exits during a look would hide its child."""
+    with suppress(ProcessLookupError, PermissionError):
+        for _ in range(2):
+            os.killpg(group, 0)
+            for pid in psutil.pids():
+                if _is_subshell(pid, group) and (found := Process.find(pid)):
+                    return found
+    return None
+
+
+def _is_subshell(pid: int, group: int) -> bool:
+    with suppress(psutil.Error, OSError):
+        return os.getpgid(pid) == group and _PRELUDE in psutil.Process(pid).cmdline()
+    return False
+
+
+def _for_the_record(command: list[bytes]) -> list[bytes]:
+    """The parked subshell has the words that run, so of a huge call the store needs only enough to know it by."""
+    if len(whole := b"\0".join(command)) <= MAX_LINE:
+        return command
+    return [*whole[:_RECORDED_OF_A_HUGE_CALL].split(b"\0"), b"...", hashlib.sha256(whole).hexdigest().encode()]
 
 
 def _pipe_to_write() -> int:

@@ -23,6 +23,8 @@ class Source(ABC):
     """It will offer nothing more."""
     complaint: str | None = None
     patience: float | None = None
+    groups: Collection[int] = ()
+    """The process groups that `terminate` reaches."""
 
     @abstractmethod
     def descriptors(self, queued: int) -> list[int]:
@@ -41,6 +43,9 @@ class Source(ABC):
 
     def ended(self, ids: Sequence[int]) -> None:  # noqa: B027
         """These tasks have ended, and all about them is printed."""
+
+    def terminate(self) -> None:  # noqa: B027
+        """Ask its processes to end, where there is no keeper to do so."""
 
     def close(self) -> None:  # noqa: B027
         """No task runs any more."""

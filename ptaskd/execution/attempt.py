@@ -121,11 +121,11 @@ class Attempt:
                 self._read(descriptor)
         if self._child.owns_outputs:
             for descriptor in self._open:
-                _drain_in_background(descriptor)
+                drain_in_background(descriptor)
                 os.close(descriptor)
 
 
-def _drain_in_background(pipe: int) -> None:
+def drain_in_background(pipe: int) -> None:
     """Discard what else comes through `pipe`, so that its writer neither blocks nor dies of SIGPIPE."""
     argv = [b"sh", b"-c", b"exec 3<&0; cat <&3 3<&- &"]
     environment = libc.Environment([b"PATH=" + os.environb.get(b"PATH", b"") + b":" + os.defpath.encode()], 0)

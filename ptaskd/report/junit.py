@@ -7,7 +7,7 @@ import tempfile
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from ptaskd.errors import UsageError
+from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.report import text
 from ptaskd.task import State, Task, printable
 
@@ -21,6 +21,8 @@ class Report:
     """Cases wait on disk, since the totals come first in the file. `close` writes it."""
 
     def __init__(self, path: str, suite: str) -> None:
+        if suite != "-" and os.path.exists(path) and os.path.samefile(path, suite):
+            raise UsageError(f"--junit: the report would overwrite {suite}, the batch's input; name another file")
         try:
             self._file = open(path, "wb")  # noqa: SIM115
         except OSError as error:
@@ -52,8 +54,11 @@ class Report:
         totals = {name: str(count) for name, count in self._totals.items()}
         suite = Element("testsuite", totals, name=self._suite, time=f"{self._seconds:.3f}")
         opening = tostring(suite, "utf-8", short_empty_elements=False).removesuffix(b"</testsuite>")
-        with self._file, self._cases:
-            self._file.write(b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n%s\n' % opening)
-            self._cases.seek(0)
-            shutil.copyfileobj(self._cases, self._file)
-            self._file.write(b"</testsuite>\n</testsuites>\n")
+        try:
+            with self._file, self._cases:
+                self._file.write(b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n%s\n' % opening)
+                self._cases.seek(0)
+                shutil.copyfileobj(self._cases, self._file)
+                self._file.write(b"</testsuite>\n</testsuites>\n")
+        except OSError as error:
+            raise PtaskdError(f"--junit: cannot write {self._file.name}: {error.strerror}") from None
