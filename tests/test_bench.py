@@ -20,7 +20,13 @@ def bench(pool, *arguments, **variables):
 
 @pytest.mark.parametrize(
     ("measures", "rows"),
-    [("plain shell call files", 5), ("crowd latency delay startup idle submit", 8), ("soak", 3), ("million", 14)],
+    [
+        ("plain shell call", 3),
+        ("files crowd", 3),
+        ("latency delay startup idle submit", 7),
+        ("batch script stream soak", 7),
+        ("million", 14),
+    ],
 )
 def test_measures_print_their_rows_and_leave_nothing(pool, measures, rows):
     done = bench(pool, *measures.split())

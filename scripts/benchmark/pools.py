@@ -12,7 +12,8 @@ import psutil
 
 from benchmark.site import WORKERS, Site
 from benchmark.timing import Trial, clock, expect, run, until
-from ptaskd import NotRunning
+from ptaskd.client.session import Session
+from ptaskd.paths import Paths
 
 PTASKD = str(Path(sysconfig.get_path("scripts"), "ptaskd"))
 EMPTY_FUNCTION = "empty:function"
@@ -30,10 +31,12 @@ class Pool:
             writer.write(lines)
 
     def status(self) -> Any:
-        return json.loads(run([PTASKD, "status", "--json"], cwd=self.directory, codes=(0, NotRunning.exit_code)))
+        return json.loads(self.run("status", "--json"))
 
     def counts(self) -> Counter[str]:
-        return Counter(self.status()["counts"])
+        """Read in this process, since a command for each look would take a core from the work."""
+        with Session(Paths(self.directory)) as session:
+            return Counter(session.store.figures.counts())
 
     def workers(self) -> list[psutil.Process]:
         return [psutil.Process(worker["pid"]) for worker in self.status()["workers"]]
@@ -47,7 +50,7 @@ class Pool:
 
         def work() -> None:
             self.write(lines, fifo)
-            until(lambda: self.counts()["queued"] >= wanted, "the lines to be queued", 0.1)
+            until(lambda: self.counts()["queued"] >= wanted, "the lines to be queued", 0.05)
 
         seconds, _ = clock(work)
         expect(self.counts()["queued"], wanted, "queued tasks")

@@ -14,6 +14,8 @@ from benchmark.site import Site, numbered
 from benchmark.timing import expect
 from ptaskd import Client
 
+_WAVES = 50
+
 
 class Footprint(NamedTuple):
     memory: float
@@ -23,7 +25,7 @@ class Footprint(NamedTuple):
 
 def soak(site: Site) -> Iterator[Figure]:
     """A million calls with `keep` on, in waves. The peak of the last third is held against that of the middle."""
-    waves = site.size(99, 3)
+    waves = site.size(_WAVES, 3)
     wave = numbered("item {}", size := -(-site.million // waves))
     with started(site, "--call", EMPTY_FUNCTION, settings='keep = "2s"\n') as pool:
         supervisor, footprints = pool.supervisor(), []

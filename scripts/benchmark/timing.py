@@ -29,10 +29,10 @@ def until(condition: Callable[[], object], what: str, pause: float = 0.01) -> No
         time.sleep(pause)
 
 
-def run(argv: Sequence[str], input: bytes = b"", codes: Sequence[int] = (0,), **options: Any) -> bytes:
-    """The stdout of a program that must exit with one of `codes`."""
+def run(argv: Sequence[str], input: bytes = b"", **options: Any) -> bytes:
+    """The stdout of a program that must succeed."""
     done = subprocess.run(argv, input=input, capture_output=True, **options)
-    if done.returncode not in codes:
+    if done.returncode:
         raise NotDone(f"{' '.join(argv):.200} exited with {done.returncode}: {done.stderr.decode(errors='replace')}")
     return done.stdout
 
