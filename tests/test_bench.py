@@ -12,6 +12,7 @@ SCRIPT = Path(__file__).parent.parent / "scripts/bench.py"
 
 def bench(pool, *arguments, **variables):
     command = [sys.executable, SCRIPT, "--quick", "--scratch", pool.directory, *arguments]
+    variables["PYTHONDONTWRITEBYTECODE"] = ""  # or each of many commands would compile ptaskd anew
     done = subprocess.run(command, env=pool.env | variables, capture_output=True, text=True, timeout=2.5 * PATIENCE)
     until(lambda: not pool.processes())
     assert not list(pool.directory.iterdir())
@@ -23,8 +24,10 @@ def bench(pool, *arguments, **variables):
     [
         ("plain shell call", 3),
         ("files crowd", 3),
-        ("latency delay startup idle submit", 7),
-        ("batch script stream soak", 7),
+        ("latency delay startup", 3),
+        ("idle submit", 4),
+        ("batch script stream", 4),
+        ("soak", 3),
         ("million", 14),
     ],
 )
