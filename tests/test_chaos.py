@@ -34,6 +34,7 @@ def test_three_pools_on_postgres_keep_theirs():
     require(find_programs(), "postgresql")
     done = chaos("--postgres", "--tasks", 600, "--kills", 9)
     assert done.returncode == 0, done.stdout
+    assert "600 tasks accepted" in done.stdout
     assert "1 restart-server" in done.stdout
 
 

@@ -47,18 +47,18 @@ def read_journal(path: Path) -> list[Span]:
     return list(spans.values())
 
 
-def check(
-    spans: list[Span], accepted: Iterable[Line], doubtful: Iterable[Line], reasons: Mapping[int, list[str | None]]
-) -> Iterator[Violation]:
+def check(spans: list[Span], accepted: Iterable[Line], reasons: Mapping[int, list[str | None]]) -> Iterator[Violation]:
     """`reasons` has, for each task, why each attempt on record did not succeed."""
     by_line = defaultdict(list)
     for span in spans:
         by_line[span.line].append(span)
-    lines = {line.number: line for line in (*accepted, *(line for line in doubtful if line.number in by_line))}
+    lines = {line.number: line for line in accepted}
+    for number in by_line.keys() - lines.keys():
+        yield Violation("unrecorded", f"line {number} ran, though no write of it had returned")
     for line in lines.values():
         yield from _check_line(line, by_line[line.number], reasons)
         yield from _check_order(line, by_line)
-    for running in _moments(spans):
+    for running in _moments([span for span in spans if span.line in lines]):
         yield from _check_moment(running, lines)
 
 

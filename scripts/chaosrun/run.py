@@ -189,13 +189,11 @@ class Run:
         spans = checker.read_journal(self._root / "journal")
         reasons = {task.id: self._reasons(task) for task in self._client.list()}
         accepted = [line for writer in self._writers for line in writer.accepted]
-        doubtful = [line for writer in self._writers for line in writer.doubtful]
-        self._violations += checker.check(spans, accepted, doubtful, reasons)
+        self._violations += checker.check(spans, accepted, reasons)
         if (cut := sum(each.count("interrupted") for each in reasons.values())) > self._may_cut:
             self._violations.append(Violation("needless", f"{cut} attempts were cut, by faults worth {self._may_cut}"))
         self.figures = {
             "tasks accepted": sum(line.number <= tasks for line in accepted),
-            "in doubt after a failed submit": len(doubtful),
             "kills": kills,
             "attempts cut short": cut,
             "writes refused with EPIPE": sum(writer.refusals for writer in self._writers),

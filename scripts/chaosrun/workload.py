@@ -39,10 +39,14 @@ class Line(NamedTuple):
     memory: int = 0
     after: tuple[int, ...] = ()
 
+    @property
+    def name(self) -> str:
+        return f"line-{self.number}"
+
     def as_mapping(self, root: Path) -> dict[str, Any]:
         options = {
             "command": f". {shlex.quote(str(root / 'task.sh'))} {self.number} {self.manner}",
-            "name": f"line-{self.number}",
+            "name": self.name,
             "queue": self.queue,
             "needs": {name: count for name in ("gpu", "memory") if (count := getattr(self, name))},
             "after": [f"line-{parent}" for parent in self.after],

@@ -5,6 +5,8 @@ import select
 import threading
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from queue import Queue
 
@@ -16,19 +18,19 @@ _PAUSE = 0.01
 
 
 class Writer(threading.Thread, ABC):
-    """A batch is `accepted` once its write has returned, and `doubtful` if nobody can know."""
+    """A batch is `accepted` once its write has returned."""
 
     def __init__(self, batches: Queue[list[Line]], root: Path) -> None:
         super().__init__(daemon=True)
         self._batches = batches
         self._root = root
         self.accepted: list[Line] = []
-        self.doubtful: list[Line] = []
         self.refusals = 0
 
     def run(self) -> None:
         while batch := self._batches.get():
             self.write(batch)
+            self.accepted += batch
             self._batches.task_done()
             time.sleep(_PAUSE)
 
@@ -52,7 +54,6 @@ class FifoWriter(Writer):
         assert len(content) <= select.PIPE_BUF
         while not self._try("queue.fifo" if batch[0].queue == "default" else f"{batch[0].queue}.fifo", content):
             self.refusals += 1
-        self.accepted += batch
 
     def _try(self, name: str, content: bytes) -> bool:
         with self._pen:
@@ -75,10 +76,10 @@ class Submitter(Writer):
         self._client = client
 
     def write(self, batch: list[Line]) -> None:
-        try:
-            self._client.submit_many(line.as_mapping(self._root) for line in batch)
-        except ptaskd.StoreError:
-            self.doubtful += batch
-            time.sleep(1)
-        else:
-            self.accepted += batch
+        """A submit that failed with the server may have committed, so the next try looks first."""
+        for tries in count():
+            with suppress(ptaskd.StoreError):
+                if not tries or not self._client.list(name=batch[0].name):
+                    self._client.submit_many(line.as_mapping(self._root) for line in batch)
+                return
+            time.sleep(0.2)
