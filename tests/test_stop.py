@@ -1,5 +1,7 @@
 """Stopping drops no write, ends every process of a running task, and touches nothing else."""
 
+import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -187,6 +189,19 @@ def test_stop_needs_no_readable_record_of_the_start(pool):
     (pool / ".ptaskd/launch.json").write_text("{")
     pool.run("stop")
     assert not pool.processes()
+
+
+def test_term_ends_a_pool_whose_directory_was_deleted(pool, gate):
+    pool.configure("grace = 0")
+    pool.start(workers=2)
+    pool.write(gate.command)
+    gate.wait_until_reached()
+    until_asleep(members := [supervisor_of(pool), *workers_of(pool)])
+    freeze(*members)
+    shutil.rmtree(pool / ".ptaskd")
+    os.kill(members[0], signal.SIGTERM)
+    os.kill(members[0], signal.SIGCONT)
+    until(lambda: not pool.processes())
 
 
 def test_twenty_starts_at_once_make_one_pool(pool):

@@ -59,6 +59,8 @@ def leave(paths: Paths, intake: Intake, slots: Slots, index: int, complain: Call
                 intake.shut()
                 slots.stop_reading(index)
             break
+        except FileNotFoundError:  # the pool's directory was deleted, so there is nowhere to save them
+            break
         except (OSError, StoreBusy) as error:
             complain(f"cannot save the last lines, so the pool is still here: {describe(error)}")
             time.sleep(0.25)
