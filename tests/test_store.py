@@ -195,6 +195,8 @@ def test_edit_moves_a_task_and_refuses_a_cycle(store):
     store.arrivals.submit([draft(), draft(after=1), draft()])
     with pytest.raises(UsageError, match="wait for itself"):
         edit(store, 1, after=2)
+    with pytest.raises(UsageError, match="task 1 cannot run after task 2"):
+        store.changes.edit(only(1, 3), {"after": [(2, 2)]}, lambda old: old)
     edit(store, 1, after=3, queue="other")
     assert {each.name: each.counts["queued"] for each in store.figures.queues()} == {"default": 2, "other": 1}
     assert drain(store) == [3, 1, 2]

@@ -138,6 +138,7 @@ class Changes:
             arrivals.add_queue(database, given["queue"])
         parents = graph.resolve(database, given)
         edited = [task for (task,) in self._rows(selection, (State.QUEUED, *ENDED), "id")]
+        graph.refuse_circles(database, edited, parents)
         for task in edited:
             self._edit_one(task, given, redraft)
             if "after" in given or "after_any" in given:

@@ -64,15 +64,28 @@ def link(database: Database, child: int, parents: Parents) -> None:
     )
 
 
-def relink(database: Database, child: int, parents: Parents) -> None:
-    """Give a task other parents, unless it would then wait for itself."""
-    below, unvisited = {child}, [child]
+def below(database: Database, tasks: Sequence[int]) -> dict[int, int]:
+    """`tasks` and all that run after them, each with one of `tasks` that it is or follows."""
+    found, unvisited = {task: task for task in tasks}, list(tasks)
     while unvisited:
-        children = {task for (task,) in database.rows("SELECT child FROM edges WHERE parent = ?", unvisited.pop())}
-        unvisited += children - below
-        below |= children
-    if circle := below & parents.keys():
-        raise UsageError(f"task {child} cannot run after task {min(circle)}: it would wait for itself")
+        parent = unvisited.pop()
+        for (child,) in database.rows("SELECT child FROM edges WHERE parent = ?", parent):
+            if child not in found:
+                found[child] = found[parent]
+                unvisited.append(child)
+    return found
+
+
+def refuse_circles(database: Database, children: Sequence[int], parents: Parents) -> None:
+    """Raise if one of `children` would wait for itself with these parents."""
+    followers = below(database, children) if parents else {}
+    if circle := followers.keys() & parents.keys():
+        parent = min(circle)
+        raise UsageError(f"task {followers[parent]} cannot run after task {parent}: it would wait for itself")
+
+
+def relink(database: Database, child: int, parents: Parents) -> None:
+    """Give a task other parents."""
     database.run("DELETE FROM edges WHERE child = ?", child)
     link(database, child, parents)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from ptaskd.store import records
+from ptaskd.store import graph, records
 from ptaskd.store.database import POOL, Database, id_lists
 from ptaskd.store.records import moment
 from ptaskd.store.schema import ENDING, STATE
@@ -61,13 +61,8 @@ class Queries:
 
     def waits_for(self, ids: Sequence[int], task: int) -> bool:
         """Whether one of `ids` is `task`, or cannot start before `task` has ended."""
-        below, unvisited = {task}, [task]
         with self._database.read():
-            while unvisited:
-                children = set(self._ids("SELECT child FROM edges WHERE parent = ?", unvisited.pop())) - below
-                unvisited += children
-                below |= children
-        return not below.isdisjoint(ids)
+            return not graph.below(self._database, [task]).keys().isdisjoint(ids)
 
     def attempts(self, task: Task) -> list[Attempt]:
         with self._database.read():
