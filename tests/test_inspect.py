@@ -156,6 +156,8 @@ def test_wait_and_run_draw_a_bar_on_a_terminal(pool):
     (pool / "list").write_text("sleep 0.1\n" * 8 + "false\n")
     drawn = on_terminal(pool, "run", "list", "-n", 1)
     assert all(words in drawn for words in ("━", "/9", "/s", "left", "sleep 0.1", "8 succeeded, 1 failed"))
+    (pool / "script").write_text("register_tasks() { for n in {1..4}; do run_task nap sleep 0.2; done; }")
+    assert " left" in on_terminal(pool, "run", "script", "-n", 1)
     pool.start(workers=1)
     pool.client.submit_many(["sleep 0.1"] * 9, after=pool.client.submit("until [ -e go ]; do sleep 0.05; done"))
     drawn = on_terminal(pool, "wait", once_drawn=(pool / "go").touch)

@@ -34,6 +34,8 @@ class Announcer:
         """What has not been said yet about `tasks`."""
         found = []
         for task in tasks:
+            if task.state is State.RUNNING and self._made.get(task.id) == 2 * task.attempts - 1:
+                continue
             lines = list(_announcements(task, self._store.queries.attempts(task)))
             found += lines[self._made.pop(task.id, 0) :]
             if task.finished_at is None:

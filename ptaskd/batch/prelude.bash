@@ -73,10 +73,11 @@ __ptaskd_request() {
 }
 
 # A waiter takes a berth too, which closes when no task is open, or when the batch ends.
+# With `leave`, it also says that the script has come to its end.
 __ptaskd_await_tasks() {
     [[ -z $__ptaskd_turns ]] || (
         builtin trap '' TERM
-        __ptaskd_take_turn && { __ptaskd_request wait && builtin mapfile; } <"$__ptaskd_berth"
+        __ptaskd_take_turn && { __ptaskd_request "${1-wait}" && builtin mapfile; } <"$__ptaskd_berth"
     ) 2>/dev/null || builtin :
 }
 
@@ -100,7 +101,7 @@ __ptaskd_hold_exit_trap() {
 __ptaskd_before_exit_trap() {
     builtin set -- "$?"
     builtin trap 'builtin :' TERM
-    __ptaskd_await_tasks
+    __ptaskd_await_tasks leave
     builtin return "$1"
 }
 
@@ -176,7 +177,7 @@ __ptaskd_route_output() {
 # The script stays for as long as its tasks, so that its traps see an interruption.
 __ptaskd_finish() {
     __ptaskd_hold_exit_trap
-    __ptaskd_await_tasks
+    __ptaskd_await_tasks leave
     builtin exit "$__ptaskd_result"
 }
 

@@ -57,7 +57,7 @@ class Script(Source):
         self._waiters: list[int] = []
         self._parked: set[int] = set()
         self._buffer = b""
-        self._turn_is_out = self._registered = self._stopped = False
+        self._turn_is_out = self._leaving = self._registered = self._stopped = False
         self._status: int | None = None
         self._caller: Process | None = None
         turns, self._turns = os.pipe()
@@ -90,6 +90,9 @@ class Script(Source):
         if self._status is not None and not self.done:
             self.done = not self._could_still_call()
             self.patience = None if self.done else 0.05
+
+    def unread(self) -> int | None:
+        return 0 if self._leaving else super().unread()
 
     def ended(self, ids: Sequence[int]) -> None:
         for task in ids:
@@ -139,7 +142,8 @@ class Script(Source):
 
     def _serve(self, request: list[bytes], admit: Admit) -> None:
         self._turn_is_out = False
-        if request[0] == b"wait":
+        if request[0] in (b"wait", b"leave"):
+            self._leaving |= request[0] == b"leave"
             self._waiters.append(self._take_berth())
         elif request[0] == b"call":
             _, pid, callers, *words = request
