@@ -101,7 +101,13 @@ def id_range(value: object) -> tuple[int, int] | None:
 
 def _parents(value: object) -> list[tuple[int, int] | str]:
     values = value if isinstance(value, list | tuple | range | set) else [value]
-    return [id_range(getattr(each, "id", each)) or label(each) for each in values]
+    return [id_range(getattr(each, "id", each)) or _glob(each) for each in values]
+
+
+def _glob(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{value!r:.80} is not an id, a range such as 3-9, or a name")
+    return label(value)
 
 
 def _pairs(value: object, alone: str | None = None) -> Mapping[Any, Any]:

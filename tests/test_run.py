@@ -246,6 +246,23 @@ def test_resume_runs_exactly_what_has_not_succeeded(batch, gate, death):
     assert batch.run("run", "list", "--record", "record", "--resume", "--dry-run").stdout == ""
 
 
+@pytest.mark.parametrize(
+    "tasks",
+    [
+        lines(*(json.dumps({"command": "echo $x >> ran; test $x = b", "env": {"x": x}}) for x in "ab")),
+        lines(*(json.dumps({"command": "x=${PWD##*/}; echo $x >> ../ran; test $x = b", "cwd": x}) for x in "ab")),
+        "work() { echo $x >> ran; test $x = b; }\nregister_tasks() { for x in a b; do run_task same work; done; }",
+    ],
+    ids=["env", "cwd", "script"],
+)
+def test_resume_tells_apart_tasks_with_one_name_and_command(batch, tasks):
+    batch.shell("mkdir a b")
+    (batch / "list").write_text(tasks)
+    for _ in range(2):
+        batch.run("run", "list", "-n", 1, "--record", "record", "--resume", code=1)
+    assert (batch / "ran").read_text().split() == ["a", "b", "a"]
+
+
 def test_resume_takes_no_credit_from_before_a_fresh_run(batch):
     (batch / "list").write_text("echo ran; test ! -e broken\n")
     batch.run("run", "list", "--record", "record")
@@ -272,6 +289,8 @@ def test_a_record_can_be_read_and_serves_one_batch_at_a_time(batch, gate):
         assert run.wait(PATIENCE) == 0
     assert batch.run("-C", "deep/record", "list").stdout.count("succeeded") == 2
     assert batch.run("-C", "deep/record", "logs", 1).stdout == "kept\n"
+    with pytest.raises(ptaskd.UsageError, match="record of a batch"):
+        ptaskd.Client("deep/record").retry(1)
 
 
 def test_lines_saved_on_windows_run_as_clean_ones(batch):

@@ -320,6 +320,10 @@ def test_a_call_runs_once_and_through_ptaskd(batch, script):
     assert said(run(batch, script).stdout) == ["START a", "END   a"]
 
 
+def test_a_script_that_exits_too_early_is_told_so(batch):
+    assert "before register_tasks was called" in run(batch, "register_tasks() { run_task a :; }\nexit 0").stderr
+
+
 def test_tracing_shows_the_script_and_its_tasks_but_not_the_plumbing(batch):
     done = run(batch, "register_tasks() { set -x; run_task a echo traced; wait; }")
     assert "+ echo traced" in done.stderr

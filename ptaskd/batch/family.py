@@ -5,6 +5,7 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 
 import psutil
 
@@ -56,3 +57,21 @@ class Family:
             if not [each for each in self.members() if each.group not in spared_groups and each.send(signal.SIGKILL)]:
                 return
             time.sleep(0.01)
+
+
+def find_in_group(group: int, argument: str) -> Process | None:
+    """It looks twice, since a process that forks and exits during a look would hide its child."""
+    with suppress(ProcessLookupError, PermissionError):
+        for _ in range(2):
+            os.killpg(group, 0)
+            for pid in psutil.pids():
+                if is_in_group(pid, group, argument) and (found := Process.find(pid)):
+                    return found
+    return None
+
+
+def is_in_group(pid: int, group: int, argument: str) -> bool:
+    """Whether a process is in `group`, and has `argument` on its command line."""
+    with suppress(psutil.Error, OSError):
+        return os.getpgid(pid) == group and argument in psutil.Process(pid).cmdline()
+    return False

@@ -89,7 +89,7 @@ def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cle
 def _rehearse(wishes: Wishes, given: Input, record: Record, console: Console, cleanup: ExitStack) -> Result:
     """Print what would run. A task script does run, but none of its calls does."""
     libc.adopt_orphans()
-    successes, complaints = Successes([]), list[str]()
+    successes, complaints = Successes([], None), list[str]()
     if wishes.resume and os.path.exists(record.paths.database):
         record.paths.check()
         successes = _successes(wishes, record, cleanup.enter_context(Store(record.paths, record.settings)))
@@ -135,7 +135,8 @@ def _source(wishes: Wishes, given: Input, record: Record, console: Console, toke
 
 def _successes(wishes: Wishes, record: Record, store: Store) -> Successes:
     earlier = range(record.last_id_before_this_run() + 1, store.queries.last_id() + 1)
-    return Successes(store.queries.tasks(earlier if wishes.resume else ()))
+    base = None if record.temporary else record.paths.base
+    return Successes(store.queries.successes(earlier if wishes.resume else ()), base)
 
 
 def _result(result: Result, console: Console, signals: list[int]) -> Result:

@@ -14,10 +14,9 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 
-import psutil
-
 from ptaskd import options
 from ptaskd.batch.console import Console
+from ptaskd.batch.family import find_in_group, is_in_group
 from ptaskd.batch.opening import Input
 from ptaskd.batch.source import Admit, Source
 from ptaskd.errors import UsageError
@@ -40,6 +39,7 @@ _LINGER = 1.0
 """How long a filter, as in `exec > >(tee log)`, has for its last output once the script has gone."""
 
 _RECORDED_OF_A_HUGE_CALL = 4096
+_LEFT_EARLY = b"ptaskd: the task script exited before register_tasks was called, so no task ran\n"
 
 
 class Script(Source):
@@ -57,7 +57,7 @@ class Script(Source):
         self._waiters: list[int] = []
         self._parked: set[int] = set()
         self._buffer = b""
-        self._turn_is_out = self._leaving = self._registered = self._stopped = False
+        self._turn_is_out = self._got_going = self._leaving = self._registered = self._stopped = False
         self._status: int | None = None
         self._caller: Process | None = None
         turns, self._turns = os.pipe()
@@ -90,6 +90,8 @@ class Script(Source):
         if self._status is not None and not self.done:
             self.done = not self._could_still_call()
             self.patience = None if self.done else 0.05
+            if self.done and not (self._got_going or self._stopped or self._status):
+                self._console.write("stderr", _LEFT_EARLY, author=_LEFT_EARLY)
 
     def unread(self) -> int | None:
         return 0 if self._leaving else super().unread()
@@ -141,7 +143,7 @@ class Script(Source):
             )
 
     def _serve(self, request: list[bytes], admit: Admit) -> None:
-        self._turn_is_out = False
+        self._turn_is_out, self._got_going = False, self._got_going or request[0] in (b"pass", b"call")
         if request[0] in (b"wait", b"leave"):
             self._leaving |= request[0] == b"leave"
             self._waiters.append(self._take_berth())
@@ -215,8 +217,8 @@ class Script(Source):
 
     def _could_still_call(self) -> bool:
         """Whether a subshell that the script put in the background, as with `run_task ... &`, is still there."""
-        if not (self._caller and _is_subshell(self._caller.pid, self._bash.pid)):
-            self._caller = _find_subshell(self._bash.pid)
+        if not (self._caller and is_in_group(self._caller.pid, self._bash.pid, _PRELUDE)):
+            self._caller = find_in_group(self._bash.pid, _PRELUDE)
         return bool(self._caller or select.select([self._requests], [], [], 0)[0])
 
     def _pipe_to_read(self) -> int:
@@ -225,23 +227,6 @@ class Script(Source):
         self._files.callback(os.close, reader)
         self._writers.callback(os.close, writer)
         return reader
-
-
-def _find_subshell(group: int) -> Process | None:
-    """It looks twice, since one that forks and exits during a look would hide its child."""
-    with suppress(ProcessLookupError, PermissionError):
-        for _ in range(2):
-            os.killpg(group, 0)
-            for pid in psutil.pids():
-                if _is_subshell(pid, group) and (found := Process.find(pid)):
-                    return found
-    return None
-
-
-def _is_subshell(pid: int, group: int) -> bool:
-    with suppress(psutil.Error, OSError):
-        return os.getpgid(pid) == group and _PRELUDE in psutil.Process(pid).cmdline()
-    return False
 
 
 def _for_the_record(command: list[bytes]) -> list[bytes]:

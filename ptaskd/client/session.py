@@ -60,6 +60,7 @@ class Session:
 
     def submit(self, drafts: Iterable[Draft]) -> list[int]:
         """All are read before the store is locked, and all are on disk before this returns."""
+        self._refuse_finished_batch()
         accepted = []
         for draft in drafts:
             if draft.rejection:
@@ -104,6 +105,7 @@ class Session:
         return ids
 
     def retry(self, selection: Selection, dry_run: bool = False) -> list[int]:
+        self._refuse_finished_batch()
         return self.store.changes.retry(self._checked(selection), dry_run)
 
     def edit(self, selection: Selection, given: Mapping[str, Any], dry_run: bool = False) -> list[int]:
@@ -130,6 +132,12 @@ class Session:
 
         ids = self.select(selection)
         return self.store.pruning.dispensable(ids) if dry_run else discarding.prune(self.paths, self.store, ids)
+
+    def _refuse_finished_batch(self) -> None:
+        """No pool ever starts on a batch's record, so a task that is queued there would never run."""
+        if self.slots.holder(SUPERVISOR) is None and (launch := Launch.load(self.paths)) and launch.batch:
+            record = self.paths.directory
+            raise UsageError(f"{record} is the record of a batch; use 'ptaskd run FILE --record {record} --resume'")
 
     def _checked(self, selection: Selection) -> Selection:
         """A misspelt queue is an error, not an empty selection."""

@@ -14,8 +14,8 @@ from ptaskd.store.lanes import lane_of
 from ptaskd.store.schema import OPEN
 from ptaskd.task import DEFAULT_QUEUE, Draft, Reason, State, printable
 
-KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", *POLICY)
-"""The options that only a worker reads. The others have columns."""
+KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", *POLICY)
+"""The options that only a worker or a batch reads. The others have columns."""
 
 _ROWS_AT_ONCE = 2000
 _INSERT = """INSERT INTO tasks (id, state, kind, command, unmet, submitted_at,

@@ -1,5 +1,6 @@
 """Reading tasks and their attempts. Nothing here holds up a writer."""
 
+import json
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -7,7 +8,7 @@ from ptaskd.store import graph, records
 from ptaskd.store.database import POOL, Database, id_lists
 from ptaskd.store.records import moment
 from ptaskd.store.schema import ENDING, STATE
-from ptaskd.task import ENDED, Attempt, Output, Reason, Selection, Task
+from ptaskd.task import ENDED, Attempt, Draft, Kind, Output, Reason, Selection, Task
 
 _ATTEMPTS = """
     SELECT number, host, worker, started_at, finished_at, reason, error, exit_code, signal, cpu_time, peak_memory
@@ -31,6 +32,16 @@ class Queries:
 
     def unsuccessful(self, ids: Sequence[int]) -> list[int]:
         return self._among(ids, f"{ENDING} > 0 AND {STATE} <> 'succeeded'")
+
+    def successes(self, ids: Sequence[int]) -> Iterator[Draft]:
+        """The name, command and kept options of each of `ids` that has succeeded."""
+        for some in id_lists(ids):
+            with self._database.read():
+                rows = self._database.rows(
+                    f"SELECT kind, command, options, name FROM tasks WHERE id IN {some} AND {STATE} = 'succeeded'"
+                )
+            for kind, command, options, name in rows:
+                yield Draft(Kind(kind), bytes(command), json.loads(options) | {"name": name})
 
     def running(self) -> list[Task]:
         with self._database.read():
