@@ -1,1 +1,1 @@
-"""The command line: arguments in, text and an exit code out. Each file holds the commands of one job."""
+"""The command line: arguments in, text and an exit code out. Each file holds a few related commands."""

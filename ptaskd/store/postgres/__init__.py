@@ -16,9 +16,9 @@ from functools import cache
 from ptaskd.errors import CommitInDoubt, StoreAway, StoreError
 from ptaskd.paths import Paths
 from ptaskd.store.database import Access, Database, Row
-from ptaskd.store.line import Line
-from ptaskd.store.link import Statement
-from ptaskd.store.tenancy import FLUSH
+from ptaskd.store.postgres.connection import Connection
+from ptaskd.store.postgres.link import Statement
+from ptaskd.store.postgres.tenancy import FLUSH
 
 _LONGEST_BATCH = 200
 _ROWS_PER_INSERT = 50
@@ -30,7 +30,7 @@ class Postgres(Database):
 
     def __init__(self, paths: Paths, url: str, lease: float, patience: float | None = None) -> None:
         super().__init__(paths)
-        self._line = Line(url, lease, patience, lambda: self.deadline)
+        self._connection = Connection(url, lease, patience, lambda: self.deadline)
         self._lease = lease
         self._listener = False
         self._access = Access.READ
@@ -79,8 +79,8 @@ class Postgres(Database):
 
     def sync(self, idle: bool = False) -> None:
         """A commit of another process can be seen just before it is on disk."""
-        self._line.connect()
-        self._line.send([FLUSH])
+        self._connection.connect()
+        self._connection.send([FLUSH])
         self._pass_news_on()
 
     def shrink(self) -> bool:
@@ -89,10 +89,10 @@ class Postgres(Database):
 
     def listen(self) -> int:
         self._listener = True
-        return self._line.listen()
+        return self._connection.listen()
 
     def close(self) -> None:
-        self._line.hang_up()
+        self._connection.hang_up()
         super().close()
 
     def _begin(self, access: Access) -> None:
@@ -107,7 +107,7 @@ class Postgres(Database):
         if self._now is None and (self._batch or self.wake_worker or self.wake_supervisor):
             self._exchange()
         if self.wake_worker or self.wake_supervisor:
-            self._batch.append((f"NOTIFY {self._line.tenancy.channel}", ()))
+            self._batch.append((f"NOTIFY {self._connection.tenancy.channel}", ()))
         super()._ring()
 
     def _commit(self) -> None:
@@ -119,7 +119,7 @@ class Postgres(Database):
             self.run("INSERT INTO receipts VALUES (?, ?)", receipt, self._now)
         flush = [FLUSH] if self._wrote and self._access is not Access.ASIDE else []
         try:
-            self._line.send([*self._batch, ("COMMIT", ()), *flush])
+            self._connection.send([*self._batch, ("COMMIT", ()), *flush])
         except StoreAway:
             if not receipt or not self._took_effect(receipt):
                 raise
@@ -129,12 +129,12 @@ class Postgres(Database):
     def _rollback(self) -> None:
         if self._now is not None:
             with suppress(StoreError):
-                self._line.send([("ROLLBACK", ())])
+                self._connection.send([("ROLLBACK", ())])
         self._now = None
         self._pass_news_on()
 
     def _pass_news_on(self) -> None:
-        if self._listener and self._line.may_have_missed_news():
+        if self._listener and self._connection.may_have_missed_news():
             self._supervisor_bell.ring()
 
     def _took_effect(self, receipt: str) -> bool:
@@ -142,9 +142,11 @@ class Postgres(Database):
         give_up_at = time.monotonic() + self._lease
         while time.monotonic() < give_up_at:
             try:
-                self._line.connect()
-                found = self._line.begin(Access.WRITE, [("SELECT 1 FROM receipts WHERE token = ?", (receipt,))])[-1]
-                self._line.send([("COMMIT", ()), FLUSH])
+                self._connection.connect()
+                found = self._connection.begin(Access.WRITE, [("SELECT 1 FROM receipts WHERE token = ?", (receipt,))])[
+                    -1
+                ]
+                self._connection.send([("COMMIT", ()), FLUSH])
                 return bool(found)
             except StoreError:
                 time.sleep(0.1)
@@ -158,11 +160,11 @@ class Postgres(Database):
         questions, batch = self._questions, [*self._batch, *self._questions]
         self._batch, self._questions = [], []
         if self._now is None:
-            self._line.connect()
-            tables = self._line.begin(self._access, batch)
-            self._now, self.began = tables[0][0][0], self._line.began
+            self._connection.connect()
+            tables = self._connection.begin(self._access, batch)
+            self._now, self.began = tables[0][0][0], self._connection.began
         else:
-            tables = self._line.send(batch)
+            tables = self._connection.send(batch)
         self.foreseen.update(zip(questions, tables[len(tables) - len(questions) :], strict=True))
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from ptaskd.errors import StoreError
-from ptaskd.store.link import Link, Statement
+from ptaskd.store.postgres.link import Link, Statement
 
 DIALECT = {
     "integer": "bigint",

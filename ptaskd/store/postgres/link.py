@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL. It sends a batch of statements in one round trip, and never waits for ever."""
+"""The socket of one session. It sends a batch of statements in one round trip, and never waits for ever."""
 
 import os
 import re
@@ -14,8 +14,8 @@ from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
 from ptaskd.errors import StoreBusy, StoreError
-from ptaskd.store import dialing
 from ptaskd.store.database import Row
+from ptaskd.store.postgres import dialing
 
 Statement = tuple[str, Sequence[Any]]
 

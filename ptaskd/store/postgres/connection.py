@@ -1,13 +1,14 @@
-"""A process's line to PostgreSQL: a session that is set up on first use, and again after any failure."""
+"""A lasting connection to PostgreSQL: a session that is set up on first use, and again after any failure."""
 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from ptaskd.errors import StoreAway, StoreBusy, StoreError
-from ptaskd.store import dialing, schema, tenancy
+from ptaskd.store import schema
 from ptaskd.store.database import Access, Row
-from ptaskd.store.link import Link, Statement
+from ptaskd.store.postgres import dialing, tenancy
+from ptaskd.store.postgres.link import Link, Statement
 
 _LEAST_SILENCE = 2.0
 _CLOCK = "SELECT date_part('epoch', clock_timestamp())"
@@ -21,7 +22,7 @@ _IS_WORKING = """SELECT 1 FROM pg_stat_activity
                  WHERE pid = ? AND state = 'active' AND wait_event_type IS DISTINCT FROM 'Client'"""
 
 
-class Line:
+class Connection:
     """No wait outlasts what `deadline` gives. With `patience`, redialing holds the caller no longer than that."""
 
     def __init__(self, url: str, lease: float, patience: float | None, deadline: Callable[[], float | None]) -> None:
