@@ -121,8 +121,12 @@ class Attempts:
         return Standing.LOST if not rows else Standing.CANCELLED if rows[0][0] else Standing.GOOD
 
     def running(self, host: str | None = None, started_before: float = float("inf")) -> list[Claim]:
-        """The attempts that a host, by default this one, has on record as running."""
-        with self._database.write():  # a commit that is in doubt settles first
+        """The attempts that a host, by default this one, has on record as running.
+
+        It is a durable write, so that a commit in doubt settles first, and so that no crash of a server
+        can bring back an attempt that was seen to have ended.
+        """
+        with self._database.write(durable=True):
             rows = self._database.rows(
                 f"SELECT {_CLAIM_COLUMNS} FROM tasks WHERE state = 'running' AND host = ? AND started_at < ?",
                 host or self._settings.host,
