@@ -13,8 +13,8 @@ from ptaskd.batch.watching import Watch
 from ptaskd.store import Store
 from ptaskd.task import DEFAULT_QUEUE, Draft
 
-_LOOK_EVERY = 0.025
-"""Hints gather for so long, since one look at many tasks costs much less than a look at each."""
+_SHORTEST_GATHERING, _LONGEST_GATHERING = 0.025, 0.15
+"""One look at many tasks costs much less than a look at each, so hints gather: longer, if looks are slow."""
 
 _TIME_TO_DIE = 1.0
 """A killed process closes its pipes a moment before it counts as dead."""
@@ -33,7 +33,7 @@ class Front:
         self._successes = successes
         self._fail_fast = fail_fast
         self._has_history = bool(store.queries.last_id())
-        self._looked_at = 0.0
+        self._looked_at, self._gathering = 0.0, _SHORTEST_GATHERING
         self._has_news = False
         self.ordered: Order | None = None
         self.lost_its_reader = self.lost_its_keeper = False
@@ -86,10 +86,12 @@ class Front:
 
     def _look(self) -> list[int]:
         self._looked_at, self._has_news = time.monotonic(), False
-        return self._watch.look(self._keeper.hints(), stopping=self.ordered is not None)
+        ended = self._watch.look(self._keeper.hints(), stopping=self.ordered is not None)
+        self._gathering = min(max(20 * (time.monotonic() - self._looked_at), _SHORTEST_GATHERING), _LONGEST_GATHERING)
+        return ended
 
     def _time_to_look(self) -> float | None:
-        interval = _LOOK_EVERY if self._has_news else self._watch.patience
+        interval = self._gathering if self._has_news else self._watch.patience
         return interval and max(0.0, self._looked_at + interval - time.monotonic())
 
     def _decide(self, source: Source) -> None:
