@@ -24,6 +24,7 @@ def bench(pool, *arguments, **variables):
     [
         ("plain shell call", 3),
         ("files crowd", 3),
+        ("cost", 3),
         ("latency delay startup", 3),
         ("idle submit", 4),
         ("batch script stream", 4),

@@ -19,7 +19,8 @@ Measure = Callable[[Site], Iterator[Figure]]
 MEASURES: dict[str, Measure] = {
     measure.__name__: measure
     for measure in (
-        *(throughput.plain, throughput.shell, throughput.call, throughput.files, throughput.crowd, throughput.peers),
+        *(throughput.plain, throughput.shell, throughput.call, throughput.cost),
+        *(throughput.files, throughput.crowd, throughput.peers),
         *(response.latency, response.delay, response.startup, idling.idle),
         *(batches.batch, batches.script, batches.stream),
         *(backlog.submit, backlog.million, backlog.blocked, soaking.soak, hosts.postgres),

@@ -44,6 +44,13 @@ class Pool:
     def supervisor(self) -> psutil.Process:
         return psutil.Process(self.status()["supervisor_pid"])
 
+    def cpu_times(self) -> tuple[float, float]:
+        """The CPU seconds so far of the supervisor and the workers, and of all that the workers started."""
+        own = [self.supervisor(), *(workers := self.workers())]
+        living = [child for worker in workers for child in worker.children()]
+        reaped = sum(sum(each.cpu_times()[2:4]) for each in workers)
+        return _cpu_time(own), _cpu_time(living) + reaped
+
     def fill(self, lines: bytes, fifo: str = "queue.fifo") -> float:
         """The seconds from the first write until all of `lines`, which cannot start, are queued."""
         wanted = self.counts()["queued"] + lines.count(b"\n")
@@ -69,6 +76,10 @@ class Pool:
 
     def trial(self, lines: bytes, by_id: bool = False) -> Trial:
         return lambda: self.work_through(lines, by_id)
+
+
+def _cpu_time(processes: list[psutil.Process]) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in processes)
 
 
 def write_empty_function(directory: Path) -> None:

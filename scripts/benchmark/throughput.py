@@ -25,6 +25,22 @@ def plain(site: Site) -> Iterator[Figure]:
     yield compare_rates("Plain commands (`/bin/true N`), against `xargs -P4 -n1`", count, *seconds, at_least(1))
 
 
+def cost(site: Site) -> Iterator[Figure]:
+    """Where the CPU time of a trivial task goes."""
+    count = site.size(5000, 10)
+    for what, flags in (("a plain command", []), ("an empty `--call`", ["--call", EMPTY_FUNCTION])):
+        with started(site, *flags) as pool:
+            pool.work_through(numbered(PLAIN, site.size(100, 1)))
+            before = pool.cpu_times()
+            pool.work_through(numbered(PLAIN, count))
+            own, tasks = ((now - then) / count * 1e6 for now, then in zip(pool.cpu_times(), before, strict=True))
+        split = f"{own:,.0f} in the pool, {tasks:,.0f} in the task's process"
+        yield Figure(f"CPU time of {what}", own + tasks, " µs", None, split)
+    earlier = sum(os.times()[2:4])
+    xargs_trial(["/bin/true"], numbered("{}", count))()
+    yield Figure("CPU time of a plain command under xargs", (sum(os.times()[2:4]) - earlier) / count * 1e6, " µs")
+
+
 def shell(site: Site) -> Iterator[Figure]:
     """Lines that need a shell, against xargs with bash."""
     count = site.size(3000, 20)
