@@ -29,10 +29,13 @@ class Stuck(Exception):
     """A pool did not do what it should have, so the run cannot go on."""
 
 
-def until(condition: Callable[[], T | None], what: str, patience: float = PATIENCE) -> T:
-    deadline = time.monotonic() + patience
+def until(condition: Callable[[], T | None], what: str, progress: Callable[[], object] = lambda: None) -> T:
+    """Patience begins anew whenever `progress` changes, so a slow machine is not taken for a stuck pool."""
+    seen, since = progress(), time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (now := progress()) != seen:
+            seen, since = now, time.monotonic()
+        if time.monotonic() > since + PATIENCE:
             raise Stuck(f"gave up waiting for {what}")
         time.sleep(0.01)
     return value

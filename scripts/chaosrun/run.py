@@ -110,7 +110,7 @@ class Run:
             self._may_cut += fault.cuts
             fault.strike(scene)
             self.done[fault.name] += 1
-            until(self._keeps_up, f"the pools to go on after {fault.name}, which was fault {step}")
+            until(self._keeps_up, f"the pools to go on after {fault.name}, which was fault {step}", self._progress)
             if sys.stderr.isatty():
                 print(f"fault {step} of {len(plan)}", end="\r", file=sys.stderr)
         for batch in upcoming:
@@ -119,6 +119,9 @@ class Run:
     def _give(self, batch: list[Line]) -> None:
         self._lines += len(batch)
         self._batches.put(batch)
+
+    def _progress(self) -> int:
+        return (self._root / "journal").stat().st_size
 
     def _keeps_up(self) -> bool:
         with suppress(ptaskd.StoreError):
@@ -138,7 +141,7 @@ class Run:
         self._wait_for_all()
 
     def _wait_for_all(self) -> None:
-        until(lambda: not self._batches.unfinished_tasks, "the writers")
+        until(lambda: not self._batches.unfinished_tasks, "the writers", self._progress)
         try:
             for host in self._hosts:
                 ptaskd.Client(host.directory).wait(timeout=PATIENCE)
@@ -149,6 +152,7 @@ class Run:
         """More tasks must cost a worker no descriptor, and more deaths a supervisor neither that nor a slot."""
         for host in self._hosts:
             ptaskd.Client(host.directory).scale(WORKERS)
+            until(lambda host=host: len(host.workers()) == len(host.staying_workers()) == WORKERS, "all workers")
         self._gather()
         workers = [worker for host in self._hosts for worker in host.workers()]
         before = {each: _descriptors(each) for each in (*workers, *(host.supervisor() for host in self._hosts))}
