@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, until
+from harness import PATIENCE, kill, until
 
 
 def blocked_writer(pool, line):
@@ -93,3 +93,17 @@ def test_a_writer_let_in_for_data_never_reaches_a_shell(pool):
         pool.start("--no-handler")
         writer.wait(PATIENCE)
     assert [task.command for task in pool.finish("true")] == ["true"]
+
+
+def test_a_worker_that_does_not_watch_the_fifo_gets_lines_and_reads_once_the_supervisor_is_gone(pool, gate):
+    pool.start(workers=5)
+    pool.write(*[gate.command] * 4)
+    gate.wait_until_reached(4)
+    pool.write(gate.command)
+    gate.wait_until_reached(5)
+    *watching, _ = pool.workers()
+    kill(pool.supervisor(), *watching)
+    pool.write(*["#" * 1000] * 3000, "echo through")  # three times what the pipe holds
+    gate.open()
+    pool.start()
+    assert pool.stdout(pool.finish()[-1].id) == "through\n"
