@@ -22,8 +22,9 @@ MEASURES: dict[str, Measure] = {
         *(throughput.plain, throughput.shell, throughput.call, throughput.cost),
         *(throughput.files, throughput.crowd, throughput.peers),
         *(response.latency, response.delay, response.startup, idling.idle),
-        *(batches.batch, batches.script, batches.stream),
-        *(backlog.submit, backlog.million, backlog.blocked, soaking.soak, hosts.postgres),
+        *(batches.batch, batches.script),
+        *(backlog.submit, backlog.million, backlog.blocked, hosts.postgres),
+        *(batches.stream, soaking.soak),
     )
 }
 
