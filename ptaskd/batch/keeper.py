@@ -149,7 +149,7 @@ def _supervise(pool: Pool, messenger: Messenger, orders: int, tell: int, script:
     with suppress(BrokenPipeError), open(tell, "w") as front:
         front.write(json.dumps(reply) + "\n")
     supervisor.poller.register(orders, select.EPOLLIN)
-    graces = {Order.FINISH: 0.0, Order.DRAIN: None, Order.STOP: pool.settings.grace, Order.KILL: 0.0}
+    graces = {Order.FINISH: None, Order.DRAIN: None, Order.STOP: pool.settings.grace, Order.KILL: 0.0}
     order, told = None, None
     while not supervisor.finished:
         if orders in supervisor.step():
