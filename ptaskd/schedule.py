@@ -37,7 +37,7 @@ class Throttle(NamedTuple):
 
 
 class Head(NamedTuple):
-    """The first ready task of a lane. The tasks of a lane share a queue and their needs."""
+    """The first ready task of a lane. The tasks of a lane share a queue, and need the same resources."""
 
     id: int
     priority: int

@@ -152,3 +152,22 @@ def test_frequent_operations_do_not_scan(new_store, sampled, request):
     assert all(small.values())
     grown = {key: (small[key], large[key]) for key in small if large[key] > 1.5 * small[key] + 20}
     assert not grown, str(grown)
+
+
+def test_a_claim_costs_no_more_with_many_different_amounts(new_store):
+    store, costs = new_store(resources={"memory": {"amount": 1000}}), []
+    for amounts in (range(1, 3), range(3, 1000)):
+        store.arrivals.submit([draft(needs={"memory": amount}) for amount in amounts])
+        costs.append(cost(store, OPERATIONS["claim"]))
+    assert costs[1] <= 1.5 * costs[0] + 20
+
+
+def test_a_claim_passes_tasks_that_need_more_than_the_host_has_without_a_scan(new_store):
+    large, costs = new_store(resources={"gpu": {"amount": 8}}), []
+    small = large.again(resources={"gpu": {"amount": 2}})
+    fits = add(large, needs={"gpu": 2}, priority=-1)
+    for count in (SMALL, LARGE):
+        large.arrivals.submit([draft(needs={"gpu": 8})] * count)
+        costs.append(cost(small, OPERATIONS["claim"]))
+    assert costs[1] <= 1.5 * costs[0] + 20
+    assert (small.attempts.claim(1).id, small.attempts.claim(2)) == (fits, None)

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.options import POLICY
-from ptaskd.store import graph
+from ptaskd.store import graph, lanes
 from ptaskd.store.database import POOL, Database, Row
 from ptaskd.store.endings import Ended, Endings
 from ptaskd.store.hosts import Hosts
-from ptaskd.store.lanes import lane_of
 from ptaskd.store.schema import OPEN
 from ptaskd.task import DEFAULT_QUEUE, Draft, Reason, State, printable
 
@@ -19,8 +18,8 @@ KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", *POLICY)
 
 _ROWS_AT_ONCE = 2000
 _INSERT = """INSERT INTO tasks (id, state, kind, command, unmet, submitted_at,
-                                queue, lane, priority, name, unique_key, due_at, environment, options)
-             VALUES (?, 'queued', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+                                queue, lane, needs, priority, name, unique_key, due_at, environment, options)
+             VALUES (?, 'queued', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 
 
 class _Columns(NamedTuple):
@@ -28,6 +27,7 @@ class _Columns(NamedTuple):
 
     queue: str
     lane: str
+    needs: str | None
     priority: int
     name: str | None
     unique_key: str | None
@@ -140,9 +140,11 @@ class _Intake:
         if queue not in self._queues:
             self._queues.add(queue)
             add_queue(self._database, queue)
+        lane, amounts = lanes.columns(queue, needs)
         return _Columns(
             queue=queue,
-            lane=lane_of(queue, needs),
+            lane=lane,
+            needs=amounts,
             priority=options.get("priority", 0),
             name=options.get("name"),
             unique_key=options.get("unique"),

@@ -55,7 +55,7 @@ class Attempts:
         """Start an attempt of the next task that may run. If others may be left, a worker is woken."""
         database, settings = self._database, self._settings
         with database.write():
-            heads, several, tasks = lanes.front(database)
+            heads, several, tasks = lanes.front(database, settings.resources)
             choice, now = self.choose(heads), database.now
             database.work_left = several and choice is not None
             database.wake_supervisor |= any(head.throttle.obstacle(now) == "rate" for head in heads)
@@ -72,6 +72,9 @@ class Attempts:
             database.count(claim.queue, "running")
             self._observe(claim.queue, _WAIT_BUCKETS, "wait sum", now - ready_at)
             return claim
+
+    def heads(self) -> list[schedule.Head]:
+        return lanes.front(self._database, self._settings.resources).heads
 
     def choose(self, heads: list[schedule.Head]) -> tuple[schedule.Head, Grants] | None:
         resources = self._settings.resources

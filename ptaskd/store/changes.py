@@ -7,11 +7,10 @@ from typing import Any
 
 from ptaskd.errors import UsageError
 from ptaskd.options import overlay
-from ptaskd.store import arrivals, graph, records
+from ptaskd.store import arrivals, graph, lanes, records
 from ptaskd.store.database import Database, Row, id_lists
 from ptaskd.store.endings import Ended, Endings
 from ptaskd.store.hosts import Hosts
-from ptaskd.store.lanes import lane_of, needs_of
 from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selection, State
 
 Redraft = Callable[[Draft], Draft]
@@ -147,15 +146,16 @@ class Changes:
 
     def _edit_one(self, task: int, given: Mapping[str, Any], redraft: Redraft) -> None:
         database = self._database
-        [(state, queue, lane, kind, command, stored, reason, digest)] = database.rows(
-            "SELECT state, queue, lane, kind, command, options, reason, environment FROM tasks WHERE id = ?",
+        [(state, queue, needs, kind, command, stored, reason, digest)] = database.rows(
+            "SELECT state, queue, needs, kind, command, options, reason, environment FROM tasks WHERE id = ?",
             task,
         )
         draft = redraft(Draft(Kind(kind), command, json.loads(stored) | {"queue": queue}))
         options = overlay(draft.options, given)
         columns: dict[str, object] = {key: given[key] for key in ("name", "priority") if key in given}
         columns["queue"] = options["queue"]
-        columns["lane"] = lane_of(options["queue"], given.get("needs", needs_of(lane)))
+        wanted = given.get("needs", lanes.parse_needs(needs))
+        columns["lane"], columns["needs"] = lanes.columns(options["queue"], wanted)
         columns["kind"], columns["command"] = str(draft.kind), draft.command
         columns["options"] = json.dumps({key: options[key] for key in arrivals.KEPT_OPTIONS if key in options})
         if "at" in given or "delay" in given:

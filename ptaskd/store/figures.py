@@ -68,7 +68,7 @@ class Figures:
         for queue, ready_at, unmet, due_at in database.rows(_FIRST_TO_ARRIVE):
             if not unmet and due_at is None:
                 ages[queue] = max(ages[queue], database.now - ready_at)
-        for head in lanes.front(database).heads:
+        for head in lanes.front(database, {}).heads:
             queue, lane = database.rows("SELECT queue, lane FROM tasks WHERE id = ?", head.id)[0]
             priority = head.priority + 1
             for _ in range(_MOST_PRIORITIES):

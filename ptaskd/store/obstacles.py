@@ -4,7 +4,7 @@ from datetime import datetime
 
 from ptaskd import schedule
 from ptaskd.config import Settings
-from ptaskd.store import graph, lanes
+from ptaskd.store import graph
 from ptaskd.store.attempts import Attempts
 from ptaskd.store.database import Database
 from ptaskd.task import OPEN, Task
@@ -60,7 +60,7 @@ def _resources(database: Database, settings: Settings, attempts: Attempts, task:
     held = attempts.held()
     if short := [name for name, count in needs.items() if not schedule.grant({name: count}, resources, held)]:
         return f"it waits for the resource {', '.join(f'{name}={needs[name]}' for name in short)}"
-    for head in lanes.front(database).heads:
+    for head in attempts.heads():
         ahead = (-head.priority, head.id) < (-task.priority, task.id) and not head.throttle.obstacle(database.now)
         if ahead and (both := needs.keys() & head.needs.keys()) and not schedule.beyond(head.needs, resources):
             return f"the resource {min(both)} goes to task {head.id} first"

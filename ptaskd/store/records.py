@@ -11,11 +11,11 @@ from json import loads
 
 from ptaskd.errors import NoSuchTask
 from ptaskd.store.database import Database, Row, id_lists
-from ptaskd.store.lanes import needs_of
+from ptaskd.store.lanes import parse_needs
 from ptaskd.store.schema import NAME, STATE
 from ptaskd.task import OPEN, Reason, Selection, State, Task, decode_command
 
-_COLUMNS = """id, name, queue, kind, command, options, priority, lane, state, reason, error, exit_code, signal,
+_COLUMNS = """id, name, queue, kind, command, options, priority, needs, state, reason, error, exit_code, signal,
               attempts, worker, host, submitted_at, started_at, finished_at"""
 _NAMES = """
     WITH RECURSIVE names (found) AS (
@@ -103,7 +103,7 @@ def read(database: Database, ids: Sequence[int], directory: str) -> Iterator[Tas
 
 
 def _task(row: Row, parents: list[int], directory: str) -> Task:
-    task, name, queue, kind, command, options, priority, lane, state, reason, error, *rest = row
+    task, name, queue, kind, command, options, priority, needs, state, reason, error, *rest = row
     exit_code, signal, attempts, worker, host, submitted_at, started_at, finished_at = rest
     return Task(
         id=task,
@@ -113,7 +113,7 @@ def _task(row: Row, parents: list[int], directory: str) -> Task:
         cwd=_cwd(options, directory),
         priority=priority,
         after=parents,
-        resources=needs_of(lane),
+        resources=parse_needs(needs),
         state=State(state),
         reason=Reason(reason) if reason else None,
         error=error,

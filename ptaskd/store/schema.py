@@ -22,7 +22,8 @@ CREATE TABLE tasks (
     id {integer} PRIMARY KEY,
     state {text} NOT NULL,
     queue {text} NOT NULL,
-    lane {text} NOT NULL,                      -- the queue, then the needs
+    lane {text} NOT NULL,                      -- the queue, then the names of the resources that it needs
+    needs {text},
     priority {integer} NOT NULL,
     name {text},
     unique_key {text},
@@ -52,6 +53,8 @@ CREATE TABLE tasks (
     command {bytes} NOT NULL
 );
 CREATE INDEX ready ON tasks ({lead}lane, priority DESC, id) WHERE state = 'queued' AND unmet = 0 AND due_at IS NULL;
+CREATE INDEX ready_by_needs ON tasks ({lead}lane, needs, priority DESC, id)
+    WHERE state = 'queued' AND unmet = 0 AND due_at IS NULL AND needs IS NOT NULL;
 CREATE INDEX delayed ON tasks ({lead}due_at) WHERE state = 'queued' AND due_at IS NOT NULL;
 CREATE INDEX by_state ON tasks (state, ending, id);
 CREATE INDEX by_name ON tasks (name, state, id) WHERE name IS NOT NULL;

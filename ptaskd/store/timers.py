@@ -18,7 +18,7 @@ def advance(database: Database, attempts: Attempts) -> tuple[bool, float | None]
         if due is not None and due <= now:
             database.run(_RELEASE_DUE, now)
             due = database.value(_NEXT_DUE)
-        heads = lanes.front(database).heads
+        heads = attempts.heads()
         times = [head.throttle.rate_allows_at(now) for head in heads if head.throttle.obstacle(now) == "rate"]
         times += [] if due is None else [due]
         return attempts.choose(heads) is not None, max(0.0, min(times) - now) if times else None
