@@ -49,7 +49,8 @@ class Waiter:
         if self._progress:
             self._progress(done, left)
         now = time.monotonic()
-        pause = min(max((now - self._began) / 100, _SHORTEST_PAUSE), _LONGEST_PAUSE) + min(4 * (now - self._woke), 2)
+        share = max(0.01, min(left / done / 4, 1) if done else 0)  # of the time so far; more while the end is far off
+        pause = min(max((now - self._began) * share, _SHORTEST_PAUSE), _LONGEST_PAUSE) + min(4 * (now - self._woke), 2)
         if (time_left := self._time_left()) is not None and time_left <= 0:
             raise self._out_of_time(f"{left} task{'s are' if left > 1 else ' is'} still open")
         time.sleep(min(pause, time_left or pause))

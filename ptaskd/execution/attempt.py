@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ptaskd import libc
-from ptaskd.execution.child import Child
+from ptaskd.execution.child import Child, close_all
 from ptaskd.execution.output import Capture
 from ptaskd.process import Tree
 from ptaskd.task import Outcome, Reason
@@ -112,6 +112,9 @@ class Attempt:
         self._poller = select.poll()
         for descriptor in self._open:
             self._poller.register(descriptor, select.POLLIN)
+        if self._child.owns_outputs and self._poller.poll(0) == [(each, select.POLLHUP) for each in self._open]:
+            close_all(self._open)  # both are empty and have no writer, as is usual
+            return
         deadline = time.monotonic() + _LINGER * self._child.owns_outputs
         for _ in range(64):  # more than two full pipes, so only a background writer can outlast this
             ready = self._open and self._poller.poll(max(0.0, deadline - time.monotonic()) * 1000)

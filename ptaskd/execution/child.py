@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ptaskd import libc
 from ptaskd.process import Leader, signal_name, ticks_since_boot
@@ -72,6 +72,6 @@ def outcome_of(code: int, cpu_time: float | None = None, peak_memory: int | None
     return Outcome(None, None, 0, None, cpu_time, peak_memory)
 
 
-def close_all(descriptors: Sequence[int]) -> None:
+def close_all(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)

@@ -58,7 +58,8 @@ class Attempts:
             heads, several, tasks = lanes.front(database, settings.resources)
             choice, now = self.choose(heads), database.now
             database.work_left = several and choice is not None
-            database.wake_supervisor |= any(head.throttle.obstacle(now) == "rate" for head in heads)
+            for head in heads:
+                database.wake_supervisor |= bool(head.throttle.spacing) and head.throttle.obstacle(now) == "rate"
             if choice is None:
                 return None
             head, grants = choice
@@ -112,8 +113,8 @@ class Attempts:
                 database.wake_worker = database.wake_supervisor = True
                 return state
             verdict = (None, None) if state is State.CANCELLED else (reason, error)
-            database.run(_END, state.value, failures, crashes, *verdict, *status, now, claim.id, claim.token)
-            self._endings.follow([Ended(claim.id, queue, has_dependents, state.value)])
+            database.run(_END, str(state), failures, crashes, *verdict, *status, now, claim.id, claim.token)
+            self._endings.follow([Ended(claim.id, queue, has_dependents, str(state))])
             if not has_dependents:  # no task has become ready, so a claim that follows need not ask again
                 database.foreseen = front
             return state

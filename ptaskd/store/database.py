@@ -6,6 +6,7 @@ store are the same for every engine, and none of them has a race to think about.
 
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from functools import cache
@@ -42,7 +43,7 @@ class Database(ABC):
     """Whether pools on other hosts may use the same database."""
 
     def __init__(self, paths: Paths) -> None:
-        self.pending: dict[tuple[str, str], int] = {}
+        self.pending = defaultdict[tuple[str, str], int](int)
         """The changes to counters that this transaction will commit."""
         self.wake_worker = False
         """Set it when this transaction leaves work that can be claimed."""
@@ -150,18 +151,20 @@ class Database(ABC):
         return rows[0][0] if rows else None
 
     def count(self, queue: str, name: str, change: int = 1) -> None:
-        key = (queue, name)
-        self.pending[key] = self.pending.get(key, 0) + change
+        self.pending[queue, name] += change
 
     def counter(self, queue: str, name: str) -> int:
         stored = self.value("SELECT value FROM counters WHERE queue = ? AND name = ?", queue, name)
         return int(stored or 0) + self.pending.get((queue, name), 0)
 
     def _add_up_counters(self) -> None:
-        changes = [(*key, change) for key, change in self.pending.items() if change]
-        for start in range(0, len(changes), 16):
-            some = changes[start : start + 16]
-            self.run(_add_to_counters(len(some)), *[value for change in some for value in change])
+        values: list[object] = []
+        for (queue, name), change in self.pending.items():
+            if change:
+                values += queue, name, change
+        for start in range(0, len(values), 48):
+            some = values[start : start + 48]
+            self.run(_add_to_counters(len(some) // 3), *some)
 
     def _ring(self) -> None:
         """Rings come before the commit, so that no crash falls between the two.
