@@ -24,7 +24,7 @@ class Bell:
 
     def ring(self, message: str = "") -> None:
         try:  # noqa: SIM105 (this runs in every turn, and `suppress` is slow)
-            os.write(self.fileno(), os.fsencode(message)[:1000] + b"\n")
+            os.write(self.fileno(), os.fsencode(message)[:1000] + b"\n" if message else b"\n")
         except (BlockingIOError, FileNotFoundError):
             pass
 

@@ -34,10 +34,11 @@ def split(handler: str) -> tuple[bytes, ...]:
 
 def fill(handler: str, item: bytes) -> list[bytes]:
     """The argv that handles `item`."""
-    return [
-        _PLACEHOLDER.sub(lambda match: _PARTS[match[1]](item), word) if b"{" in word else word
-        for word in split(handler)
-    ]
+    return [item if word == b"{}" else _fill_word(word, item) if b"{" in word else word for word in split(handler)]
+
+
+def _fill_word(word: bytes, item: bytes) -> bytes:
+    return _PLACEHOLDER.sub(lambda match: _PARTS[match[1]](item), word)
 
 
 def check(handler: str) -> str:

@@ -68,7 +68,7 @@ def find_program(name: bytes, path: Iterable[bytes], cwd: bytes) -> bytes | None
     if b"/" in name:
         return name
     for directory in path:
-        candidate = os.path.join(directory or b".", name)
+        candidate = (directory or b".").removesuffix(b"/") + b"/" + name
         found = candidate if directory[:1] == b"/" else os.path.join(cwd, candidate)
         if os.access(found, os.X_OK) and os.path.isfile(found):
             return candidate

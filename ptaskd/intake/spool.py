@@ -22,7 +22,7 @@ Positions = Callable[[str], int]
 _HEADER = 34
 _SPLICE = 1 << 20
 _SPLICES_IN_A_ROW = 8
-_BLOCK = 1 << 17
+_BLOCK = 1 << 15
 
 
 class Lines(NamedTuple):

@@ -9,7 +9,7 @@ from ptaskd.gates import closed_gate
 from ptaskd.intake import Intake
 from ptaskd.pool import reading
 from ptaskd.pool.context import Pool
-from ptaskd.pool.log import DEBUG, INFO
+from ptaskd.pool.log import DEBUG
 from ptaskd.pool.post import Post
 from ptaskd.pool.vigil import Vigil
 from ptaskd.store import Store
@@ -76,11 +76,10 @@ class Worker:
         return outcome
 
     def _report(self, claim: Claim, outcome: Outcome) -> None:
-        how = f"did not succeed: {outcome.error}" if outcome.reason else "succeeded"
-        message = f"task {claim.id} attempt {claim.attempt} on worker {claim.worker} {how}"
-        if self._too_late:
-            message += "; the store already had an ending for it, which stands"
-        self._pool.log.write(message, INFO if outcome.reason or self._too_late else DEBUG)
+        if outcome.reason or self._too_late:
+            how = f"did not succeed: {outcome.error}" if outcome.reason else "succeeded"
+            late = "; the store already had an ending for it, which stands" * self._too_late
+            self._pool.log.write(f"task {claim.id} attempt {claim.attempt} on worker {claim.worker} {how}{late}")
         self._pool.observer.recorded(claim)
 
     def _claim_in_doubt(self) -> Claim | None:

@@ -56,7 +56,8 @@ CREATE INDEX ready ON tasks ({lead}lane, priority DESC, id) WHERE state = 'queue
 CREATE INDEX ready_by_needs ON tasks ({lead}lane, needs, priority DESC, id)
     WHERE state = 'queued' AND unmet = 0 AND due_at IS NULL AND needs IS NOT NULL;
 CREATE INDEX delayed ON tasks ({lead}due_at) WHERE state = 'queued' AND due_at IS NOT NULL;
-CREATE INDEX by_state ON tasks (state, ending, id);
+-- In this order the latest success, the running tasks and the next queued one are neighbours, and share a page.
+CREATE INDEX by_state ON tasks (state DESC, ending, id);
 CREATE INDEX by_name ON tasks (name, state, id) WHERE name IS NOT NULL;
 CREATE INDEX by_environment ON tasks (environment) WHERE environment IS NOT NULL;
 CREATE UNIQUE INDEX by_key ON tasks (unique_key) WHERE unique_key IS NOT NULL AND state IN ('queued', 'running');

@@ -27,7 +27,7 @@ _NEW_FILE = f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAG
 _EACH_CONNECTION = """
     PRAGMA synchronous = NORMAL;
     PRAGMA secure_delete = ON;
-    PRAGMA cache_size = -1024;
+    PRAGMA cache_size = -512;
     PRAGMA temp_store = MEMORY;
     PRAGMA wal_autocheckpoint = 32768;
     PRAGMA journal_size_limit = 33554432;
