@@ -12,8 +12,6 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-import psutil
-
 TOKEN_VARIABLE = "PTASKD_TOKEN"
 _TICK = 10**9 // os.sysconf("SC_CLK_TCK")
 _TICKS_TO_SPAWN = 5 * 10**9 // _TICK
@@ -145,7 +143,7 @@ def _census() -> dict[Process, str | None]:
     tokens: dict[Process, str | None] = {}
     listed: set[int] = set()
     for _ in range(_MOST_LISTINGS):
-        if not (new := set(psutil.pids()) - listed):
+        if not (new := set(map(int, filter(str.isdigit, os.listdir("/proc")))) - listed):
             break
         listed |= new
         tokens |= {process: _token_of(pid) for pid in new if (process := Process.find(pid))}

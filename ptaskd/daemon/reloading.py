@@ -11,10 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
-
-import psutil
 
 from ptaskd import control
 from ptaskd.config import Launch
@@ -22,8 +19,10 @@ from ptaskd.daemon.requests import Unanswered
 from ptaskd.errors import PtaskdError
 from ptaskd.paths import Paths
 from ptaskd.pool.signals import Signals
+from ptaskd.process import Leader, Tree, ticks_since_boot
 
 _SECONDS_FOR_TRIAL = 60
+_SECONDS_TO_KILL = 1
 
 
 def _command(step: str, paths: Paths) -> list[str]:
@@ -44,6 +43,7 @@ class Trial:
             process_group=0,
         )
         self._pidfd = os.pidfd_open(self._child.pid)
+        self._tree = Tree(os.urandom(8).hex(), Leader(self._child.pid, os.getsid(0), ticks_since_boot()))
         self._deadline = time.monotonic() + _SECONDS_FOR_TRIAL
 
     def fileno(self) -> int:
@@ -68,11 +68,8 @@ class Trial:
     def close(self) -> None:
         """A trial that is still under way is ended, with whatever it has started."""
         if not self._has_ended():
-            with suppress(psutil.Error):
-                (child := psutil.Process(self._child.pid)).suspend()
-                for process in (*child.children(recursive=True), child):
-                    with suppress(psutil.Error):
-                        process.kill()
+            self._tree.send(signal.SIGSTOP)  # or it could start a process after the last look at its children
+            self._tree.kill(_SECONDS_TO_KILL)
         os.close(self._pidfd)
         self._output.close()
         self._child.returncode = 0  # the supervisor reaps all children

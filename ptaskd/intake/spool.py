@@ -22,7 +22,8 @@ Positions = Callable[[str], int]
 _HEADER = 34
 _SPLICE = 1 << 20
 _SPLICES_IN_A_ROW = 8
-_BLOCK = 1 << 15
+_BLOCK = 1 << 13
+"""One turn makes tasks of this many bytes. It bounds how long the turn holds the store, and what a worker grows to."""
 
 
 class Lines(NamedTuple):
