@@ -44,7 +44,7 @@ def _throughput(site: Site, server: Any) -> Iterator[Figure]:
     what = f"{_HOSTS} pools of {WORKERS} on PostgreSQL, against one of {_HOSTS * WORKERS} on SQLite"
     yield compare_rates(what, count, *seconds, at_least(0.5))
     yield Figure("A flush of this disk, which each commit on PostgreSQL waits for", _flush(site) * 1000, " ms")
-    yield Figure("Transactions for each task", (busy - before) / count / site.rounds, "")
+    yield Figure("Transactions for each task", (busy - before) / count / site.few_rounds, "")
     yield Figure("Transactions of an idle host", idle / _HOSTS / max(rest, 1), " a second")
     yield Figure(f"Connections of a host with {WORKERS} workers", connections / _HOSTS, "")
 
