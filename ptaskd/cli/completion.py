@@ -1,15 +1,15 @@
 """completion, and the ids and queue names that it offers."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
-from ptaskd.cli.shared import pool_paths, session
 from ptaskd.errors import PtaskdError
+from ptaskd.paths import Paths
 from ptaskd.report import text
 from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, State
 
@@ -37,14 +37,16 @@ def completion(shell: str) -> None:
     click.echo(completer(root, {}, "ptaskd", "_PTASKD_COMPLETE").source())
 
 
-def candidates(what: str, context: click.Context, incomplete: str) -> list[CompletionItem]:
+def candidates(what: str, locate: Callable[[], Paths], context: click.Context, incomplete: str) -> list[CompletionItem]:
     """Where there is no pool, or it cannot be read, there are none: an error would spoil the prompt."""
+    from ptaskd.client.session import Session
+
     found: Mapping[str, str | None] = dict.fromkeys(map(str, State)) if what == "states" else {}
     named = context.find_root().params
     named["directory"] = named.get("directory") and os.path.expanduser(named["directory"])
     with suppress(PtaskdError, OSError), context.scope(cleanup=False):
-        pool_paths().check()  # a session would make the state directory
-        with session() as pool:
+        (paths := locate()).check()  # a session would make the state directory
+        with Session(paths, strict=False) as pool:
             if what == "queues":
                 found = dict.fromkeys([*pool.settings.queues, *(each.name for each in pool.store.figures.queues())])
             elif what == "ids":

@@ -62,7 +62,7 @@ def complete(what: str) -> Callable[[click.Context, click.Parameter, str], list[
     def candidates(context: click.Context, _parameter: click.Parameter, incomplete: str) -> list[Any]:
         from ptaskd.cli import completion
 
-        return completion.candidates(what, context, incomplete)
+        return completion.candidates(what, pool_paths, context, incomplete)
 
     return candidates
 
