@@ -27,6 +27,9 @@ _HERE = Path(__file__).parent
 _BACKLOG = 100
 _SLACK = 2
 """Descriptors that a process may open late and keep, such as that of the log."""
+_ROUNDS_OF_DEATHS = 3
+"""So that a leak of one descriptor for each death outgrows the slack, and any file that was open at the first count."""
+_SECONDS_TO_CLOSE = 5
 
 
 class Run:
@@ -160,8 +163,9 @@ class Run:
             self._give([Line(self._lines + 1 + offset, "quick") for offset in range(4)])
         self._wait_for_all()
         self._compare({worker: before.pop(worker) for worker in workers})
-        kill(workers)
-        self._gather()
+        for _ in range(_ROUNDS_OF_DEATHS):
+            kill([worker for host in self._hosts for worker in host.workers()])
+            self._gather()
         self._compare(before)
 
     def _gather(self) -> None:
@@ -178,8 +182,12 @@ class Run:
         (self._root / "dismissed").unlink()
 
     def _compare(self, before: dict[Process, int]) -> None:
+        """A process may be in the middle of a sync, so only descriptors that stay open count."""
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
         for process, had in before.items():
-            if (has := min(_descriptors(process) for _ in range(20))) > had + _SLACK:
+            while (has := _descriptors(process)) > had + _SLACK and time.monotonic() < deadline:
+                time.sleep(0.01)
+            if has > had + _SLACK:
                 self._violations.append(Violation("descriptors", f"process {process.pid} had {had}, and has {has}"))
 
     def _stop(self) -> None:
