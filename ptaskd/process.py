@@ -135,6 +135,11 @@ class Tree:
         return {(pid, session)}
 
 
+def all_pids() -> list[int]:
+    """Without psutil, which every worker would then carry."""
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
+
+
 def _census() -> dict[Process, str | None]:
     """Every live process, with the token that it carries.
 
@@ -143,7 +148,7 @@ def _census() -> dict[Process, str | None]:
     tokens: dict[Process, str | None] = {}
     listed: set[int] = set()
     for _ in range(_MOST_LISTINGS):
-        if not (new := set(map(int, filter(str.isdigit, os.listdir("/proc")))) - listed):
+        if not (new := set(all_pids()) - listed):
             break
         listed |= new
         tokens |= {process: _token_of(pid) for pid in new if (process := Process.find(pid))}

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from ptaskd import libc
-from ptaskd.process import Process
+from ptaskd.process import Process, all_pids
 
 _MOST_ROUNDS = 50
 
@@ -30,7 +30,7 @@ class Family:
     def members(self) -> list[Process]:
         """Parents come before their children."""
         children = defaultdict(list)
-        for process in filter(None, map(Process.find, psutil.pids())):
+        for process in filter(None, map(Process.find, all_pids())):
             if process.session != os.getsid(0) and process[:2] not in self._strangers:
                 children[process.parent].append(process)
         found = children.pop(os.getpid(), [])
@@ -64,7 +64,7 @@ def find_in_group(group: int, argument: str) -> Process | None:
     with suppress(ProcessLookupError, PermissionError):
         for _ in range(2):
             os.killpg(group, 0)
-            for pid in psutil.pids():
+            for pid in all_pids():
                 if is_in_group(pid, group, argument) and (found := Process.find(pid)):
                     return found
     return None

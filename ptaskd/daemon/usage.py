@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from ptaskd.overview import Usage, WorkerStatus
-from ptaskd.process import Process
+from ptaskd.process import Process, all_pids
 
 
 class Meter:
@@ -32,7 +32,7 @@ class Meter:
 
 def _children() -> dict[int, list[int]]:
     children = defaultdict(list)
-    for process in filter(None, map(Process.find, psutil.pids())):
+    for process in filter(None, map(Process.find, all_pids())):
         children[process.parent].append(process.pid)
     return children
 
