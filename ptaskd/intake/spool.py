@@ -86,13 +86,16 @@ class Spool:
             size = os.lseek(file, 0, os.SEEK_END)
             stream, base = self._header(file)
             position = max(base, committed)
-            offset, content = _HEADER + position - base, b""
-            while b"\n" not in content and (block := os.pread(file, _BLOCK, offset + len(content))):
-                content += block
-        whole, newline, _ = content.rpartition(b"\n")
+            offset, blocks = _HEADER + position - base, []
+            while block := os.pread(file, _BLOCK, offset):
+                blocks.append(block)
+                offset += len(block)
+                if b"\n" in block:
+                    break
+        whole, newline, _ = b"".join(blocks).rpartition(b"\n")
         if not newline:
             return None
-        return Lines(stream, position + len(whole) + 1, whole.split(b"\n"), offset + len(content) < size)
+        return Lines(stream, position + len(whole) + 1, whole.split(b"\n"), offset < size)
 
     def position(self, committed: int) -> tuple[str, int] | None:
         """The stream and its committed position, if `reclaim` would free enough to be worth a copy."""
