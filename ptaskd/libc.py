@@ -1,4 +1,7 @@
-"""The two C library calls that Python's `os` lacks or gets subtly wrong for us.
+"""The calls into the C library that Python's `os` lacks in some builds, or gets subtly wrong for us.
+
+A Python that was built against an old C library, as conda-forge's is, has no `os.pidfd_open`, `os.memfd_create`,
+`signal.pidfd_send_signal` or `select.EPOLLEXCLUSIVE`, whatever the kernel can do. So every build uses the ones here.
 
 `os.posix_spawn` cannot name signals 32 and 33, so glibc leaves them ignored in every child; it
 also has no working directory, and converts the whole environment anew for each call.
@@ -14,6 +17,9 @@ _C = ctypes.CDLL(None, use_errno=True)
 _OPAQUE = 1024  # larger than any libc's posix_spawnattr_t, posix_spawn_file_actions_t and sigset_t
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
 _PR_SET_CHILD_SUBREAPER = 36
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # the same on every architecture but Alpha and MIPS
+_MFD_CLOEXEC = 1
+EPOLLEXCLUSIVE = 1 << 28
 
 _ATTRIBUTES = ctypes.create_string_buffer(_OPAQUE)
 _C.posix_spawnattr_init(_ATTRIBUTES)
@@ -63,3 +69,23 @@ def spawn(program: bytes, argv: Sequence[bytes], env: Environment, cwd: bytes, f
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent dies."""
     _C.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), ctypes.c_ulong(0), ctypes.c_ulong(0), 0)
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_C.syscall(ctypes.c_long(_SYS_PIDFD_OPEN), pid, 0))
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _checked(_C.syscall(ctypes.c_long(_SYS_PIDFD_SEND_SIGNAL), pidfd, int(number), None, 0))
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_C.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def _checked(result: int) -> int:
+    """The result of a call that reports failure through `errno`."""
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result

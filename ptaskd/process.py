@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
+from ptaskd import libc
+
 TOKEN_VARIABLE = "PTASKD_TOKEN"
 _TICK = 10**9 // os.sysconf("SC_CLK_TCK")
 _TICKS_TO_SPAWN = 5 * 10**9 // _TICK
@@ -43,14 +45,14 @@ class Process(NamedTuple):
     def send(self, *numbers: int) -> bool:
         """Signal this very process. False if it is gone, or is not ours to signal."""
         try:
-            pidfd = os.pidfd_open(self.pid)
+            pidfd = libc.pidfd_open(self.pid)
         except OSError:
             return False
         try:
             if not self.is_alive():
                 return False
             for number in numbers:
-                signal.pidfd_send_signal(pidfd, number)
+                libc.pidfd_send_signal(pidfd, number)
         except (ProcessLookupError, PermissionError):
             return False
         finally:

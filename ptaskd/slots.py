@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ptaskd import libc
 from ptaskd.paths import Paths, open_private, remove, write_file
 
 SUPERVISOR = 0
@@ -117,7 +118,7 @@ class Slots:
         if not (pid := self.holder(index)):
             return None
         try:
-            pidfd = os.pidfd_open(pid)
+            pidfd = libc.pidfd_open(pid)
         except ProcessLookupError:
             return None
         if self.holder(index) == pid:
@@ -193,7 +194,7 @@ def send_through(pidfd: int, *numbers: int) -> None:
     """Signal a process, unless it is gone."""
     with suppress(ProcessLookupError):
         for number in numbers:
-            signal.pidfd_send_signal(pidfd, number)
+            libc.pidfd_send_signal(pidfd, number)
 
 
 def has_exited(pidfd: int, within: float) -> bool:

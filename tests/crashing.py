@@ -17,7 +17,7 @@ from pathlib import Path
 
 ARM = signal.SIGUSR2
 STEPS = {"splice", "write", "pwrite", "ftruncate", "rename", "link", "unlink", "mkfifo", "lockf", "fork"}
-STEPS |= {"pidfd_send_signal", "wait4"}
+STEPS |= {"wait4"}
 
 
 class Fuse:
@@ -41,11 +41,13 @@ class Fuse:
     def _count(self, frame, event, function):
         if event == "c_return" and function.__name__ == "flock":
             self.dormant = False
-        if event != "c_return" or self.dormant or not self._is_step(function):
+        signalled = event == "return" and frame.f_code.co_name == "pidfd_send_signal"  # ctypes makes no c_return
+        if self.dormant or not (signalled or (event == "c_return" and self._is_step(function))):
             return
         self._counted += 1
         if self._counted == self._left:
-            (self._directory / "blown").write_text(f"{function.__name__} in {frame.f_code.co_qualname}")
+            step, caller = ("pidfd_send_signal", frame.f_back) if signalled else (function.__name__, frame)
+            (self._directory / "blown").write_text(f"{step} in {caller.f_code.co_qualname}")
             for pid in [os.getppid()] * self._with_parent + [os.getpid()]:
                 os.kill(pid, signal.SIGKILL)
 

@@ -5,6 +5,7 @@ import select
 import signal
 from contextlib import ExitStack, suppress
 
+from ptaskd import libc
 from ptaskd.execution.child import CannotSpawn, Child, outcome_of
 from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.surroundings import attempt_variables
@@ -36,7 +37,7 @@ class Subshell(Child):
             os.write(berth, b"\0".join([*paths, *attempt_variables(claim), b""]))
             pid = int(_read_pid(reply[0], berth))
             self.leader = Leader(pid, os.getsid(pid), ticks_since_boot())
-            self.ends = (os.pidfd_open(pid),)
+            self.ends = (libc.pidfd_open(pid),)
             self.outputs = (out[0], err[0])
             self._reply, self._release = reply[0], release[1]
             ours.pop_all()

@@ -15,7 +15,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import NoReturn
 
-from ptaskd import control
+from ptaskd import control, libc
 from ptaskd.batch.berth import BatchLauncher
 from ptaskd.batch.record import Record
 from ptaskd.errors import PtaskdError
@@ -72,7 +72,7 @@ class Keeper:
         if (pid := os.fork()) == 0:
             _become_keeper(record, Messenger(news, fail_fast), orders, tell, self.script_token)
         self.pid = pid
-        self.death = os.pidfd_open(pid)
+        self.death = libc.pidfd_open(pid)
         """Readable only if the keeper was killed, since it stays until `close`."""
         for descriptor in (orders, tell, news):
             os.close(descriptor)

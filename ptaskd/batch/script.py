@@ -14,7 +14,7 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 
-from ptaskd import options
+from ptaskd import libc, options
 from ptaskd.batch.console import Console
 from ptaskd.batch.family import find_in_group, is_in_group
 from ptaskd.batch.opening import Input
@@ -66,10 +66,10 @@ class Script(Source):
         self._requests = self._pipe_to_read()
         self._outputs = {self._pipe_to_read(): "stdout", self._pipe_to_read(): "stderr"}
         self._files.callback(os.close, self._next_berth)
-        self._files.callback(os.close, scratch := os.memfd_create("trap"))
+        self._files.callback(os.close, scratch := libc.memfd_create("trap"))
         channels = (turns, self._requests, self._next_berth, *self._outputs, scratch)
         self._bash = self._start(given, [pool, *map(_path_to, channels)], token)
-        self._files.callback(os.close, pidfd := os.pidfd_open(self._bash.pid))
+        self._files.callback(os.close, pidfd := libc.pidfd_open(self._bash.pid))
         self._pidfd = pidfd
         self.groups = (self._bash.pid,)
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

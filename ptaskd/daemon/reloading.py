@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ptaskd import control
+from ptaskd import control, libc
 from ptaskd.config import Launch
 from ptaskd.daemon.requests import Unanswered
 from ptaskd.errors import PtaskdError
@@ -33,7 +33,7 @@ class Trial:
     """Its descriptor turns readable when it has a verdict."""
 
     def __init__(self, paths: Paths, lent: Sequence[int]) -> None:
-        self._output = open(os.memfd_create("trial"), "w+b")  # noqa: SIM115 (see `close`)
+        self._output = open(libc.memfd_create("trial"), "w+b")  # noqa: SIM115 (see `close`)
         self._child = subprocess.Popen(
             [*_command("try", paths), *map(str, lent)],
             stdin=subprocess.DEVNULL,
@@ -42,7 +42,7 @@ class Trial:
             pass_fds=lent,
             process_group=0,
         )
-        self._pidfd = os.pidfd_open(self._child.pid)
+        self._pidfd = libc.pidfd_open(self._child.pid)
         self._tree = Tree(os.urandom(8).hex(), Leader(self._child.pid, os.getsid(0), ticks_since_boot()))
         self._deadline = time.monotonic() + _SECONDS_FOR_TRIAL
 
@@ -103,7 +103,7 @@ class Handover(NamedTuple):
 
     def execute(self, paths: Paths, lent: Sequence[int], signals: Signals) -> None:
         """Become the new code. Returns only by raising."""
-        with open(os.memfd_create("handover"), "w+") as letter:
+        with open(libc.memfd_create("handover"), "w+") as letter:
             launches = {name: each._asdict() for name, each in self._asdict().items() if isinstance(each, Launch)}
             json.dump(self._asdict() | launches, letter, default=str)
             letter.seek(0)

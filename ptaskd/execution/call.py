@@ -72,7 +72,7 @@ class Interpreter(Child):
     def _reap(self) -> Outcome:
         self._alive = False
         if not _readable(self._program.ends[0], _SECONDS_TO_EXIT):
-            signal.pidfd_send_signal(self._program.ends[0], signal.SIGKILL)
+            libc.pidfd_send_signal(self._program.ends[0], signal.SIGKILL)
         return self._program.collect()
 
 

@@ -53,7 +53,7 @@ class Program(Child):
             close_all((out, out_end, err, err_end))
             raise
         self.outputs = (out, err)
-        self.ends = (os.pidfd_open(self.pid),)
+        self.ends = (libc.pidfd_open(self.pid),)
         self._writing_ends = (out_end, err_end)  # held to the end, or its exit would wake the worker twice
         self.leader = Leader(self.pid, os.getsid(0), ticks_since_boot())
 

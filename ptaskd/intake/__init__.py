@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from ptaskd import libc
 from ptaskd.config import Settings
 from ptaskd.errors import UsageError
 from ptaskd.flock import Flock
@@ -82,7 +83,7 @@ class Intake:
         for descriptor in self.pipes:
             with suppress(FileNotFoundError):
                 poller.unregister(descriptor)
-            poller.register(descriptor, select.EPOLLIN | select.EPOLLET | select.EPOLLEXCLUSIVE)
+            poller.register(descriptor, select.EPOLLIN | select.EPOLLET | libc.EPOLLEXCLUSIVE)
 
     def drain(self, descriptors: Iterable[int] | None = None) -> tuple[bool, bool]:
         """Empty some pipes, or all, into their spools. Returns whether a spool grew, and whether to go on."""

@@ -7,8 +7,10 @@ import select
 import signal
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NoReturn
 
+from ptaskd import libc
 from ptaskd.errors import PtaskdError, describe
 from ptaskd.intake import Intake
 from ptaskd.pool.context import Pool
@@ -27,13 +29,13 @@ class CannotBoot(PtaskdError):
 def fork_worker(pool: Pool, intake: Intake, index: int) -> int:
     """Returns a pidfd of the new worker, once it holds its slot."""
     reader, writer = os.pipe()
-    lifeline = os.pidfd_open(os.getpid())
+    lifeline = libc.pidfd_open(os.getpid())
     gc.freeze()  # or the collector would touch, and so copy, every page that a worker shares
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         if (pid := os.fork()) == 0:
             _become_worker(pool, intake, index, lifeline, writer)
-        pidfd = os.pidfd_open(pid)
+        pidfd = libc.pidfd_open(pid)
     except OSError as error:
         os.close(reader)
         raise CannotBoot(f"cannot fork worker {index}: {describe(error)}; raise the limit, or use fewer") from None
@@ -76,12 +78,10 @@ def _become_worker(pool: Pool, intake: Intake, index: int, lifeline: int, report
 
 
 def close_all_but(keep: Iterable[int]) -> None:
-    """Close every descriptor above stderr, except `keep`."""
-    first = 3
-    for kept in (*sorted(keep), 2**31 - 1):
-        if first < kept:
-            os.closerange(first, kept)
-        first = max(first, kept + 1)
+    """Close every descriptor above stderr, except `keep`. In some builds `os.closerange` would try every number."""
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
+        with suppress(OSError):  # the listing's own descriptor is closed already
+            os.close(descriptor)
 
 
 def allow_descriptors(workers: int) -> None:

@@ -81,7 +81,7 @@ class Hook:
         paths, shell = self._pool.paths, os.fsencode(default_shell())
         environment = libc.Environment([b"%s=%s" % pair for pair in pool_variables(paths).items()], 0)
         with ExitStack() as files:
-            stdin, stderr = (files.enter_context(open(os.memfd_create(name), "w+b")) for name in ("task", "stderr"))
+            stdin, stderr = (files.enter_context(open(libc.memfd_create(name), "w+b")) for name in ("task", "stderr"))
             null = files.enter_context(open(os.devnull, "wb"))
             stdin.write(letter.payload.encode() + b"\n")
             stdin.seek(0)

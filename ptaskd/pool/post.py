@@ -5,6 +5,7 @@ import select
 import signal
 import time
 
+from ptaskd import libc
 from ptaskd.bells import Bell
 from ptaskd.errors import describe
 from ptaskd.execution.attempt import Attempt
@@ -47,7 +48,7 @@ class Post:
         self._poller = select.epoll()
         self._poller.register(self._signals, select.EPOLLIN)
         self._poller.register(lifeline, select.EPOLLIN)
-        self._poller.register(self._bell, select.EPOLLIN | select.EPOLLET | select.EPOLLEXCLUSIVE)
+        self._poller.register(self._bell, select.EPOLLIN | select.EPOLLET | libc.EPOLLEXCLUSIVE)
         if index <= _READERS:
             intake.watch(self._poller)
 
