@@ -71,7 +71,8 @@ class Pruning:
     def _delete(self, ids: Sequence[int]) -> None:
         database = self._database
         for some in id_lists(ids):
-            rows = database.rows(f"DELETE FROM tasks WHERE id IN {some} RETURNING queue, state, environment")
+            rows = database.rows(f"SELECT queue, state, environment FROM tasks WHERE id IN {some} ORDER BY id")
+            database.run(f"DELETE FROM tasks WHERE id IN {some}")
             database.run(f"DELETE FROM attempts WHERE task IN {some}")
             database.run(f"DELETE FROM edges WHERE child IN {some}")
             for queue, state, _ in rows:
