@@ -45,6 +45,10 @@ class Capture:
         if self._in_files or len(self._held) > self._most_inline:
             self.spill()
 
+    def is_full(self) -> bool:
+        """Whether the pipe should be left unread for now, so that the task waits for whoever reads its output."""
+        return False
+
     def spill(self) -> None:
         """Put what there is in files, where `logs` can see it and a crash cannot take it."""
         self._in_files |= bool(self._held)
