@@ -48,10 +48,10 @@ class Resource(NamedTuple):
 
 
 class Settings(NamedTuple):
-    workers: int
     queues: Mapping[str, Queue]
     resources: Mapping[str, Resource]
     host: str
+    chosen_workers: int | None = None
     shell: str | None = None
     grace: float = 10.0
     on_finish: str | None = None
@@ -61,6 +61,15 @@ class Settings(NamedTuple):
     keep: float | None = None
     store: str | None = None
     lease: float = 30.0
+
+    @property
+    def workers(self) -> int:
+        """The default takes reading cgroups, which is left until someone asks for it."""
+        if self.chosen_workers is not None:
+            return self.chosen_workers
+        from ptaskd.cpus import usable_cpus
+
+        return usable_cpus()
 
     def queue(self, name: str) -> Queue:
         if name not in self.queues:
@@ -97,7 +106,7 @@ class Launch(NamedTuple):
 
     def settings(self, paths: Paths) -> Settings:
         settings = parse_settings(paths, self.file, self.flags).with_runners(self.runners)
-        return settings._replace(workers=self.scale or settings.workers)
+        return settings._replace(chosen_workers=self.scale or settings.chosen_workers)
 
     def save(self, paths: Paths) -> None:
         write_file(paths.launch, json.dumps(self._asdict(), default=str).encode(), durable=True)
@@ -165,7 +174,7 @@ def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, An
     if len({os.path.realpath(queue.fifo) for queue in queues.values()}) < len(queues):
         raise UsageError(f"{SETTINGS}: two queues have the same FIFO; give one of them another 'fifo'")
     top["resources"] = {name: _resource(name, table) for name, table in top.get("resources", {}).items()}
-    top.setdefault("workers", len(os.sched_getaffinity(0)))
+    top["chosen_workers"] = top.get("workers")
     top.setdefault("host", os.uname().nodename)
     return Settings(queues=queues, **{key: top[key] for key in Settings._fields if key in top})
 

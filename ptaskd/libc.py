@@ -8,6 +8,7 @@ also has no working directory, and converts the whole environment anew for each 
 """
 
 import ctypes
+import errno
 import os
 import weakref
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from functools import lru_cache
 _C = ctypes.CDLL(None, use_errno=True)
 _OPAQUE = 1024  # larger than any libc's posix_spawnattr_t, posix_spawn_file_actions_t and sigset_t
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # the same on every architecture but Alpha and MIPS
 _MFD_CLOEXEC = 1
 EPOLLEXCLUSIVE = 1 << 28
@@ -71,21 +72,39 @@ def adopt_orphans() -> None:
     _C.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), ctypes.c_ulong(0), ctypes.c_ulong(0), 0)
 
 
+def adopts_orphans() -> bool:
+    answer = ctypes.c_int()
+    _checked("prctl", _C.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(answer), 0, 0, 0))
+    return bool(answer.value)
+
+
 def pidfd_open(pid: int) -> int:
-    return _checked(_C.syscall(ctypes.c_long(_SYS_PIDFD_OPEN), pid, 0))
+    result = _C.syscall(ctypes.c_long(_SYS_PIDFD_OPEN), pid, 0)
+    return _checked("pidfd_open", result, refusals=(errno.ENOSYS, errno.EPERM))  # it needs no permission
 
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
-    _checked(_C.syscall(ctypes.c_long(_SYS_PIDFD_SEND_SIGNAL), pidfd, int(number), None, 0))
+    _checked("pidfd_send_signal", _C.syscall(ctypes.c_long(_SYS_PIDFD_SEND_SIGNAL), pidfd, int(number), None, 0))
 
 
 def memfd_create(name: str) -> int:
-    return _checked(_C.memfd_create(name.encode(), _MFD_CLOEXEC))
+    return _checked("memfd_create", _C.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
-def _checked(result: int) -> int:
-    """The result of a call that reports failure through `errno`."""
+def has(function: str) -> bool:
+    return hasattr(_C, function)
+
+
+def explain_refusal(call: str, code: int) -> str:
+    return (
+        f"ptaskd needs the system call {call}, which this kernel ({os.uname().release}) lacks or a sandbox refuses "
+        f"({os.strerror(code)}); use Linux 5.14 or later, and allow the call in any seccomp profile"
+    )
+
+
+def _checked(call: str, result: int, refusals: Sequence[int] = (errno.ENOSYS,)) -> int:
+    """The result of a call that reports failure through `errno`. `refusals` mean that it can never work here."""
     if result < 0:
         code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+        raise OSError(code, explain_refusal(call, code) if code in refusals else os.strerror(code))
     return result

@@ -1,0 +1,43 @@
+"""The mounts that this process sees, as /proc lists them."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Mount(NamedTuple):
+    """The directory `root` of a filesystem, attached at `point`."""
+
+    id: int
+    root: str
+    point: str
+    type: str
+    options: list[str]
+
+
+def read_mounts(process: str = "/proc/self") -> Iterator[Mount]:
+    with open(f"{process}/mountinfo", "rb") as file:
+        for line in file:
+            of_mount, _, of_filesystem = os.fsdecode(line).rstrip("\n").partition(" - ")
+            number, _parent, _device, root, point, *_ = of_mount.split(" ")
+            kind, _source, options = of_filesystem.split(" ", 2)
+            yield Mount(int(number), _unescape(root), _unescape(point), kind, options.split(","))
+
+
+def filesystem_type(path: str) -> str | None:
+    """Such as `ext4` or `fuse.sshfs`. None where the mount is not listed, as that of a chroot may not be."""
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        with open(f"/proc/self/fdinfo/{descriptor}", "rb") as file:
+            ids = [int(line.split()[1]) for line in file if line.startswith(b"mnt_id:")]
+    finally:
+        os.close(descriptor)
+    return next((mount.type for mount in read_mounts() if mount.id in ids), None)
+
+
+def _unescape(path: str) -> str:
+    """The kernel writes white space and backslashes in octal."""
+    if "\\" not in path:
+        return path
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
