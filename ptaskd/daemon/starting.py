@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import NoReturn
 
-from daemon import DaemonContext
 from filelock import FileLock
 
 from ptaskd import control
@@ -91,10 +90,7 @@ def _is_leaving(slots: Slots) -> bool:
 
 
 def _detach(paths: Paths, wishes: Wishes) -> list[str] | None:
-    """The new pool's notices, or None if one runs already.
-
-    python-daemon's first parent exits at once, so we fork before it and hear back through a pipe.
-    """
+    """The new pool's notices, or None if one runs already."""
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         _become_daemon(paths, wishes, writer)
@@ -119,17 +115,15 @@ def _become_daemon(paths: Paths, wishes: Wishes, pipe: int) -> NoReturn:
             parent.write(json.dumps(message) + "\n")
 
     try:
-        os.umask(umask := os.umask(0))
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.setsid()
+        if os.fork():  # a process that leads no session can never acquire a terminal
+            os._exit(0)
+        os.chdir(paths.directory)
+        null = os.open(os.devnull, os.O_RDWR)
+        for stream in (0, 1, 2):
+            os.dup2(null, stream)
         close_all_but([pipe, *wishes.lent])
-        DaemonContext(
-            working_directory=paths.directory,
-            umask=umask,
-            detach_process=True,
-            prevent_core=False,
-            signal_map={},
-            files_preserve=[pipe, *wishes.lent],
-        ).open()
         if not _serve(paths, wishes, False, lambda notices: tell({"notices": notices})):
             tell({"notices": None})
     except (PtaskdError, OSError) as error:

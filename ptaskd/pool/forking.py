@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ptaskd import libc
-from ptaskd.errors import PtaskdError, describe
+from ptaskd.errors import PtaskdError, UsageError, describe
 from ptaskd.intake import Intake
 from ptaskd.pool.context import Pool
 from ptaskd.pool.log import ERROR
@@ -20,6 +20,8 @@ from ptaskd.pool.worker import Worker
 from ptaskd.slots import Slots
 
 _SECONDS_TO_BOOT = 5
+_OTHER_DESCRIPTORS = 32
+"""What a supervisor needs for its store, its FIFOs, its locks and the commands that talk to it."""
 
 
 class CannotBoot(PtaskdError):
@@ -85,7 +87,12 @@ def close_all_but(keep: Iterable[int]) -> None:
 
 
 def allow_descriptors(workers: int) -> None:
-    """The supervisor holds one descriptor for each worker."""
+    """The supervisor holds one descriptor for each worker. Raises if the hard limit has no room for that many."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < (needed := workers + _OTHER_DESCRIPTORS):
+        raise UsageError(
+            f"the limit on open files is {hard}, and this many workers ({workers}) need {needed}; "
+            "use fewer, or start the pool with a higher 'ulimit -n' (LimitNOFILE= under systemd)"
+        )
     if soft < workers + 256:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, workers + 256), hard))
