@@ -1,10 +1,13 @@
 """The `ptaskd` command, and `python -m ptaskd`."""
 
 import gc
+import signal
 
 
 def main() -> None:
-    """Imports make many objects and no garbage, so the collector is spared them. A command turns it on again."""
+    """Until a command begins, Ctrl-C simply ends the process, and the collector is off: imports make no garbage."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     gc.disable()
     from ptaskd.cli.main import main as run
 

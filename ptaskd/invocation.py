@@ -1,4 +1,4 @@
-"""Making this process what its caller meant it to be: its descriptors, its environment and its user."""
+"""Making this process what its caller meant it to be: its descriptors, encoding, environment and user."""
 
 import os
 import pwd
@@ -13,6 +13,19 @@ def open_standard_streams() -> None:
         name, mode = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))[descriptor]
         setattr(sys, name, open(descriptor, mode, closefd=False))  # noqa: SIM115 (it stays open for life)
     os.close(descriptor)
+
+
+def use_utf8() -> None:
+    """Whatever the locale, text is UTF-8 and other bytes pass unchanged, so all processes of a pool agree.
+
+    Python fixes its encoding as it starts, so this may start it again. The flag, unlike PYTHONUTF8,
+    does not reach tasks. Call it before anything is read or changed.
+    """
+    undo_locale_coercion()
+    if sys.getfilesystemencoding() != "utf-8":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
+    sys.stderr.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
 
 
 def undo_locale_coercion() -> None:

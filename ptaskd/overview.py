@@ -44,13 +44,15 @@ class WorkerStatus(NamedTuple):
 
 
 class Status(NamedTuple):
+    """`counts`, `paused` and `hosts` are None when the store cannot be read. Then no worker's task is known either."""
+
     supervisor_pid: int | None
     workers: list[WorkerStatus]
-    workers_wanted: int
+    workers_wanted: int | None
     fifo: str | None
-    counts: dict[State, int]
-    paused: list[str]
-    hosts: list[Host]
+    counts: dict[State, int] | None
+    paused: list[str] | None
+    hosts: list[Host] | None
     warnings: list[str]
 
     @property
@@ -60,8 +62,9 @@ class Status(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         """The object that `status --json` prints."""
         workers = [{"index": slot, "pid": pid, "task_id": task and task.id} for slot, pid, task in self.workers]
-        hosts = [host._asdict() for host in self.hosts]
-        return {"running": self.running, **self._asdict(), "workers": workers, "hosts": hosts}
+        hosts = None if self.hosts is None else [host._asdict() for host in self.hosts]
+        counts = self.counts or dict.fromkeys(State)
+        return {"running": self.running, **self._asdict(), "workers": workers, "counts": counts, "hosts": hosts}
 
 
 class Usage(NamedTuple):

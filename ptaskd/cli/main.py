@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ptaskd import __version__, invocation
+from ptaskd.cli import interrupts
 from ptaskd.errors import PtaskdError, describe
 
 SECTIONS = {
@@ -28,6 +29,7 @@ SECTIONS = {
     "Setting up": {"completion": "completion", "units": "units"},
 }
 _MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+_OUT_OF_MEMORY = "this command ran out of memory; give it fewer tasks at a time, or raise the limit ('ulimit -v')"
 
 
 class Commands(click.Group):
@@ -66,11 +68,18 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)
         except (PtaskdError, OSError) as error:
-            from ptaskd.cli.shared import say
+            message, code = describe(error), getattr(error, "exit_code", PtaskdError.exit_code)
+        except MemoryError:  # the message waits until the traceback, and all that it holds, is freed
+            message, code = _OUT_OF_MEMORY, PtaskdError.exit_code
+        except Exception as error:
+            if not interrupts.caused(error):
+                raise
+            ctx.exit(128 + signal.SIGINT)
+        from ptaskd.cli.shared import say
 
-            say(describe(error))
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            ctx.exit(getattr(error, "exit_code", PtaskdError.exit_code))
+        say(message)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        ctx.exit(code)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -87,9 +96,10 @@ def ptaskd(directory: str | None) -> None:
     """
     gc.freeze()
     gc.enable()
+    click.get_current_context().with_resource(interrupts.raising())
 
 
 def main() -> None:
     invocation.open_standard_streams()
-    invocation.undo_locale_coercion()
+    invocation.use_utf8()
     ptaskd(prog_name="ptaskd")

@@ -11,7 +11,6 @@ from ptaskd.errors import NotRunning
 from ptaskd.overview import Status
 from ptaskd.report import text
 from ptaskd.report.status import status_lines
-from ptaskd.task import State
 
 
 @click.command()
@@ -28,7 +27,7 @@ def status(as_json: bool) -> None:
             found = status_of(pool.paths, pool.settings, pool.store)
         lines = list(status_lines(found, text.width_of(sys.stdout), text.wants_colour(sys.stdout)))
     except NotRunning as error:
-        found, lines = Status(None, [], 0, None, dict.fromkeys(State, 0), [], [], [str(error)]), ["NOK"]
+        found, lines = Status(None, [], None, None, None, None, None, [str(error)]), ["NOK"]
     for warning in found.warnings:
         say(warning)
     write_lines([json.dumps(found.to_json())] if as_json else lines)

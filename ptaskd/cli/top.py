@@ -97,11 +97,15 @@ class Watch:
         return Glance(datetime.now(UTC), pool.paths.directory, found, usage, queues, failures, list(self._rates), pace)
 
     def look_again(self, last: Glance) -> Glance:
-        """While the store is away, the last frame stays, with the reason."""
+        """While the store is away, the frame gives the reason, and none of the figures that came from it."""
         try:
             return self.look()
         except (PtaskdError, OSError) as error:
-            return last._replace(status=last.status._replace(warnings=[describe(error)]))
+            workers = [worker._replace(task=None) for worker in last.status.workers]
+            unknown = last.status._replace(
+                workers=workers, counts=None, paused=None, hosts=None, warnings=[describe(error)]
+            )
+            return last._replace(status=unknown, queues=[])
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from ptaskd.overview import Status, WorkerStatus
 from ptaskd.paths import Paths
 from ptaskd.slots import SUPERVISOR, Slots
 from ptaskd.store import Store
-from ptaskd.task import DEFAULT_QUEUE, State
+from ptaskd.task import DEFAULT_QUEUE
 
 
 def status(paths: Paths, settings: Settings, store: Store) -> Status:
@@ -23,7 +23,7 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
             counts, running, hosts = store.figures.counts(), store.queries.running(), store.hosts.all()
             paused = store.figures.paused()
     except StoreError as error:
-        counts, running, hosts, paused = None, [], [], []
+        counts, running, hosts, paused = None, [], None, None
         warnings.append(str(error))
     tasks = {task.worker: task for task in running if task.host == settings.host}
     workers = [WorkerStatus(index, pid, tasks.get(index)) for index, pid in slots.workers().items()]
@@ -40,7 +40,7 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
         workers=workers,
         workers_wanted=note.get("wanted", settings.workers),
         fifo=settings.queues[DEFAULT_QUEUE].fifo,
-        counts=counts or dict.fromkeys(State, 0),
+        counts=counts,
         paused=paused,
         hosts=hosts,
         warnings=warnings,

@@ -49,9 +49,10 @@ def metrics(status: Status, queues: Sequence[QueueFigures], respawns: int, commo
 def _of_the_pool(status: Status, respawns: int) -> Iterator[Family]:
     yield Family("up", "gauge", "Whether the supervisor runs.", [Sample(int(status.running))])
     yield Family("workers_live", "gauge", "Workers that are alive.", [Sample(len(status.workers))])
-    yield Family("workers_wanted", "gauge", "Workers that the pool should have.", [Sample(status.workers_wanted)])
+    if status.workers_wanted is not None:
+        yield Family("workers_wanted", "gauge", "Workers that the pool should have.", [Sample(status.workers_wanted)])
     yield Family("worker_respawns_total", "counter", "Workers that died and were replaced.", [Sample(respawns)])
-    if hosts := [Sample(int(each.alive), {"host": each.name}) for each in status.hosts]:
+    if hosts := [Sample(int(each.alive), {"host": each.name}) for each in status.hosts or ()]:
         yield Family("host_up", "gauge", "Whether a host that shares the store holds its lease.", hosts)
 
 

@@ -73,7 +73,7 @@ def _line(content: Text) -> Text:
 
 def _title(glance: Glance, width: int) -> Text:
     status = glance.status
-    busy = sum(worker.task is not None for worker in status.workers)
+    busy = sum(worker.task is not None for worker in status.workers) if status.counts else "?"
     verdict = (f"OK: {len(status.workers)}/{status.workers_wanted}", "green") if status.running else ("NOK", "red")
     name = text.clip(printable(os.path.basename(glance.directory)), 2 * _WIDEST_NAME)
     left = Text.assemble((" ptaskd ", "bold reverse cyan"), (f" {name}  ", "bold"), verdict, f"  {busy} busy")
@@ -82,6 +82,8 @@ def _title(glance: Glance, width: int) -> Text:
 
 
 def _counts(glance: Glance) -> Text:
+    if glance.status.counts is None:
+        return Text.assemble(("Tasks  ", "bold"), ("unknown", "yellow"))
     counts = glance.status.counts.items()
     parts = (Text(f"{count:,} {state}", _style(state, count)) for state, count in counts)
     return Text.assemble(("Tasks  ", "bold"), Text("  ").join(parts))
@@ -89,28 +91,28 @@ def _counts(glance: Glance) -> Text:
 
 def _throughput(glance: Glance, width: int) -> Text:
     """The bars grow from the right, so that the figures after them keep their place."""
-    left = sum(glance.status.counts[state] for state in OPEN)
     room = max(1, width - 31)
     rates = glance.rates[-room:]
     highest = max(rates, default=0) or 1
     line = Text.assemble(("Rate   ", "bold"), (_BARS[0] * (room - len(rates)), "dim"))
     for rate in rates:
         line.append(_BARS[math.ceil(rate / highest * (len(_BARS) - 1))], "green" if rate else "dim")
-    if rates:
+    if rates and glance.status.counts:
+        left = sum(glance.status.counts[state] for state in OPEN)
         line.append(f"  {show_rate(glance.pace)}  {time_left(left, glance.pace)}")
     return line
 
 
 def _workers(glance: Glance) -> Section:
     """Busy workers come first, so that they are the last to be cut."""
-    rows = []
+    rows, no_task = [], "idle" if glance.status.counts else "unknown"
     for slot, pid, task in sorted(glance.status.workers, key=lambda worker: worker.task is None):
         cpu, memory = glance.usage.get(slot, Usage(0, 0))
         if task:
             cells = (slot, pid, task.id, f"{cpu:.0%}", show_size(memory), text.run_time(task), text.label_of(task))
             rows.append([Text(str(cell)) for cell in cells])
         else:
-            rows.append([Text(str(cell), "dim") for cell in (slot, pid, "-", "-", "-", "-", "idle")])
+            rows.append([Text(str(cell), "dim") for cell in (slot, pid, "-", "-", "-", "-", no_task)])
     return Section(("WORKER", "PID", "TASK", "CPU", "MEMORY", "TIME", "COMMAND"), rows)
 
 
@@ -122,7 +124,7 @@ def _hosts(glance: Glance) -> Section:
             Text(str(host.running)),
             Text("up", "green") if host.alive else Text("down", "red"),
         ]
-        for host in glance.status.hosts
+        for host in glance.status.hosts or ()
     ]
     return Section(("HOST", "WORKERS", "BUSY", "NOTE"), rows)
 

@@ -1,0 +1,35 @@
+"""Ctrl-C. Inside a command it raises KeyboardInterrupt; before and after, it ends the process. No traceback shows."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def raising() -> Iterator[None]:
+    """A caller that has us ignore SIGINT, as a shell does for a background job, keeps it that way."""
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_DFL:
+        yield
+        return
+    sys.unraisablehook = _end_if_interrupted
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def caused(error: BaseException | None) -> bool:
+    """Whether Ctrl-C is behind an error. One that lands in an import may come out as another exception."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def _end_if_interrupted(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python would print a KeyboardInterrupt that lands in a finalizer, and then go on."""
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    sys.__unraisablehook__(unraisable)
