@@ -1,0 +1,160 @@
+#!/usr/bin/env bash
+# Runs every command of an installed ptaskd once, and checks what each one did. It takes some seconds.
+#
+#   scripts/smoke.sh PTASKD [SQLITE]      With SQLITE, such as 3.34, that version must be the one that wrote the store.
+set -Eeuo pipefail
+program=$(realpath -s "$(command -v "${1:?usage: scripts/smoke.sh PTASKD [SQLITE]}")")
+sqlite=${2:-}
+work=$(mktemp -d)
+trap '"$program" -C "$work/pool" stop --grace 0 2>/dev/null || true; rm -rf "$work"' EXIT
+trap 'echo "smoke.sh: line $LINENO failed" >&2; tail -n 5 "$work/stderr" >&2' ERR
+unset "${!PTASKD_@}"
+export PYTHONWARNINGS=default # so that deprecations and unclosed files show
+mkdir "$work/pool"
+cd "$work/pool"
+
+ptaskd() {
+    echo "$1" >>"$work/used"
+    timeout 120 "$program" "$@" 2>>"$work/stderr"
+}
+
+# gives EXPECTED COMMAND...: the command succeeds, and prints just that.
+gives() {
+    local printed
+    printed=$("${@:2}")
+    [[ $printed == "$1" ]] || { echo "smoke.sh: '${*:2}' printed '$printed', not '$1'" >&2; return 1; }
+}
+
+# mentions TEXT COMMAND...: the command succeeds, and prints that among other things.
+mentions() {
+    local printed
+    printed=$("${@:2}")
+    [[ $printed == *"$1"* ]] || { echo "smoke.sh: '${*:2}' printed '$printed', without '$1'" >&2; return 1; }
+}
+
+# exits CODE COMMAND...
+exits() {
+    local code=0
+    "${@:2}" >/dev/null || code=$?
+    ((code == $1)) || { echo "smoke.sh: '${*:2}' exited with $code, not $1" >&2; return 1; }
+}
+
+eventually() {
+    local deadline=$((SECONDS + 60))
+    until "$@" 2>/dev/null; do
+        ((SECONDS < deadline)) || return 1
+        sleep 0.05
+    done
+}
+
+ids() { ptaskd list --json "$@" | grep -oP '^\{"id": \K\d+' | xargs; }
+supervisor() { cat .ptaskd/pids/supervisor.pid; }
+
+check_lines_and_submitted_tasks() {
+    cat >ptaskd.toml <<-'END'
+	on_finish = "cat >> finished.json"
+	[queues.sums]
+	handler = "sha256sum --"
+	[queues.calls]
+	call = "words:shout"
+	END
+    echo 'def shout(word): print(word.upper())' >words.py
+    ptaskd start -n 2
+    mentions 'OK: 2/2' ptaskd status
+    echo 'echo 日本語 | cat' >>queue.fifo
+    ptaskd wait
+    gives 日本語 ptaskd logs 1
+    echo words.py >>sums.fifo
+    echo hello >>calls.fifo
+    ptaskd wait
+    gives "$(sha256sum words.py)" ptaskd logs --queue sums
+    gives HELLO ptaskd logs --queue calls
+    gives "$(seq 100000)" ptaskd submit --wait -- seq 100000
+    exits 143 ptaskd submit --wait --timeout 100ms 'sleep 60'
+    eventually grep -q '"id": 5' finished.json
+}
+
+check_changes_to_tasks() {
+    ptaskd pause
+    gives 6 ptaskd submit --name first 'exit 3'
+    gives 7 ptaskd submit --after first 'echo second'
+    gives 8 ptaskd submit 'echo never'
+    gives '6 7 8' ids --state queued
+    ptaskd cancel 8
+    ptaskd resume
+    exits 1 ptaskd wait 6-7
+    mentions '"exit_code": 3' ptaskd show 6 --json
+    ptaskd edit 6 --command 'echo first'
+    ptaskd retry 6
+    ptaskd wait 6-7
+    gives $'first\nsecond' ptaskd logs 6-7
+    gives 8 ids --state cancelled
+}
+
+check_a_task_runs_on_through_a_reload_and_again_after_a_restart() {
+    local before
+    before=$(supervisor)
+    gives 9 ptaskd submit 'echo began >>attempts; until [ -e go ]; do sleep 0.05; done'
+    eventually test -s attempts
+    ptaskd scale 3
+    ptaskd reload
+    eventually mentions 'OK: 3/3' ptaskd status
+    gives "$before" supervisor
+    gives began cat attempts
+    ptaskd restart
+    touch go
+    ptaskd wait 9
+    gives $'began\nbegan' cat attempts
+}
+
+check_reports_and_pruning() {
+    mentions 'OK: 3/3' ptaskd top
+    mentions 'ptaskd_workers_live 3' ptaskd metrics
+    ptaskd prune --state succeeded
+    gives '5 8' ids --all
+    ptaskd stop
+    exits 3 ptaskd status
+}
+
+check_batches() {
+    gives $'a\nb' ptaskd run -k --handler echo --record record - <<<$'a\nb'
+    gives c ptaskd run -k --handler echo --record record --resume - <<<$'a\nb\nc'
+    echo 'register_tasks() { run_task greet echo from a script; }' >tasks.sh
+    mentions 'from a script' ptaskd run tasks.sh
+    exits 1 ptaskd run - <<<false
+}
+
+check_setting_up() {
+    mentions _PTASKD_COMPLETE ptaskd completion bash
+    ptaskd units --dir units >/dev/null
+    mentions ExecStart= cat units/ptaskd@.service
+}
+
+check_no_command_was_left_out() {
+    local commands
+    commands=$("$program" --help | sed -n '/^The pool:/,$p' | grep -oP '^  \K[a-z][a-z-]*' | sort)
+    gives "$commands" sort -u "$work/used"
+}
+
+check_python_complained_of_nothing() {
+    gives '' sed -n '/Warning: \|Traceback/p' "$work/stderr" .ptaskd/ptaskd.log
+}
+
+# A database's header has the version of the library that last wrote it.
+check_the_version_of_sqlite() {
+    local number
+    number=$(od -An -j 96 -N 4 -t u4 --endian=big .ptaskd/tasks.db)
+    written_by=$((number / 1000000)).$((number / 1000 % 1000))
+    gives "${sqlite:-$written_by}" echo "$written_by"
+}
+
+check_lines_and_submitted_tasks
+check_changes_to_tasks
+check_a_task_runs_on_through_a_reload_and_again_after_a_restart
+check_reports_and_pruning
+check_batches
+check_setting_up
+check_no_command_was_left_out
+check_python_complained_of_nothing
+check_the_version_of_sqlite
+echo "smoke.sh: every command of $program works, with SQLite $written_by"
