@@ -5,6 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+_NETWORK_FILESYSTEMS = {
+    *("9p", "afs", "beegfs", "ceph", "cifs", "gfs2", "gpfs", "lustre", "nfs", "nfs4", "ocfs2", "panfs", "pvfs2"),
+    *("smb3", "vboxsf", "virtiofs", "wekafs"),
+    *("fuse.ceph-fuse", "fuse.gcsfuse", "fuse.glusterfs", "fuse.juicefs", "fuse.rclone", "fuse.s3fs", "fuse.sshfs"),
+}
+
 
 class Mount(NamedTuple):
     """The directory `root` of a filesystem, attached at `point`."""
@@ -23,6 +29,12 @@ def read_mounts(process: str = "/proc/self") -> Iterator[Mount]:
             number, _parent, _device, root, point, *_ = of_mount.split(" ")
             kind, _source, options = of_filesystem.split(" ", 2)
             yield Mount(int(number), _unescape(root), _unescape(point), kind, options.split(","))
+
+
+def network_filesystem(path: str) -> str | None:
+    """The type of the filesystem that holds `path`, if it is one that other machines may share."""
+    kind = filesystem_type(path)
+    return kind if kind in _NETWORK_FILESYSTEMS else None
 
 
 def filesystem_type(path: str) -> str | None:

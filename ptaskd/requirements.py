@@ -16,17 +16,12 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from ptaskd import libc
 from ptaskd.errors import PtaskdError
-from ptaskd.mounts import filesystem_type
+from ptaskd.mounts import network_filesystem
 from ptaskd.paths import STATE, open_private, remove
 
 _OLDEST_SQLITE = (3, 34)
 _REFUSALS = {errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOLCK, errno.ENODEV}
 """The errors that mean "never here". Any other, such as a full disk, is left for the real work to report."""
-_NETWORK_FILESYSTEMS = {
-    *("9p", "afs", "beegfs", "ceph", "cifs", "gfs2", "gpfs", "lustre", "nfs", "nfs4", "ocfs2", "panfs", "pvfs2"),
-    *("smb3", "vboxsf", "virtiofs", "wekafs"),
-    *("fuse.ceph-fuse", "fuse.gcsfuse", "fuse.glusterfs", "fuse.juicefs", "fuse.rclone", "fuse.s3fs", "fuse.sshfs"),
-}
 
 
 def check(directory: str) -> list[str]:
@@ -39,7 +34,7 @@ def check(directory: str) -> list[str]:
     with suppress(OSError):
         _check_filesystem(place)
     with suppress(OSError):
-        if (kind := filesystem_type(place)) in _NETWORK_FILESYSTEMS:
+        if kind := network_filesystem(place):
             warnings.append(
                 f"warning: {directory} is on a network filesystem ({kind}), where FIFOs and the store work only "
                 "within one machine; use it from this machine alone, or choose a directory on a local disk"
