@@ -34,7 +34,7 @@ def test_many_hosts_make_the_schema_at_once(open_store, server):
     with ThreadPoolExecutor(8) as threads:
         ids = threads.map(first_use, [open_store(f"host-{number}", store=url) for number in range(8)])
     assert sorted(ids) == list(range(1, 9))
-    assert server.sql("SELECT count(*) FROM ptaskd.meta", url) == [(2,)]
+    assert server.sql("SELECT count(*) FROM ptaskd.meta", url) == [(3,)]
 
 
 def test_a_turn_is_two_round_trips_however_many_lanes(far, relay):

@@ -9,6 +9,7 @@ from ptaskd.execution.check import check_runners
 from ptaskd.intake import Intake
 from ptaskd.paths import SETTINGS, Paths
 from ptaskd.pool import reading
+from ptaskd.pool.forking import allow_descriptors
 from ptaskd.slots import Slots
 from ptaskd.store import Store
 from ptaskd.task import DEFAULT_QUEUE, OPEN
@@ -68,9 +69,9 @@ def for_reload(paths: Paths, lent: Sequence[int]) -> Plan:
     launch = old._replace(file=file, scale=old.scale if before.workers == after.workers else None)
     plan = _plan(paths, launch, parse_settings(paths, file, old.flags))
     plan.notices.extend(f"queue {name} is gone from {SETTINGS}; it stays until the pool restarts" for name in departed)
-    with Store(paths, settings := plan.launch.settings(paths), create=False) as store:
-        store.hosts.runners()
-    _check(paths, settings, lent)
+    _check(paths, settings := plan.launch.settings(paths), lent)
+    with Store(paths, settings, create=False) as store:
+        store.migrations.try_out()
     return plan
 
 
@@ -89,6 +90,7 @@ def _plan(paths: Paths, launch: Launch, stated: Settings) -> Plan:
 
 def _check(paths: Paths, settings: Settings, lent: Sequence[int]) -> None:
     _check_needs(settings)
+    allow_descriptors(settings.workers)
     slots = Slots(paths)
     Intake(paths, settings).check(lent, ours_are_reading=bool(slots.workers() or slots.holder(0)))
     check_runners(paths, settings)

@@ -1,6 +1,7 @@
 """The daemon's main process: a supervisor that also answers signals, commands and systemd."""
 
 import os
+import resource
 import select
 import signal
 import socket
@@ -13,19 +14,22 @@ from ptaskd.config import Launch
 from ptaskd.daemon.notify import Notifier
 from ptaskd.daemon.reloading import Handover, Trial
 from ptaskd.daemon.requests import Requests
-from ptaskd.errors import PtaskdError, describe
+from ptaskd.errors import PtaskdError, StoreBusy, describe
 from ptaskd.flock import Flock
 from ptaskd.intake import Intake
 from ptaskd.paths import Paths, remove
 from ptaskd.pool.context import Pool
 from ptaskd.pool.forking import allow_descriptors
 from ptaskd.pool.log import ERROR, INFO, Log
+from ptaskd.pool.preload import preload
 from ptaskd.pool.supervisor import PATIENCE, Supervisor
 from ptaskd.slots import SUPERVISOR, Slots
 from ptaskd.store import Store
 from ptaskd.task import printable
 
 _REFUSED = "the reload is refused, and the old settings stay"
+_RETRY_AFTER = 0.5
+_PAUSE_WITHOUT_DESCRIPTORS = 0.1
 
 
 class Service:
@@ -43,7 +47,7 @@ class Service:
         self._log = Log(paths.log, echo)
         self._slots = Slots(paths)
         self._settings = launch.settings(paths)
-        allow_descriptors(self._settings.workers)
+        preload(self._settings)
         self._intake = Intake(paths, self._settings, PATIENCE)
         self._supervisor = Supervisor(Pool(paths, self._settings, self._log), self._slots, self._intake)
         self._requests = Requests(paths, self._supervisor.poller, handover and handover.listener)
@@ -52,9 +56,14 @@ class Service:
         self._reload_wanted = False
         self._trial: Trial | None = None
         self._published: object = None
+        self._inherited: dict[int, int] = {}
+        """The PIDs of the workers that an earlier supervisor forked, by slot. They may run older code."""
+        self._on_record = False
+        """Whether the store knows that all of this pool runs this code."""
 
     def start(self) -> None:
         """Returns once the workers are ready. If they cannot be, it stops the pool again and raises."""
+        self._inherited = self._slots.workers()
         self._enlist()
         try:
             self._open_fifos()
@@ -68,6 +77,7 @@ class Service:
 
     def take_over(self, handover: Handover) -> None:
         """As `start`, after a reload. Whatever fails, the pool carries on, if need be with the old settings."""
+        self._inherited = self._slots.workers()
         try:
             with suppress(*() if handover.fallback else (PtaskdError, OSError)):  # the old ones are on record
                 self._enlist()
@@ -93,7 +103,9 @@ class Service:
     def run(self) -> None:
         supervisor = self._supervisor
         while not supervisor.finished:
-            readable = supervisor.step(self._publish())
+            waits = (self._record_code(), self._publish())
+            readable = supervisor.step(min((wait for wait in waits if wait), default=None))
+            self._pause_if_out_of_descriptors(readable)
             self._answer_those_who_waited()
             self._heed(supervisor.signals.take())
             for connection, request in self._requests.collect(readable):
@@ -106,9 +118,39 @@ class Service:
         self._log.write("the pool has stopped")
 
     def _enlist(self) -> None:
+        allow_descriptors(self._settings.workers)
         with Store(self._paths, self._settings, create=False) as store:
-            store.hosts.join()
+            store.join(inherits_workers=bool(self._inherited))
         self._launch.save(self._paths)
+        self._on_record = not self._inherited
+
+    def _record_code(self) -> float | None:
+        """Tell the store once the inherited workers have gone. Returns the seconds until the next try."""
+        if self._on_record:
+            return None
+        try:
+            if all(self._slots.holder(index) != pid for index, pid in self._inherited.items()):
+                self._supervisor.store.migrations.record_new_workers()
+                self._on_record = True
+        except StoreBusy:
+            return _RETRY_AFTER
+        except (PtaskdError, OSError) as error:
+            self._supervisor.trouble.report(describe(error))
+            return _RETRY_AFTER
+        return None
+
+    def _pause_if_out_of_descriptors(self, readable: list[int]) -> None:
+        """A connection that cannot be accepted keeps the listener readable, and the loop would spin."""
+        if self._requests.fileno() not in readable:
+            return
+        try:
+            os.close(os.dup(self._requests.fileno()))
+        except OSError:
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            self._supervisor.trouble.report(
+                f"commands must wait, since the supervisor has used up its {limit} open files (raise 'ulimit -n')"
+            )
+            time.sleep(_PAUSE_WITHOUT_DESCRIPTORS)
 
     def _announce(self, verb: str) -> None:
         self._log.write(f"ptaskd {__version__} {verb} with {self._supervisor.wanted} workers, PID {os.getpid()}")
@@ -159,11 +201,11 @@ class Service:
 
     def _scale(self, workers: int) -> control.Message:
         try:
+            allow_descriptors(workers)
             self._launch._replace(scale=workers).save(self._paths)
-        except OSError as error:
+        except (PtaskdError, OSError) as error:
             return control.refusal(error)
         self._launch = self._launch._replace(scale=workers)
-        allow_descriptors(workers)
         self._supervisor.wanted = workers
         self._log.write(f"the pool is scaled to {workers} workers")
         self._supervisor.step()

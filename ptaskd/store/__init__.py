@@ -19,6 +19,7 @@ from ptaskd.store.database import KNOCK_INTERVAL, Database
 from ptaskd.store.endings import Endings
 from ptaskd.store.figures import Figures
 from ptaskd.store.hosts import Hosts
+from ptaskd.store.migrations import Migrations
 from ptaskd.store.outbox import Letter, Outbox
 from ptaskd.store.queries import Queries
 from ptaskd.task import Claim, Task
@@ -49,6 +50,7 @@ class Store:
         self.queries = Queries(database, paths.directory)
         self.figures = Figures(database, settings.host)
         self.outbox = Outbox(database, settings.host)
+        self.migrations = Migrations(database, settings.host)
         self.excerpt = _EXCERPT if database.shared else 0
         """How many bytes the store wants of each stream that is in files, for other hosts to read."""
 
@@ -63,6 +65,10 @@ class Store:
         from ptaskd.store.pruning import Pruning
 
         return Pruning(self._database)
+
+    def join(self, inherits_workers: bool = False) -> None:
+        """A supervisor begins: migrate the store and put this host on record, in one transaction."""
+        self.migrations.join(self.hosts.join, inherits_workers)
 
     def turn(self) -> AbstractContextManager[None]:
         return self._database.write()

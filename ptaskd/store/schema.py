@@ -1,11 +1,16 @@
 """The tables, as a list of migrations. A released migration never changes: add the next one.
 
+Workers of earlier releases go on using a migrated store, so a migration only adds tables, indexes and
+triggers. `meta` holds two numbers: `migrations` counts those that were applied, and `version` names the
+oldest format whose code may still use the store. Code refuses a store whose `version` is above its own.
+
 A queue goes from empty to a million tasks between two samples of a planner. So each statement leaves
 it one good index, and a subquery for each row stands where a join could be turned around.
 """
 
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ptaskd.errors import StoreError
 
@@ -14,6 +19,45 @@ OPEN = "state IN ('queued', 'running')"
 DELAYED = "state = 'queued' AND due_at IS NOT NULL"
 STATE, ENDING, NAME = "state || ''", "ending + 0", "name || ''"
 """For conditions on rows that are found another way. No planner can be tempted to search by these instead."""
+
+SQLITE = {
+    "integer": "INTEGER",
+    "real": "REAL",
+    "text": "TEXT",
+    "bytes": "BLOB",
+    "clustered": "WITHOUT ROWID",
+    "lead": "state, ",  # or it would prefer `by_state` to a partial index
+    "trigger": "CREATE TRIGGER {name} AFTER {event} FOR EACH ROW BEGIN {action}; END",
+}
+POSTGRES = {
+    "integer": "bigint",
+    "real": "double precision",
+    "text": 'text COLLATE "C"',
+    "bytes": "bytea",
+    "clustered": "",
+    "lead": "",  # it would not search by a column that the index's condition fixes, and so not by the next
+    "trigger": """CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT
+                      AS $$ BEGIN {action}; RETURN NULL; END $$;
+                  CREATE TRIGGER {name} AFTER {event} FOR EACH ROW EXECUTE FUNCTION {name}()""",
+}
+
+
+class Trigger(NamedTuple):
+    """Keeps a new table right when code that does not know that table changes an old one."""
+
+    name: str
+    event: str
+    action: str
+
+
+class Migration(NamedTuple):
+    tables: str
+    triggers: tuple[Trigger, ...] = ()
+
+    def statements(self, dialect: Mapping[str, str]) -> list[str]:
+        triggers = [dialect["trigger"].format_map(trigger._asdict()) for trigger in self.triggers]
+        return ";\n".join([self.tables.format_map(dialect), *triggers]).split(";\n")
+
 
 _FIRST = """
 CREATE TABLE meta (name {text} PRIMARY KEY, value {text} NOT NULL);
@@ -130,9 +174,31 @@ CREATE TABLE hosts (
 )
 """
 
-MIGRATIONS = (_FIRST,)
-VERSION = len(MIGRATIONS)
+_HOST_CODE = """
+CREATE TABLE host_code (                       -- a host with no row here runs code that knows only the first migration
+    host {text} PRIMARY KEY,
+    supervisor {integer} NOT NULL,             -- how many migrations its supervisor knows
+    workers {integer} NOT NULL                 -- and how many the oldest of its workers does
+)
+"""
+_FORGET_HOST_CODE = "DELETE FROM host_code WHERE host = NEW.name"
+
+MIGRATIONS = (
+    Migration(_FIRST),
+    Migration(
+        _HOST_CODE,
+        (
+            Trigger("host_joins", "INSERT ON hosts", _FORGET_HOST_CODE),
+            Trigger("host_rejoins", "UPDATE OF resources ON hosts", _FORGET_HOST_CODE),
+        ),
+    ),
+)
+HOST_CODE = 2
+"""A feature names the migration that it needs by its number, counted from 1."""
+
+VERSION = 1
 STORED_VERSION = "SELECT value FROM meta WHERE name = 'version'"
+APPLIED = "SELECT coalesce((SELECT value FROM meta WHERE name = 'migrations'), '1')"
 
 
 def checked(version: int, where: str) -> int:
@@ -145,9 +211,13 @@ def checked(version: int, where: str) -> int:
     return version
 
 
-def migration(version: int, dialect: Mapping[str, str]) -> list[str]:
-    """The statements that bring the tables from `version`, which is 0 where there are none, up to date."""
-    statements = [each for step in MIGRATIONS[version:] for each in step.format_map(dialect).split(";\n")]
-    if version == 0:
-        statements.append(f"INSERT INTO meta VALUES ('version', '0'), ('identity', '{os.urandom(8).hex()}')")
-    return [*statements, f"UPDATE meta SET value = '{VERSION}' WHERE name = 'version'"]
+def statements(applied: int, dialect: Mapping[str, str]) -> list[str]:
+    """What to run, in one transaction, on a store that has had `applied` migrations. With 0 they make the store."""
+    if applied >= len(MIGRATIONS):
+        return []
+    found = [each for migration in MIGRATIONS[applied:] for each in migration.statements(dialect)]
+    if applied == 0:
+        found.append(f"INSERT INTO meta VALUES ('version', '{VERSION}'), ('identity', '{os.urandom(8).hex()}')")
+    count = f"""INSERT INTO meta VALUES ('migrations', '{len(MIGRATIONS)}')
+                ON CONFLICT (name) DO UPDATE SET value = excluded.value"""
+    return [*found, count]

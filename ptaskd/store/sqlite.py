@@ -14,14 +14,6 @@ from ptaskd.paths import Paths, open_private, remove, sync_file
 from ptaskd.store import schema
 from ptaskd.store.database import Access, Database, Row
 
-_DIALECT = {
-    "integer": "INTEGER",
-    "real": "REAL",
-    "text": "TEXT",
-    "bytes": "BLOB",
-    "clustered": "WITHOUT ROWID",
-    "lead": "state, ",  # or it would prefer `by_state` to a partial index
-}
 _PAGE = 2048
 _NEW_FILE = f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY"
 _EACH_CONNECTION = """
@@ -172,19 +164,10 @@ class SQLite(Database):
                     self._create()
         self._connect()
         try:
-            if self._stored_version() < schema.VERSION:
-                with self._turn:
-                    self._migrate(self._stored_version())
+            schema.checked(int(self.value(schema.STORED_VERSION)), self._path)
         except BaseException:
             self.close()
             raise
-
-    def _stored_version(self) -> int:
-        return schema.checked(int(self.value(schema.STORED_VERSION)), self._path)
-
-    def _migrate(self, version: int) -> None:
-        for statement in ("BEGIN IMMEDIATE", *schema.migration(version, _DIALECT), "COMMIT"):
-            self.run(statement)
 
     def _create(self) -> None:
         """The file appears with its tables in it. So an empty file is a damaged store, never a new one."""
@@ -197,13 +180,11 @@ class SQLite(Database):
             try:
                 with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
                     connection.executescript(_NEW_FILE)
-                    self._connection = connection
-                    self._migrate(0)
+                    for statement in ("BEGIN", *schema.statements(0, schema.SQLITE), "COMMIT"):
+                        connection.execute(statement)
                     connection.executescript("PRAGMA journal_mode = WAL")
             except sqlite3.Error as error:
                 raise self._explain(error) from None
-            finally:
-                self._connection = None
             os.rename(draft, self._path)
         sync_file(os.path.dirname(self._path))
 

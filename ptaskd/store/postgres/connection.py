@@ -39,7 +39,7 @@ class Connection:
         self._dial: dialing.Dial | None = None
 
     def connect(self) -> None:
-        """Make sure of a session, and of tables that are up to date."""
+        """Make sure of a session, and that the tables exist."""
         if self._link and self._link.is_usable():
             return
         self.hang_up()
@@ -53,8 +53,8 @@ class Connection:
         self._link = Link(connection, self._allowance, self._is_working)
         try:
             self.tenancy = tenancy.move_in(self._link, self._silence)
-            if self._stored_version() < schema.VERSION:
-                self._migrate()
+            if not self._has_tables():
+                self._create()
         except BaseException:
             self.hang_up()
             raise
@@ -108,19 +108,20 @@ class Connection:
             self._link.close()
         self._link, self._listening = None, False
 
-    def _stored_version(self) -> int:
+    def _has_tables(self) -> bool:
+        """Raises if they are too new for this code."""
         if not self.send([(tenancy.HAS_TABLES, (self.tenancy.schema,))])[0]:
-            return 0
+            return False
         [[(version,)]] = self.send([(schema.STORED_VERSION, ())])
-        return schema.checked(int(version), "the PostgreSQL store")
+        schema.checked(int(version), "the PostgreSQL store")
+        return True
 
-    def _migrate(self) -> None:
+    def _create(self) -> None:
         """Of several hosts that start at once, the first to get the lock does it."""
         has_schema = self.begin(Access.WRITE, [(tenancy.HAS_SCHEMA, (self.tenancy.schema,))])[-1]
-        version = self._stored_version()
         statements = [] if has_schema else [f"CREATE SCHEMA {self.tenancy.quoted_schema}"]
-        statements += schema.migration(version, tenancy.DIALECT)
-        statements += () if version else tenancy.FURNISHINGS
+        if not self._has_tables():
+            statements += [*schema.statements(0, schema.POSTGRES), *tenancy.FURNISHINGS]
         self.send([(statement, ()) for statement in (*statements, "COMMIT")])
 
     def _allowance(self) -> float:

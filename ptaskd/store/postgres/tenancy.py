@@ -6,14 +6,6 @@ from zlib import crc32
 from ptaskd.errors import StoreError
 from ptaskd.store.postgres.link import Link, Statement
 
-DIALECT = {
-    "integer": "bigint",
-    "real": "double precision",
-    "text": 'text COLLATE "C"',
-    "bytes": "bytea",
-    "clustered": "",
-    "lead": "",  # it would not search by a column that the index's condition fixes, and so not by the next
-}
 FURNISHINGS = (
     "CREATE TABLE receipts (token text PRIMARY KEY, made_at double precision NOT NULL)",
     "CREATE INDEX by_age ON receipts (made_at)",

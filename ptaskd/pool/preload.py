@@ -1,0 +1,16 @@
+"""A pool imports all that it will need as it starts, since an upgrade may replace the files under it."""
+
+from importlib import import_module
+
+from ptaskd.config import Settings
+from ptaskd.gates import closed_gate
+
+_IMPORTED_LATE = ("ptaskd.store.changes", "ptaskd.store.pruning", "difflib")
+"""What shared code imports only on use, so that commands start quickly."""
+
+
+def preload(settings: Settings) -> None:
+    """Call it before the first worker is forked, so that all workers share the memory."""
+    for name in _IMPORTED_LATE:
+        import_module(name)
+    closed_gate(settings._replace(max_load=None))  # it imports psutil if these settings need it

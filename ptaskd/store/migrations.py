@@ -1,0 +1,122 @@
+"""Migrating a store that is in use, and knowing which hosts still run older code.
+
+Opening a store never migrates it, and all that format 1 could do works on it as it is. A supervisor
+migrates as it joins. A feature that needs a later migration calls `require` first.
+
+Code is known by how many migrations it has. Whenever a host joins, a trigger forgets what code it ran.
+So a host that goes back to the first release, which does not know `host_code`, is still seen for what it is.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ptaskd.errors import StoreBusy, UsageError
+from ptaskd.store import schema
+from ptaskd.store.database import Database
+
+_SECONDS_FOR_TABLE_LOCKS = 10
+_RECORD = """INSERT INTO host_code (host, supervisor, workers) VALUES (?, ?, ?)
+             ON CONFLICT (host) DO UPDATE SET supervisor = excluded.supervisor, workers = excluded.workers"""
+
+
+class Code(NamedTuple):
+    """How many migrations a host's supervisor knows, and how many its oldest worker does."""
+
+    supervisor: int = 1
+    workers: int = 1
+
+
+class _Undo(Exception):
+    """Rolls a transaction back."""
+
+
+class Migrations:
+    def __init__(self, database: Database, host: str) -> None:
+        self._database = database
+        self._host = host
+
+    def join(self, register: Callable[[], None], inherits_workers: bool) -> None:
+        """Migrate, `register` this host, and record its code, in one transaction.
+
+        Inherited workers count as the code that the host ran before, until `record_new_workers`.
+        """
+
+        def migrate_and_register() -> None:
+            self._migrate()
+            workers = latest = len(schema.MIGRATIONS)
+            if inherits_workers:
+                workers = min(latest, self._recorded().get(self._host, Code()).workers)
+            register()
+            self._database.run(_RECORD, self._host, latest, workers)
+
+        self._write(migrate_and_register)
+
+    def record_new_workers(self) -> None:
+        """All of this host runs this code now. It also migrates, for a supervisor whose `join` failed in a reload."""
+        with self._database.write():
+            self._migrate()
+            self._database.run(_RECORD, self._host, len(schema.MIGRATIONS), len(schema.MIGRATIONS))
+
+    def try_out(self) -> None:
+        """Raise what a migration would raise, and change nothing."""
+
+        def migrate_and_undo() -> None:
+            self._migrate()
+            self._applied()  # a server gets the statements only when an answer is needed
+            raise _Undo
+
+        with self._database.read():
+            is_behind = self._applied() < len(schema.MIGRATIONS)
+        if is_behind:
+            with suppress(_Undo):
+                self._write(migrate_and_undo)
+
+    def require(self, migration: int, feature: str) -> None:
+        """Refuse `feature` beside a running pool that is too old for it. A stopped pool's store is migrated."""
+        with self._database.write():
+            live = self._live_hosts()
+            older = [name for name, code in live.items() if code.supervisor < migration]
+            if self._host in older or (older and len(older) == len(live)):
+                where = f" on host {self._host if self._host in older else older[0]}" if self._database.shared else ""
+                raise UsageError(f"the running pool is too old for {feature}; run 'ptaskd reload'{where}")
+            if self._applied() < migration:
+                self._migrate()
+
+    def hosts_behind(self, migration: int) -> list[str]:
+        """The live hosts on which the supervisor or a worker does not know that migration."""
+        with self._database.read():
+            return [name for name, code in self._live_hosts().items() if min(code) < migration]
+
+    def _write(self, change: Callable[[], None]) -> None:
+        """PostgreSQL locks a table to add a trigger. Each wait for that is short, so that other hosts go on."""
+        give_up_at = time.monotonic() + _SECONDS_FOR_TABLE_LOCKS
+        while True:
+            try:
+                with self._database.write(durable=True):
+                    return change()
+            except StoreBusy:
+                if not self._database.shared or time.monotonic() > give_up_at:
+                    raise
+                time.sleep(0.1)
+
+    def _migrate(self) -> None:
+        dialect = schema.POSTGRES if self._database.shared else schema.SQLITE
+        for statement in schema.statements(self._applied(), dialect):
+            self._database.run(statement)
+
+    def _applied(self) -> int:
+        return int(self._database.value(schema.APPLIED))
+
+    def _recorded(self) -> dict[str, Code]:
+        if self._applied() < schema.HOST_CODE:
+            return {}
+        rows = self._database.rows("SELECT host, supervisor, workers FROM host_code")
+        return {host: Code(supervisor, workers) for host, supervisor, workers in rows}
+
+    def _live_hosts(self) -> dict[str, Code]:
+        """Only a shared store has leases. Any other has one host, which is live until it leaves."""
+        database, recorded = self._database, self._recorded()
+        rows = database.rows("SELECT name, seen_at + lease FROM hosts WHERE seen_at IS NOT NULL ORDER BY name")
+        return {name: recorded.get(name, Code()) for name, until in rows if not database.shared or until > database.now}
