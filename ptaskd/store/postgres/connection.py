@@ -8,9 +8,10 @@ from ptaskd.errors import StoreAway, StoreBusy, StoreError
 from ptaskd.store import schema
 from ptaskd.store.database import Access, Row
 from ptaskd.store.postgres import dialing, tenancy
-from ptaskd.store.postgres.link import Link, Statement
+from ptaskd.store.postgres.link import TRANSACTION_MODE, Link, Statement
 
 _LEAST_SILENCE = 2.0
+_SECONDS_TO_TEST_POOLER = 0.5
 _CLOCK = "SELECT date_part('epoch', clock_timestamp())"
 _LOCK = f"{_CLOCK}, set_config('synchronous_commit', 'off', true) FROM pg_advisory_xact_lock(?)"
 # The server's own timeout misses a holder that fell silent in the middle of a batch.
@@ -34,6 +35,7 @@ class Connection:
         self._link: Link | None = None
         self._listening = False
         self._address = dialing.parse(url, self._silence)
+        self._search_path = dialing.take_search_path(self._address)
         self._patience = patience
         self._deadline = deadline
         self._dial: dialing.Dial | None = None
@@ -52,7 +54,10 @@ class Connection:
             raise dialing.away(dialing.NO_ANSWER)
         self._link = Link(connection, self._allowance, self._is_working)
         try:
-            self.tenancy = tenancy.move_in(self._link, self._silence)
+            is_pooled = self._link.identify()
+            if is_pooled and self.tenancy is tenancy.NONE and self._is_shared(self._link):
+                raise StoreError(TRANSACTION_MODE)
+            self.tenancy = tenancy.move_in(self._link, self._silence, self._search_path)
             if not self._has_tables():
                 self._create()
         except BaseException:
@@ -127,12 +132,22 @@ class Connection:
     def _allowance(self) -> float:
         return min(time.monotonic() + self._silence / 2, self._deadline() or float("inf"))
 
+    def _is_shared(self, link: Link) -> bool:
+        """Whether a pooler lends this idle session's backend to a second client, or gives the session another.
+
+        This comes before any setting is made, which a shared backend would pass on to other programs.
+        """
+        until = min(self._allowance(), time.monotonic() + _SECONDS_TO_TEST_POOLER)
+        return self._ask_aside(("SELECT pg_backend_pid()", ()), until) == [(link.backend,)] or link.identify()
+
     def _is_working(self, backend: int) -> bool:
         """A slow statement and a dead connection look alike, so a second connection asks which it is."""
-        if (until := self._allowance()) <= time.monotonic():
-            return False
+        return bool(self._ask_aside((_IS_WORKING, (backend,)), self._allowance()))
+
+    def _ask_aside(self, question: Statement, until: float) -> list[Row]:
+        """Ask through a second connection. No rows if it has no answer by the monotonic time `until`."""
         with suppress(StoreError):
-            if connection := dialing.Dial(self._address).answer(until):
+            if until > time.monotonic() and (connection := dialing.Dial(self._address).answer(until)):
                 with closing(Link(connection, lambda: until, lambda _: False)) as link:
-                    return bool(link.exchange([(_IS_WORKING, (backend,))])[0])
-        return False
+                    return link.exchange([question])[0]
+        return []

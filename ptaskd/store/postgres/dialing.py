@@ -1,5 +1,6 @@
 """Connecting to PostgreSQL within a deadline. No message from here quotes the URL, which may hold a password."""
 
+import re
 import time
 from contextlib import suppress
 from math import ceil
@@ -24,6 +25,7 @@ _DEFAULTS = {
     "keepalives_interval": 10,
     "keepalives_count": 3,
 }
+_SEARCH_PATH = re.compile(r"(?<!\S)(?:-c\s*|--)search[_-]path=((?:\\.|[^\s\\])*)", re.IGNORECASE)
 
 
 def parse(url: str, timeout: float) -> Address:
@@ -38,8 +40,18 @@ def parse(url: str, timeout: float) -> Address:
     )
 
 
+def take_search_path(address: Address) -> str | None:
+    """Take `search_path` out of the options, for the session to set: a pooler refuses options, or drops them."""
+    if not (found := _SEARCH_PATH.findall(address.get("options", ""))):
+        return None
+    address["options"] = _SEARCH_PATH.sub("", address["options"]).strip()
+    return re.sub(r"\\(.)", r"\1", found[-1])
+
+
 def away(cause: object) -> StoreAway:
     first_line = " ".join(str(cause).strip().partition("\n")[0].split())
+    if "unsupported startup parameter" in first_line:
+        first_line += "; a pooler refuses options, so give none but search_path, and give that in the URL"
     return StoreAway(f"cannot reach the PostgreSQL store ({first_line}); check the server, and 'store' in {SETTINGS}")
 
 

@@ -21,8 +21,13 @@ Statement = tuple[str, Sequence[Any]]
 
 _TUPLES, _SYNC, _FATAL = pq.ExecStatus.TUPLES_OK, pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
 _BINARY = pq.Format.BINARY
-_ONE_OFF = re.compile(r"IN \(\d|BETWEEN \d|^\s*(CREATE|ALTER)")
+_ONE_OFF = re.compile(r"IN \(\d|BETWEEN \d|^\s*(CREATE|ALTER)|pg_backend_pid")
 """Statements that are not worth preparing, since they spell out ids or run once."""
+_NO_FIRST_ANSWER = f"{dialing.NO_ANSWER}; if it is a pooler, its pool_size may be too small for every worker"
+TRANSACTION_MODE = (
+    "the PostgreSQL store is behind a pooler in transaction mode, which shares sessions between its clients; "
+    "use session mode (pool_mode = session in PgBouncer), or connect to the server itself"
+)
 
 
 class Link:
@@ -40,6 +45,9 @@ class Link:
         connection.nonblocking = 1
         connection.enter_pipeline_mode()
         self.descriptor = connection.socket
+        self.backend = connection.backend_pid
+        """The server's process for this session. A pooler invents one, so `identify` asks for the true one."""
+        self._has_answered = False
         self._allowance = allowance
         self._is_working = is_working
         self._owner = os.getpid()
@@ -62,6 +70,12 @@ class Link:
                 self._prepared.popitem()
             raise
 
+    def identify(self) -> bool:
+        """Learn the true `backend`. Returns whether it differs from what was believed."""
+        believed = self.backend
+        [[(self.backend,)]] = self.exchange([("SELECT pg_backend_pid()", ())])
+        return self.backend != believed
+
     def is_usable(self) -> bool:
         """False in a forked child, and once the server has hung up. Takes in what has arrived meanwhile."""
         with suppress(OperationalError):
@@ -73,7 +87,7 @@ class Link:
 
     def take_news(self) -> bool:
         """Whether another session's notification has been taken in since the last call."""
-        return bool({each.be_pid for each in iter(self._connection.notifies, None)} - {self._connection.backend_pid})
+        return bool({each.be_pid for each in iter(self._connection.notifies, None)} - {self.backend})
 
     def close(self) -> None:
         """A forked child only forgets: its goodbye would end its parent's session."""
@@ -108,15 +122,16 @@ class Link:
                 failure = _explain(result)
             elif status == _SYNC:
                 break
+        self._has_answered = True
         if failure:
             raise failure
         return tables
 
     def _take_in(self, events: int) -> None:
         while not _wait(self.descriptor, events, self._allowance()):
-            working = self._is_working(self._connection.backend_pid)
+            working = self._is_working(self.backend)
             if not working and not _wait(self.descriptor, events, 0):
-                raise dialing.away(dialing.NO_ANSWER)
+                raise dialing.away(dialing.NO_ANSWER if self._has_answered else _NO_FIRST_ANSWER)
         self._connection.consume_input()
 
 
@@ -138,6 +153,8 @@ def _explain(result: PGresult) -> StoreError:
     )
     if code == "55P03":  # lock_not_available
         return StoreBusy("another process keeps the PostgreSQL store locked")
+    if code in ("26000", "42P05"):  # a prepared statement is missing, or another client has made it
+        return StoreError(f"{TRANSACTION_MODE} (the server says: {message})")
     if not code or code.startswith(("08", "57P", "25006", "25P03")):  # the session is over, or is on a standby
         return dialing.away(message or result.error_message.decode(errors="replace"))
     remedy = {"53100": "make room on the server's disk", "42501": "grant that to the user in 'store'"}

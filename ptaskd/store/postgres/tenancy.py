@@ -25,7 +25,7 @@ HAS_TABLES = """SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = r
 
 _SCHEMA = """
     SELECT name, set_config('search_path', quote_ident(name), false), current_setting('server_encoding')
-    FROM (SELECT CASE source WHEN 'client' THEN (parse_ident(split_part(setting, ',', 1)))[1] ELSE 'ptaskd' END
+    FROM (SELECT (parse_ident(split_part(coalesce(?, CASE source WHEN 'client' THEN setting END, 'ptaskd'), ',', 1)))[1]
           FROM pg_settings WHERE name = 'search_path') AS chosen (name)"""
 
 # Every statement is written for one index, so the planner gets as little choice as can be.
@@ -62,15 +62,15 @@ class Tenancy(NamedTuple):
 NONE = Tenancy("", "", 0)
 
 
-def move_in(link: Link, longest_stall: float) -> Tenancy:
-    """Set a new session up. The schema is `ptaskd`, unless the connection's own options name another."""
+def move_in(link: Link, longest_stall: float, search_path: str | None) -> Tenancy:
+    """Set a new session up. The schema is `ptaskd`, unless `search_path` or the connection's options name another."""
     settings = _SETTINGS | {
         "lock_timeout": "500",
         "idle_in_transaction_session_timeout": f"{min(longest_stall, 86400) * 1000:.0f}",
     }
     configure = "SELECT " + ", ".join(f"set_config('{name}', '{value}', false)" for name, value in settings.items())
-    statements = (_SCHEMA, configure, _NEVER_ASYNCHRONOUS, _MAY_FLUSH)
-    [(schema, quoted, encoding)], *_ = link.exchange([(statement, ()) for statement in statements])
+    batch: list[Statement] = [(_SCHEMA, (search_path,)), (configure, ()), (_NEVER_ASYNCHRONOUS, ()), (_MAY_FLUSH, ())]
+    [(schema, quoted, encoding)], *_ = link.exchange(batch)
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise StoreError(
             f"the PostgreSQL database has the encoding {encoding}, which cannot hold every name; "
