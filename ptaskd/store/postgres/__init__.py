@@ -20,7 +20,8 @@ from ptaskd.store.postgres.connection import Connection
 from ptaskd.store.postgres.link import Statement
 from ptaskd.store.postgres.tenancy import FLUSH
 
-_LONGEST_BATCH = 200
+_LONGEST_BATCH = 50_000
+"""How many statements and parameters, counted together, may wait for one round trip."""
 _ROWS_PER_INSERT = 50
 _RECEIPTS_LAST = 7 * 86400
 
@@ -35,7 +36,8 @@ class Postgres(Database):
         self._listener = False
         self._access = Access.READ
         self._batch: list[Statement] = []
-        self._questions: list[tuple[str, Row]] = []
+        self._batch_size = 0
+        self._questions: dict[tuple[str, Row], None] = {}
         self._wrote = False
         self._now: float | None = None
         """None until the transaction has begun on the server."""
@@ -51,21 +53,20 @@ class Postgres(Database):
         if not self._depth:
             with self.read():
                 return self.rows(statement, *parameters)
-        if "RETURNING" in statement:
-            self._note_write()
         self.foresee(statement, *parameters)
         if (statement, parameters) not in self.foreseen:
             self._exchange()
         return self.foreseen.pop((statement, parameters))
 
     def foresee(self, statement: str, *parameters: object) -> None:
-        if (question := (statement, parameters)) not in self.foreseen and question not in self._questions:
-            self._questions.append(question)
+        if (question := (statement, parameters)) not in self.foreseen:
+            self._questions[question] = None
 
     def run(self, statement: str, *parameters: object) -> None:
         self._note_write()
         self._batch.append((statement, parameters))
-        if len(self._batch) >= _LONGEST_BATCH:
+        self._batch_size += 1 + len(parameters)
+        if self._batch_size >= _LONGEST_BATCH:
             self._exchange()
 
     def run_many(self, statement: str, rows: Sequence[Row]) -> None:
@@ -97,10 +98,10 @@ class Postgres(Database):
 
     def _begin(self, access: Access) -> None:
         self._access, self._now, self._wrote = access, None, False
-        self._batch, self._questions, self.foreseen = [], [], {}
+        self._batch, self._batch_size, self._questions, self.foreseen = [], 0, {}, {}
 
     def _note_write(self) -> None:
-        self._wrote, self._questions, self.foreseen = True, [], {}
+        self._wrote, self._questions, self.foreseen = True, {}, {}
 
     def _ring(self) -> None:
         """Whoever hears a ring, or looks for the effect of a lost commit, must find the lock taken."""
@@ -158,7 +159,7 @@ class Postgres(Database):
     def _exchange(self) -> None:
         """Send the writes that wait, then the questions, and keep the answers."""
         questions, batch = self._questions, [*self._batch, *self._questions]
-        self._batch, self._questions = [], []
+        self._batch, self._batch_size, self._questions = [], 0, {}
         if self._now is None:
             self._connection.connect()
             tables = self._connection.begin(self._access, batch)
