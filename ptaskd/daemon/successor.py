@@ -8,7 +8,7 @@ from ptaskd.daemon import preparing, starting
 from ptaskd.daemon.reloading import Handover
 from ptaskd.daemon.service import Service
 from ptaskd.errors import PtaskdError
-from ptaskd.invocation import undo_locale_coercion
+from ptaskd.invocation import use_utf8
 from ptaskd.paths import Paths
 
 
@@ -29,7 +29,7 @@ def take_over(paths: Paths, descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    undo_locale_coercion()
+    use_utf8()
     step, directory, *numbers = sys.argv[1:]
     if step == "try":
         try_settings(Paths(directory), [int(number) for number in numbers])
