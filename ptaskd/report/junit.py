@@ -2,9 +2,10 @@
 
 import os
 import re
-import shutil
-import tempfile
+import sqlite3
 from collections import Counter
+from contextlib import closing
+from functools import cached_property
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ptaskd.errors import PtaskdError, UsageError
@@ -15,10 +16,17 @@ MOST_OUTPUT = 1 << 20
 """The bytes of each stream that a case keeps. Readers of these files choke on much more."""
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_TABLES = """
+    PRAGMA temp_store = FILE;
+    CREATE TABLE cases (id INTEGER PRIMARY KEY, name TEXT, seconds REAL, content BLOB);
+    CREATE INDEX cases_by_name ON cases (name);
+    CREATE TABLE numbered (id INTEGER PRIMARY KEY, name TEXT)"""
+_IN_ORDER = """
+    SELECT coalesce(numbered.name, cases.name), seconds, content FROM cases LEFT JOIN numbered USING (id) ORDER BY id"""
 
 
 class Report:
-    """Cases wait on disk, since the totals come first in the file. `close` writes it."""
+    """`close` writes it, since the totals come first, and a case's name depends on those of the others."""
 
     def __init__(self, path: str, suite: str) -> None:
         if suite != "-" and os.path.exists(path) and os.path.samefile(path, suite):
@@ -28,13 +36,12 @@ class Report:
         except OSError as error:
             raise UsageError(f"--junit: cannot write {path}: {error.strerror}; name another file") from None
         self._suite = printable(os.path.basename(suite)) if suite != "-" else "stdin"
-        self._cases = tempfile.TemporaryFile()  # noqa: SIM115
         self._totals = Counter(tests=0, failures=0, errors=0, skipped=0)
         self._seconds = 0.0
 
     def add(self, task: Task, stdout: bytes, stderr: bytes) -> None:
         seconds = (task.finished_at - task.started_at).total_seconds() if task.started_at and task.finished_at else 0
-        case = Element("testcase", name=text.label_of(task), classname=self._suite, time=f"{seconds:.3f}")
+        case = Element("testcase")
         if task.state is State.FAILED:
             failure = SubElement(case, "failure", type=str(task.reason), message=printable(task.error or ""))
             failure.text = text.command_of(task)
@@ -46,19 +53,55 @@ class Report:
             if content:
                 decoded = content.decode(errors="backslashreplace")
                 SubElement(case, tag).text = _NOT_IN_XML.sub(lambda match: printable(match[0]), decoded)
-        self._cases.write(tostring(case, "utf-8") + b"\n")
+        content = b"".join(tostring(child, "utf-8") for child in case)
+        try:
+            self._cases.execute(
+                "INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?)", (task.id, text.label_of(task), seconds, content)
+            )
+        except sqlite3.Error as error:
+            raise _no_room(error) from None
         self._totals["tests"] += 1
         self._seconds += seconds
 
     def close(self) -> None:
         totals = {name: str(count) for name, count in self._totals.items()}
         suite = Element("testsuite", totals, name=self._suite, time=f"{self._seconds:.3f}")
-        opening = tostring(suite, "utf-8", short_empty_elements=False).removesuffix(b"</testsuite>")
         try:
-            with self._file, self._cases:
-                self._file.write(b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n%s\n' % opening)
-                self._cases.seek(0)
-                shutil.copyfileobj(self._cases, self._file)
+            with self._file, closing(self._cases):
+                self._file.write(b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n%s\n' % _start_tag(suite))
+                self._number_repeated_names()
+                for name, seconds, content in self._cases.execute(_IN_ORDER):
+                    case = Element("testcase", name=name, classname=self._suite, time=f"{seconds:.3f}")
+                    self._file.write(b"%s%s</testcase>\n" % (_start_tag(case), content))
                 self._file.write(b"</testsuite>\n</testsuites>\n")
         except OSError as error:
             raise PtaskdError(f"--junit: cannot write {self._file.name}: {error.strerror}") from None
+        except sqlite3.Error as error:
+            raise _no_room(error) from None
+
+    @cached_property
+    def _cases(self) -> sqlite3.Connection:
+        """A database without a name is a temporary file, so any number of cases takes the same memory."""
+        cases = sqlite3.connect("")
+        cases.executescript(_TABLES)
+        return cases
+
+    def _number_repeated_names(self) -> None:
+        """The first of equal names stays. The others get (2), (3) and so on, passing over names that tasks have."""
+        previous, number = None, 1
+        for task, name in self._cases.execute("SELECT id, name FROM cases ORDER BY name, id"):
+            if name != previous:
+                previous, number = name, 1
+                continue
+            number += 1
+            while self._cases.execute("SELECT 1 FROM cases WHERE name = ?", (f"{name} ({number})",)).fetchone():
+                number += 1
+            self._cases.execute("INSERT INTO numbered VALUES (?, ?)", (task, f"{name} ({number})"))
+
+
+def _start_tag(element: Element) -> bytes:
+    return tostring(element, "unicode", short_empty_elements=False).removesuffix(f"</{element.tag}>").encode()
+
+
+def _no_room(error: sqlite3.Error) -> PtaskdError:
+    return PtaskdError(f"--junit: cannot keep the cases in a temporary file ({error}); make room in $TMPDIR")
