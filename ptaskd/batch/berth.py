@@ -7,22 +7,18 @@ from contextlib import ExitStack, suppress
 
 from ptaskd import libc
 from ptaskd.execution.child import CannotSpawn, Child, outcome_of
-from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.surroundings import attempt_variables
 from ptaskd.process import Leader, ticks_since_boot
-from ptaskd.task import Claim, Kind, Outcome, Reason
+from ptaskd.task import Claim, Outcome, Reason
 
 _GONE = "the subshell that run_task made for it is gone"
 
 
-class BatchLauncher(Launcher):
-    def start(self, claim: Claim) -> Child:
-        if claim.kind is not Kind.SCRIPT:
-            return super().start(claim)
-        try:
-            return Subshell(claim)
-        except OSError:
-            raise CannotSpawn(_GONE) from None
+def start_subshell(claim: Claim) -> Child:
+    try:
+        return Subshell(claim)
+    except OSError:
+        raise CannotSpawn(_GONE) from None
 
 
 class Subshell(Child):

@@ -20,13 +20,21 @@ class Console:
         self._places = {"stdout": "stdout", "stderr": "stdout" if merged else "stderr"}
         self._unfinished: dict[str, object] = {}
         """By place, who wrote the line that still lacks its newline."""
+        self._after_cr: set[tuple[str, object]] = set()
+        """The streams and authors whose last write ended in CR, so that an LF may be still to come."""
         self._latest = "stdout"
 
     def write(self, stream: str, data: bytes, author: object = None) -> None:
         """A write that has an `author` never goes on with the line of another."""
+        place = self._places[stream]
+        if data and (stream, author) in self._after_cr:
+            self._after_cr.remove((stream, author))
+            if self._unfinished.get(place) != author:
+                data = data.removeprefix(b"\n")  # the line has had its LF, since another came between
         if not data:
             return
-        place = self._places[stream]
+        if author is not None and data.endswith(b"\r"):
+            self._after_cr.add((stream, author))
         if author is not None and self._unfinished.get(place, author) != author:
             data = b"\n" + data
         self._unfinished[place] = author
@@ -40,6 +48,10 @@ class Console:
             self._files[stream].write(data)
         except OSError as error:
             self._give_up(stream, error)
+
+    def forget(self, stream: str, author: object) -> None:
+        """The author will write no more to this stream."""
+        self._after_cr.discard((stream, author))
 
     def flush(self) -> None:
         try:

@@ -13,10 +13,12 @@ import time
 import traceback
 from contextlib import suppress
 from enum import Enum
+from functools import partial
 from typing import NoReturn
 
 from ptaskd import control, libc
-from ptaskd.batch.berth import BatchLauncher
+from ptaskd.batch.launcher import BatchLauncher
+from ptaskd.batch.pacing import Pacer
 from ptaskd.batch.record import Record
 from ptaskd.errors import PtaskdError
 from ptaskd.intake import Intake
@@ -64,13 +66,13 @@ class Messenger(Observer):
 class Keeper:
     """The front's handle. It exists once the workers are ready and nothing of an earlier run is left running."""
 
-    def __init__(self, record: Record, fail_fast: bool) -> None:
+    def __init__(self, record: Record, fail_fast: bool, pacer: Pacer | None) -> None:
         self.script_token = os.urandom(8).hex()
         (orders, self._orders), (ready, tell) = os.pipe(), os.pipe()
         self.news, news = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if (pid := os.fork()) == 0:
-            _become_keeper(record, Messenger(news, fail_fast), orders, tell, self.script_token)
+            _become_keeper(record, Messenger(news, fail_fast), pacer, orders, tell, self.script_token)
         self.pid = pid
         self.death = libc.pidfd_open(pid)
         """Readable only if the keeper was killed, since it stays until `close`."""
@@ -111,14 +113,17 @@ class Keeper:
         os.close(self.news)
 
 
-def _become_keeper(record: Record, messenger: Messenger, orders: int, tell: int, script_token: str) -> NoReturn:
+def _become_keeper(
+    record: Record, messenger: Messenger, pacer: Pacer | None, orders: int, tell: int, script_token: str
+) -> NoReturn:
     try:
         os.setsid()
         with open(os.devnull, "r+b", buffering=0) as null:
             os.dup2(null.fileno(), 0)
             os.dup2(null.fileno(), 1)
         close_all_but([orders, tell, *messenger.descriptors])
-        pool = Pool(record.paths, record.settings, Log(record.paths.log), messenger, BatchLauncher)
+        launcher = partial(BatchLauncher, pacer=pacer, temporary=record.temporary)
+        pool = Pool(record.paths, record.settings, Log(record.paths.log), messenger, launcher)
         script = Tree(script_token, None)
         finished = _supervise(pool, messenger, orders, tell, script)
         deadline = time.monotonic() + record.settings.grace

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from ptaskd.batch.console import Console
+from ptaskd.batch.pacing import Pacer
 from ptaskd.batch.record import Record
 from ptaskd.execution import output
 from ptaskd.execution.output import STREAMS, Reader
+from ptaskd.report import junit
 from ptaskd.store import Store
-from ptaskd.task import Output, Task
+from ptaskd.task import Output, Reason, Task
 
 LONGEST_LINE = 16 << 20
 """With `--stream`, a longer line is printed in parts."""
@@ -26,7 +28,10 @@ class Printer:
         self._store = store
         self._console = console
         self.lost = False
-        """Some output found no room on disk."""
+        """Some output found no room on disk, or was deleted."""
+
+    def begin_round(self) -> None:
+        """The store is about to be read for what there is to print."""
 
     def follow(self, running: Sequence[Task]) -> None:
         pass
@@ -48,7 +53,7 @@ class Printer:
             if not found.token or found.stdout == found.stderr == b"":
                 continue
             for stream, reader, inline in self._streams(found):
-                for block in self._blocks(reader, inline):
+                for block in self._blocks(found, reader, inline):
                     self._console.write(stream, block)
             if found.stdout is None or found.stderr is None or len(found.stdout + found.stderr) > _WORTH_FORGETTING:
                 spent.append(found.task)
@@ -59,7 +64,7 @@ class Printer:
         pairs = zip(STREAMS, (found.stdout, found.stderr), strict=True)
         return [(stream, Reader(directory, stream), inline) for stream, inline in pairs]
 
-    def _blocks(self, reader: Reader, inline: bytes | None) -> Iterator[bytes]:
+    def _blocks(self, found: Output, reader: Reader, inline: bytes | None) -> Iterator[bytes]:
         if inline is not None:
             yield inline
             return
@@ -68,6 +73,14 @@ class Printer:
             expected += len(block)
             yield block
         self.lost |= reader.position != expected
+        if found.attempt_ended and not reader.segments():
+            self.lost |= self._ran_to_its_end(found)
+
+    def _ran_to_its_end(self, found: Output) -> bool:
+        """Such an attempt has its output in the store or in files. One whose worker died may have neither."""
+        [task] = self._store.queries.tasks([found.task])
+        attempts = self._store.queries.attempts(task)
+        return any(each.number == found.attempt and each.reason is not Reason.INTERRUPTED for each in attempts)
 
     def _forget(self, ids: Sequence[int]) -> None:
         if self._record.temporary:
@@ -106,11 +119,15 @@ class Streaming(Printer):
 
     patience = 0.05
 
-    def __init__(self, record: Record, store: Store, console: Console) -> None:
+    def __init__(self, record: Record, store: Store, console: Console, pacer: Pacer) -> None:
         super().__init__(record, store, console)
+        self._pacer = pacer
         self._printed: dict[int, int] = {}
         """By open task, how many of its attempts are wholly printed."""
         self._partial: dict[tuple[int, str], tuple[Reader, bytearray]] = {}
+
+    def begin_round(self) -> None:
+        self._pacer.begin_round()
 
     def follow(self, running: Sequence[Task]) -> None:
         for task in running:
@@ -131,13 +148,16 @@ class Streaming(Printer):
 
     def _print_lines(self, found: Output, stream: str, fresh: Reader, inline: bytes | None) -> None:
         reader, line = self._partial.pop((found.task, stream), (fresh, bytearray()))
-        for block in self._blocks(reader, inline):
+        for block in self._blocks(found, reader, inline):
             line += block
-            if b"\n" in block or len(line) > LONGEST_LINE:
-                end = line.rfind(b"\n") + 1 or len(line)
+            if b"\n" in block or b"\r" in block or len(line) > LONGEST_LINE:
+                end = max(line.rfind(b"\n"), line.rfind(b"\r")) + 1 or len(line)
                 self._console.write(stream, bytes(line[:end]), author=found.token)
                 del line[:end]
+        if self._record.temporary and inline is None:
+            reader.free(spared=junit.MOST_OUTPUT // 2)
         if found.attempt_ended:
             self._console.write(stream, bytes(line), author=found.token)
+            self._console.forget(stream, author=found.token)
         else:
             self._partial[found.task, stream] = reader, line

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from contextlib import ExitStack, suppress
 
+from ptaskd.batch.history import History
 from ptaskd.batch.wishes import Wishes
 from ptaskd.config import Launch, Settings
 from ptaskd.errors import UsageError
@@ -28,6 +29,7 @@ class Record:
         earlier = Launch.load(paths)
         if os.path.exists(paths.database) and not (earlier and earlier.batch):
             raise UsageError(f"{paths.directory} is a pool's directory; give --record one of its own")
+        self.history = History(paths, earlier)
 
     def claim(self, cleanup: ExitStack) -> None:
         paths = self.paths
@@ -39,6 +41,9 @@ class Record:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UsageError(f"another batch is using {paths.directory}; wait for it, or record elsewhere") from None
+        self.history = History(paths, Launch.load(paths))  # another batch may have ended just now
+        if not self.temporary:
+            self.history.save()  # it may have come from the flags that are about to be replaced
         self._launch.save(paths)
 
     @staticmethod
@@ -49,9 +54,11 @@ class Record:
             store.changes.cancel(Selection(states=OPEN))
             store.changes.set_paused([DEFAULT_QUEUE], False)
 
-    def begin_afresh(self, last_id: int) -> None:
-        """A later `--resume` goes on with this run, and takes no credit from those before it."""
-        if last_id:
+    def begin_run(self, last_id: int, resume: bool) -> None:
+        """Without `resume`, a later `--resume` goes on with this run, and takes no credit from those before it."""
+        if not self.temporary:
+            self.history.add_run(last_id + 1, self.settings.shell)
+        if last_id and not resume:
             write_file(self.paths.resume_mark, b"%d\n" % last_id, durable=True)
 
     def last_id_before_this_run(self) -> int:

@@ -1,10 +1,9 @@
-"""`--resume`: what succeeded before is known by its name and command, wherever it now stands in the input.
+"""`--resume`: a task that succeeded before is known by what it does, wherever it now stands in the input.
 
-Tasks may share both and still do different work: lines with a `cwd` or `env` of their own, and calls of a
-script, which see different variables. Their `variant` keeps one's success from excusing another.
+That is its name, its command, what runs the command (a shell, a handler or a function), its directory and its own
+variables. Equal calls of a script may see different variables, so their `variant` numbers them.
 """
 
-import os
 from array import array
 from bisect import bisect_left
 from collections import Counter
@@ -18,36 +17,32 @@ _BY_POSITION = "a resumed batch numbers its tasks anew; have it follow a name in
 class Successes:
     """Each success excuses one task. They are kept as hashes, at 12 bytes each.
 
-    `base` is the batch's directory, or None if its record does not stay, and so needs no variants.
+    `earlier` has each success with the `--shell` of its run, and `shell` is that of this run.
+    A record that is `temporary` is never resumed, so it needs no variants.
     """
 
-    def __init__(self, earlier: Iterable[Draft], base: str | None) -> None:
-        self._base = base
+    def __init__(self, earlier: Iterable[tuple[Draft, str | None]], shell: str | None, temporary: bool) -> None:
+        self._shell = shell
+        self._temporary = temporary
         self._calls = Counter[int]()
-        self._keys = array("q", sorted(map(_key, earlier)))
+        self._keys = array("q", sorted(_key(*each) for each in earlier))
         self._used = array("I", [0]) * len(self._keys)
         self.skipped = 0
 
     def remaining(self, drafts: list[Draft]) -> list[Draft]:
         """The drafts that have yet to succeed."""
-        if self._base is None:
+        if self._temporary:
             return drafts
-        marked = (self._with_variant(draft, self._base) for draft in drafts)
-        return [draft for draft in marked if not self._excuse(draft)]
+        return [draft for draft in map(self._with_variant, drafts) if not self._excuse(draft)]
 
-    def _with_variant(self, draft: Draft, base: str) -> Draft:
-        options = draft.options
-        if draft.kind is Kind.SCRIPT:
-            self._calls[key := _key(draft)] += 1
-            variant = str(self._calls[key])
-        elif options.get("cwd", base) != base or options.get("env"):
-            variant = ascii((os.path.relpath(options.get("cwd", base), base), sorted(options.get("env", {}).items())))
-        else:
+    def _with_variant(self, draft: Draft) -> Draft:
+        if draft.kind is not Kind.SCRIPT:
             return draft
-        return draft._replace(options={**options, "variant": variant})
+        self._calls[key := _key(draft, self._shell)] += 1
+        return draft._replace(options={**draft.options, "variant": str(self._calls[key])})
 
     def _excuse(self, draft: Draft) -> bool:
-        key = _key(draft)
+        key = _key(draft, self._shell)
         first = bisect_left(self._keys, key)
         if draft.rejection or first == len(self._keys):
             return False
@@ -68,5 +63,15 @@ def without_positions(draft: Draft) -> Draft:
     return draft._replace(options=kept, rejection=f"line {draft.line}: {_BY_POSITION}")
 
 
-def _key(draft: Draft) -> int:
-    return hash((draft.options.get("name"), draft.command, draft.options.get("variant")))
+def _key(draft: Draft, shell: str | None) -> int:
+    options = draft.options
+    return hash(
+        (
+            draft.kind,
+            draft.command,
+            *map(options.get, ("name", "handler", "call", "cwd")),
+            frozenset(options.get("env", {}).items()),
+            shell if draft.kind is Kind.SHELL else None,
+            options.get("variant") if draft.kind is Kind.SCRIPT else None,
+        )
+    )

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
 from ptaskd import handler, libc
+from ptaskd.batch.advice import BatchDrafter
 from ptaskd.batch.console import Console
 from ptaskd.batch.family import Family
 from ptaskd.batch.front import Front
 from ptaskd.batch.keeper import Keeper, Order
 from ptaskd.batch.opening import Input, open_input
+from ptaskd.batch.pacing import Pacer
 from ptaskd.batch.printing import InOrder, Printer, Streaming
 from ptaskd.batch.record import Record
 from ptaskd.batch.resuming import Successes
@@ -24,7 +26,7 @@ from ptaskd.batch.watching import Watch
 from ptaskd.batch.wishes import Result, Wishes
 from ptaskd.errors import describe
 from ptaskd.execution.check import check_runners
-from ptaskd.intake.drafts import Drafter
+from ptaskd.pool.forking import allow_descriptors
 from ptaskd.report import junit
 from ptaskd.store import Store
 from ptaskd.task import Draft, Kind, decode_command, printable
@@ -32,27 +34,35 @@ from ptaskd.task import Draft, Kind, decode_command, printable
 
 def run(wishes: Wishes) -> Result:
     """Run a batch to its end. No process or temporary file of it is left when this returns or raises."""
-    _on_signals(lambda number: sys.exit(128 + number))
+    console = Console()
+
+    def leave(number: int) -> None:
+        console.unblock()
+        sys.exit(128 + number)
+
+    _on_signals(leave)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with ExitStack() as cleanup:
         given, record = open_input(wishes, cleanup), Record(wishes, cleanup)
-        console = cleanup.enter_context(closing(Console()))
+        cleanup.callback(console.close)
         return (_rehearse if wishes.dry_run else _perform)(wishes, given, record, console, cleanup)
 
 
 def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cleanup: ExitStack) -> Result:
+    allow_descriptors(record.settings.workers)
     record.claim(cleanup)
     check_runners(record.paths, record.settings)
     report = junit.Report(wishes.junit, wishes.file) if wishes.junit else None
     if report:
         cleanup.callback(report.close)
     family = Family()
-    keeper = cleanup.enter_context(closing(Keeper(record, wishes.fail_fast)))
+    pacer = Pacer() if wishes.stream else None
+    keeper = cleanup.enter_context(closing(Keeper(record, wishes.fail_fast, pacer)))
     store = cleanup.enter_context(Store(record.paths, record.settings))
-    if not wishes.resume:
-        record.begin_afresh(store.queries.last_id())
+    record.begin_run(store.queries.last_id(), wishes.resume)
     successes = _successes(wishes, record, store)
-    printer = (Streaming if wishes.stream else InOrder if wishes.keep_order else Printer)(record, store, console)
+    grouped = InOrder if wishes.keep_order else Printer
+    printer = Streaming(record, store, console, pacer) if pacer else grouped(record, store, console)
     watch = Watch(store, console, printer, given.is_script, report)
     front = Front(store, console, keeper, watch, successes, wishes.fail_fast)
     signals: list[int] = []
@@ -80,7 +90,8 @@ def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cle
     complaints = [
         source.complaint,
         (front.ordered is None or front.lost_its_keeper) and "the batch's supervisor was stopped or killed",
-        printer.lost and f"some output was lost, for want of room in {record.paths.directory}",
+        printer.lost
+        and f"some output was lost, for want of room in {record.paths.directory} or because it was deleted",
     ]
     counts = (watch.succeeded, watch.failed, watch.open, successes.skipped)
     return _result(Result(*counts, watch.failures, [each for each in complaints if each], None), console, signals)
@@ -89,7 +100,7 @@ def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cle
 def _rehearse(wishes: Wishes, given: Input, record: Record, console: Console, cleanup: ExitStack) -> Result:
     """Print what would run. A task script does run, but none of its calls does."""
     libc.adopt_orphans()
-    successes, complaints = Successes([], None), list[str]()
+    successes, complaints = Successes([], None, temporary=True), list[str]()
     if wishes.resume and os.path.exists(record.paths.database):
         record.paths.check()
         successes = _successes(wishes, record, cleanup.enter_context(Store(record.paths, record.settings)))
@@ -127,16 +138,15 @@ def _as_it_would_run(draft: Draft) -> bytes:
 
 
 def _source(wishes: Wishes, given: Input, record: Record, console: Console, token: str) -> Source:
-    drafter = Drafter(record.settings, {}, record.paths.base)
+    drafter = BatchDrafter(record.settings, {}, record.paths.base)
     if given.is_script:
         return Script(given, drafter, console, record.settings.workers, record.paths.directory, token)
-    return Lines(given.file, drafter, wishes.null)
+    return Lines(given, drafter, wishes.null)
 
 
 def _successes(wishes: Wishes, record: Record, store: Store) -> Successes:
-    earlier = range(record.last_id_before_this_run() + 1, store.queries.last_id() + 1)
-    base = None if record.temporary else record.paths.base
-    return Successes(store.queries.successes(earlier if wishes.resume else ()), base)
+    earlier = record.history.successes(store, record.last_id_before_this_run() + 1) if wishes.resume else ()
+    return Successes(earlier, record.settings.shell, record.temporary)
 
 
 def _result(result: Result, console: Console, signals: list[int]) -> Result:

@@ -4,8 +4,9 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from io import BufferedReader
 
+from ptaskd.batch.advice import reword_rejection
+from ptaskd.batch.opening import DEFINITION, Input
 from ptaskd.intake import lines
 from ptaskd.intake.drafts import Drafter
 from ptaskd.task import Draft
@@ -54,8 +55,9 @@ class Source(ABC):
 class Lines(Source):
     """Reads only as far ahead as the workers need, so an input of any length takes the same memory."""
 
-    def __init__(self, file: BufferedReader, drafter: Drafter, null: bool) -> None:
-        self._file = file
+    def __init__(self, given: Input, drafter: Drafter, null: bool) -> None:
+        self._file = file = given.file
+        self._is_guess = given.is_guess
         self._blocks = lines.read(drafter, file, null)
         self._terminator = b"\0" if null else b"\n"
         self._start = file.tell() if file.seekable() else None
@@ -69,9 +71,15 @@ class Lines(Source):
             return
         if (drafts := next(self._blocks, None)) is None:
             self.done = True
+        elif self._is_guess and (late := next((each for each in drafts if DEFINITION.match(each.command)), None)):
+            self.done = True
+            self.complaint = (
+                f"line {late.line} defines register_tasks, but the lines before line {drafts[0].line} were already "
+                "taken as commands, and no others were; for a task script in a pipe, add --script"
+            )
         elif drafts:
             self._line = drafts[-1].line or 0
-            admit([_placed(draft) if draft.rejection else draft for draft in drafts])
+            admit([reword_rejection(draft) if draft.rejection else draft for draft in drafts])
 
     def stop(self) -> None:
         self.done = True
@@ -84,7 +92,3 @@ class Lines(Source):
         descriptor = self._file.fileno()
         offsets = range(self._start or 0, os.fstat(descriptor).st_size, 1 << 20)
         return sum(os.pread(descriptor, 1 << 20, offset).count(self._terminator) for offset in offsets)
-
-
-def _placed(draft: Draft) -> Draft:
-    return draft._replace(rejection=f"line {draft.line}: {draft.rejection}")

@@ -37,6 +37,7 @@ class Watch:
         When the batch is `stopping`, a script's call will have no further attempt, so its output is printed too.
         """
         queries, announcer = self._store.queries, self._announcer
+        self._printer.begin_round()
         with self._store.snapshot():
             ended = list(queries.tasks(queries.ended_since(self._mark, ENDED)))
             self._mark, counts = queries.mark()[1], self._store.figures.counts()

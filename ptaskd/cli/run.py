@@ -1,5 +1,7 @@
 """run."""
 
+import os
+import shlex
 import signal
 import sys
 import time
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 _SETTINGS = ("workers", "shell", "handler", "call", "timeout", "retries", "retry_delay", "grace")
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})
 @click.argument("file", type=click.Path(allow_dash=True, readable=False))
 @runner_options
 @click.option("-0", "--null", is_flag=True, help="The items of FILE end in NUL, and are kept exactly.")
@@ -43,12 +45,19 @@ def run(**flags: Any) -> None:
       find . -name '*.log' -print0 | ptaskd run -0 --handler 'gzip --' -
       ptaskd run commands.txt --record run1 --resume
     """
-    from ptaskd import batch
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python may swallow a KeyboardInterrupt in an import
+    import tempfile
 
+    from ptaskd import batch, requirements
+
+    if others := click.get_current_context().args:
+        raise UsageError(_advice_for_several([flags["file"], *others], flags))
     if flags["resume"] and not flags["record"]:
         raise UsageError("--resume needs the record of the earlier run; add --record DIR")
     if flags["keep_order"] and flags["stream"]:
         raise UsageError("--keep-order holds output back and --stream does not; give one of them")
+    for warning in requirements.check(flags["record"] or tempfile.gettempdir()):
+        say(warning)
     began, settings = time.monotonic(), given({name: flags.pop(name) for name in _SETTINGS})
     result = batch.run(batch.Wishes(flags=settings, **flags))
     if result.signal != signal.SIGPIPE:
@@ -57,6 +66,19 @@ def run(**flags: Any) -> None:
         if not flags["dry_run"] and (result.exit_code or result.skipped or sys.stderr.isatty()):
             say(_summary(result, time.monotonic() - began))
     sys.exit(result.exit_code)
+
+
+def _advice_for_several(words: list[str], flags: dict[str, Any]) -> str:
+    """As after `run --handler CMD *.tmp`, where the user most likely means the names as items."""
+    cause = f"run reads its tasks from one FILE, and was given {len(words):,}"
+    listed = shlex.join(words) if len(words) <= 5 else f"{shlex.join(words[:2])} ..."
+    for name in ("handler", "call"):
+        if flags[name]:
+            command = f"printf '%s\\0' {listed} | ptaskd run -0 --{name} {shlex.quote(flags[name])} -"
+            return f"{cause}; to make each name an item, write: {command}"
+    if all(map(os.path.exists, words)):
+        return f"{cause}; to run the lines of all, write: cat {listed} | ptaskd run -"
+    return f"{cause}; to run a command, write: echo {shlex.quote(listed)} | ptaskd run -"
 
 
 def _summary(result: "Result", seconds: float) -> str:

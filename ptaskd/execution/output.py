@@ -11,7 +11,8 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from io import FileIO
-from itertools import groupby
+from itertools import groupby, pairwise
+from typing import BinaryIO
 
 from ptaskd.paths import Paths, open_private, remove
 
@@ -25,12 +26,16 @@ def directory_of(paths: Paths, task: int, token: str) -> str:
 
 
 class Capture:
-    """One stream of one attempt. With a `limit` it keeps the first and the last half of that many bytes."""
+    """One stream of one attempt. With a `limit` it keeps the first and the last half of that many bytes.
 
-    def __init__(self, directory: str, stream: str, limit: int | None) -> None:
+    Without one it keeps all: in one segment, or in many of `segment_size`, which a reader can free.
+    """
+
+    def __init__(self, directory: str, stream: str, limit: int | None, segment_size: int | None = None) -> None:
         self._directory = directory
         self._stream = stream
         self._limit = limit
+        self._segment_size = segment_size
         self._most_inline = _INLINE if limit is None else min(_INLINE, limit // 2)
         self._held = b""
         self._unwritten_head = b""
@@ -78,7 +83,11 @@ class Capture:
         return None
 
     def _append(self, data: bytes) -> int:
-        if self._limit is None:
+        if self._segment_size:
+            room = self._segment_size - self._size % self._segment_size
+            if room == self._segment_size:
+                self._close()
+        elif self._limit is None:
             room = len(data)
         elif self._size < (head := self._limit // 2):
             room = head - self._size
@@ -93,7 +102,7 @@ class Capture:
 
     def _begin_segment(self) -> int:
         os.makedirs(self._directory, 0o700, exist_ok=True)
-        self._file = open_private(self._path(self._size), os.O_WRONLY | os.O_CREAT)
+        self._file = open_private(self._path(self._size), os.O_RDWR | os.O_CREAT)
         self._segments.append(self._size)
         return self._file
 
@@ -131,8 +140,17 @@ class Capture:
 
     def _close(self) -> None:
         if self._file is not None:
-            os.close(self._file)
-            self._file = None
+            descriptor, self._file = self._file, None
+            with suppress(OSError), open(descriptor, "rb") as file:
+                if not os.fstat(descriptor).st_nlink and file.tell():
+                    self._restore(file)
+
+    def _restore(self, deleted: BinaryIO) -> None:
+        """Someone has deleted the segment that was being written. Its content lasts while it is open."""
+        os.makedirs(self._directory, 0o700, exist_ok=True)
+        with open(self._path(self._segments[-1]), "wb", opener=open_private) as copy:
+            deleted.seek(0)
+            shutil.copyfileobj(deleted, copy)
 
 
 class Reader:
@@ -150,7 +168,10 @@ class Reader:
         return []
 
     def read(self) -> Iterator[bytes]:
-        for start in self.segments():
+        for start in (segments := self.segments()):
+            if start > self.position and self.position not in segments and os.path.exists(self._path(self.position)):
+                yield from self.read()  # a listing may miss a file that is made meanwhile, and yet show a later one
+                return
             with suppress(FileNotFoundError), self._open(start) as file:
                 if start > self.position:
                     yield gap_note(start - self.position)
@@ -159,6 +180,12 @@ class Reader:
                 while block := file.read(_BLOCK):
                     self.position += len(block)
                     yield block
+
+    def free(self, spared: int) -> None:
+        """Delete the segments that have been read, except those with the first or the last `spared` bytes."""
+        for start, end in pairwise(self.segments()):
+            if start >= spared and end <= self.position - spared:
+                remove(self._path(start))
 
     def skip_to_last_lines(self, count: int) -> None:
         """Go forward to where the last `count` lines begin, reading only those."""
@@ -183,7 +210,7 @@ class Reader:
             head += block[:room]
             tail += block[room:]
             del tail[: -(limit // 2)]
-        return bytes(head + (gap_note(size - limit) if size > limit else b"") + tail)
+        return bytes(head + (gap_note(max(size, self.position) - limit) if size > limit else b"") + tail)
 
     def _backwards(self) -> Iterator[tuple[int, bytes]]:
         for start in reversed(self.segments()):
@@ -192,7 +219,10 @@ class Reader:
                     yield start + offset, os.pread(file.fileno(), _BLOCK, offset)
 
     def _open(self, start: int) -> FileIO:
-        return FileIO(f"{self._directory}/{self._stream}.{start}")
+        return FileIO(self._path(start))
+
+    def _path(self, start: int) -> str:
+        return f"{self._directory}/{self._stream}.{start}"
 
 
 def gap_note(count: int) -> bytes:

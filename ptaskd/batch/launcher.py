@@ -1,0 +1,38 @@
+"""How a batch's workers begin attempts, where that differs from a pool's."""
+
+import os
+
+from ptaskd.batch.berth import start_subshell
+from ptaskd.batch.pacing import SEGMENT_SIZE, PacedCapture, Pacer
+from ptaskd.config import Settings
+from ptaskd.execution.child import CannotSpawn, Child
+from ptaskd.execution.launcher import Launcher
+from ptaskd.execution.output import Capture
+from ptaskd.paths import Paths
+from ptaskd.task import Claim, Kind
+
+
+class BatchLauncher(Launcher):
+    """A batch that streams has a `pacer`. If its record is `temporary`, what is printed is also freed."""
+
+    def __init__(self, paths: Paths, settings: Settings, pacer: Pacer | None, temporary: bool) -> None:
+        super().__init__(paths, settings)
+        self._pacer = pacer
+        self._segment_size = SEGMENT_SIZE if temporary else None
+
+    def start(self, claim: Claim) -> Child:
+        if claim.kind is Kind.SCRIPT:
+            return start_subshell(claim)
+        try:
+            return super().start(claim)
+        except CannotSpawn:
+            directory = claim.options["cwd"]
+            if os.path.isdir(directory) and os.access(directory, os.X_OK):
+                raise
+            # A pool would advise `edit`, which cannot help here.
+            raise CannotSpawn(f"its directory {directory} is missing or closed; mend that and run it again") from None
+
+    def capture(self, directory: str, stream: str) -> Capture:
+        if self._pacer is None:
+            return Capture(directory, stream, None)
+        return PacedCapture(directory, stream, self._pacer, self._segment_size)
