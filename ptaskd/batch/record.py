@@ -50,7 +50,7 @@ class Record:
     def take_over(store: Store, settings: Settings) -> None:
         """What an earlier run left open is cancelled: the input alone says what is to run now."""
         with store.turn():
-            store.hosts.join()
+            store.join()
             store.changes.cancel(Selection(states=OPEN))
             store.changes.set_paused([DEFAULT_QUEUE], False)
 
