@@ -9,6 +9,8 @@ from functools import lru_cache
 SAFE_FORM = """sh -c '... "$1"' _ {}"""
 _SHELLS = {"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "fish"}
 _PLACEHOLDER = re.compile(rb"\{(|\.|/|//|/\.)\}")
+_OF_GNU_PARALLEL = re.compile(r"(?<![$\])])(?<!\\\w)\{(?:[#%]|-?\d+(?:\.|/|//|/\.)?|=.*?=|##|\+[./]+|/?\.{2,3})\}")
+"""Not `${1}`, which is the shell's, nor `[a-z]{2}` or `\\d{2}`, which are counts in a regular expression."""
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
 
 
@@ -56,6 +58,17 @@ def check(handler: str) -> str:
     if any(_PLACEHOLDER.search(script) for script in _shell_scripts(words)):
         raise ValueError(f"puts the line inside a shell script, where it would run as code; write {SAFE_FORM}")
     return handler
+
+
+def warning(handler: str) -> str | None:
+    """What to say of placeholders that GNU parallel would fill, and that stay as they are here."""
+    if not (found := list(dict.fromkeys(_OF_GNU_PARALLEL.findall(handler)))):
+        return None
+    text = f"the handler passes on {' and '.join(found)} as plain text; "
+    text += "the placeholders are {} {.} {/} {//} {/.}"
+    if "{#}" in found or "{%}" in found:
+        text += ", and a program finds its numbers in PTASKD_TASK_ID and PTASKD_WORKER"
+    return text
 
 
 def _shell_scripts(words: tuple[bytes, ...]) -> list[bytes]:

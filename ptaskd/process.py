@@ -4,11 +4,13 @@ Nothing here signals a bare PID. A process is its PID and its start time in tick
 which a step of the wall clock does not move, and a signal goes through a pidfd.
 """
 
+import errno
 import os
+import select
 import signal
 import time
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -17,6 +19,9 @@ from ptaskd import libc
 TOKEN_VARIABLE = "PTASKD_TOKEN"
 _TICK = 10**9 // os.sysconf("SC_CLK_TCK")
 _TICKS_TO_SPAWN = 5 * 10**9 // _TICK
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""Errors that are raised, since they say nothing of the process that was looked at. It must not pass for gone."""
+_LONGEST_POLL = 3600.0
 _MOST_LISTINGS = 20
 _LOOKS_AT_AN_EXEC = 200
 _MEMORY_SIZE, _CODE_START, _ENVIRONMENT_START, _ENVIRONMENT_END = 20, 23, 47, 48
@@ -42,15 +47,26 @@ class Process(NamedTuple):
         now = Process.find(self.pid)
         return now is not None and now.started == self.started
 
-    def send(self, *numbers: int) -> bool:
-        """Signal this very process. False if it is gone, or is not ours to signal."""
+    def open(self) -> int | None:
+        """A pidfd of this very process, unless it is gone."""
         try:
             pidfd = libc.pidfd_open(self.pid)
-        except OSError:
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise
+            return None
+        with ExitStack() as cleanup:
+            cleanup.callback(os.close, pidfd)
+            if not self.is_alive():
+                return None
+            cleanup.pop_all()
+        return pidfd
+
+    def send(self, *numbers: int) -> bool:
+        """Signal this very process. False if it is gone, or is not ours to signal."""
+        if (pidfd := self.open()) is None:
             return False
         try:
-            if not self.is_alive():
-                return False
             for number in numbers:
                 libc.pidfd_send_signal(pidfd, number)
         except (ProcessLookupError, PermissionError):
@@ -82,22 +98,41 @@ class Tree:
         self._leader = leader
         self._known: set[tuple[int, int]] = set()
         self._spawned: set[tuple[int, int]] = set()
+        self._reached: list[Process] = []
 
     def send(self, *numbers: int) -> bool:
         """Signal every member. False if none is left that we may signal.
 
         One that has ended since it was found counts as left, for it may have forked first.
         """
-        reached = [member.send(*numbers) or not member.is_alive() for member in self.members()]
-        return any(reached)
+        self._reached = [member for member in self.members() if member.send(*numbers) or not member.is_alive()]
+        return bool(self._reached)
+
+    def open_survivor(self) -> int | None:
+        """A pidfd of a member that the last `send` reached, and that still lives. It looks for no new members."""
+        while self._reached:
+            if (pidfd := self._reached.pop().open()) is not None:
+                return pidfd
+        return None
+
+    def wait(self, seconds: float) -> bool:
+        """Sleep until nothing is left. False if something outlasts `seconds`."""
+        return self._send_until_gone(0, seconds)
 
     def kill(self, patience: float) -> bool:
         """KILL until nothing is left. False if something outlasts `patience` seconds."""
-        deadline = time.monotonic() + patience
-        while self.send(signal.SIGKILL):
+        return self._send_until_gone(signal.SIGKILL, patience)
+
+    def _send_until_gone(self, number: int, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.send(number):
             if time.monotonic() > deadline:
                 return False
-            time.sleep(0.002)
+            while time.monotonic() < deadline and (pidfd := self.open_survivor()) is not None:
+                try:
+                    _wait_for_exit(pidfd, deadline)
+                finally:
+                    os.close(pidfd)
         return True
 
     def members(self) -> list[Process]:
@@ -137,6 +172,12 @@ class Tree:
         return {(pid, session)}
 
 
+def _wait_for_exit(pidfd: int, deadline: float) -> None:
+    poller = select.poll()
+    poller.register(pidfd, select.POLLIN)
+    poller.poll(min(max(0.0, deadline - time.monotonic()), _LONGEST_POLL) * 1000)
+
+
 def all_pids() -> list[int]:
     """Without psutil, which every worker would then carry."""
     return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
@@ -163,7 +204,9 @@ def _token_of(pid: int) -> str | None:
         try:
             with open(f"/proc/{pid}/environ", "rb") as file:
                 environment = file.read()
-        except OSError:
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise
             return None
         if environment:
             _, found, rest = (b"\0" + environment).partition(b"\0%s=" % TOKEN_VARIABLE.encode())
@@ -182,7 +225,9 @@ def _stat(pid: int) -> list[bytes]:
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             return file.read(2048).rpartition(b")")[2].split()
-    except OSError:
+    except OSError as error:
+        if error.errno in _SHORTAGES:
+            raise
         return []
 
 

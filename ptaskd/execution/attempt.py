@@ -6,37 +6,49 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from math import inf
 
 from ptaskd import libc
 from ptaskd.execution.child import Child, close_all
 from ptaskd.execution.output import Capture
 from ptaskd.process import Tree
 from ptaskd.task import Outcome, Reason
+from ptaskd.units import show_duration
 
+IMPORT_LIMIT = 600.0
 _SPILL_AFTER = 0.1
 _LINGER = 0.02
 _LOOK_EVERY = 0.02
 _KILL_PATIENCE = 5.0
+_LONGEST_POLL = 3600.0
 _BLOCK = 1 << 16
 
 
 class Attempt:
-    """Call `wait` until `ended`, then `outcome`. In between, `end` may cut it short."""
+    """Call `wait` until `ended`, then `outcome`. In between, `end` may cut it short, and so may its `timeout`."""
 
-    def __init__(self, child: Child, token: str, captures: Sequence[Capture]) -> None:
+    def __init__(
+        self, child: Child, token: str, captures: Sequence[Capture], timeout: float | None = None, grace: float = 0
+    ) -> None:
         self._child = child
         self._token = token
         self._captures = captures
+        self._timeout = timeout
+        self._grace = grace
         self._open = dict(zip(child.outputs, captures, strict=True))
+        self._paused: list[int] = []
+        """Pipes that are not read for now, because their capture is full."""
         self._poller = select.poll()
         for descriptor in (*child.outputs, *child.ends):
             self._poller.register(descriptor, select.POLLIN)
-        self._spill_at: float | None = None
         self._exited = False
         self._tree: Tree | None = None
-        self._kill_at = float("inf")
+        self._survivor: int | None = None
+        """A pidfd of one process that outlasts the main one. All must end, so it is enough to wait for any."""
+        self._spill_at = self._kill_at = self._look_at = inf
         self._verdict: tuple[Reason, str] | None = None
         self.ended = False
+        self._set_deadline()
         child.release()
 
     def watch(self, descriptor: int) -> None:
@@ -48,20 +60,19 @@ class Attempt:
 
     def wait(self, until: float | None = None) -> list[int]:
         """Keep output until something happens, or until a monotonic time. Returns the watched that are readable."""
-        woken = []
-        for descriptor, _ in self._poller.poll(self._patience(until)):
+        woken, child_stirred = [], False
+        for descriptor, _ in self._poller.poll(self._milliseconds_to_wait(until)):
             if descriptor in self._open:
-                self._read(descriptor)
-            elif descriptor not in self._child.ends:
+                self._read_or_pause(descriptor)
+            elif descriptor in self._child.ends:
+                child_stirred = True
+            elif descriptor == self._survivor:
+                self._forget_survivor()
+            else:
                 woken.append(descriptor)
-            elif not self._exited:
-                self._exited = True
-                for each in self._child.ends:
-                    self._poller.unregister(each)
-        if self._spill_at and time.monotonic() >= self._spill_at:
-            self._spill_at = None
-            for capture in self._captures:
-                capture.spill()
+        if child_stirred:
+            self._ask_child()
+        self._keep_time(time.monotonic())
         self.ended = self._exited if self._tree is None else self._all_gone(self._tree)
         return woken
 
@@ -69,63 +80,124 @@ class Attempt:
         """TERM to all of its processes now, and KILL after `grace`. The first reason given stands."""
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
         if self._tree is None and not self._exited:
-            self._verdict = reason, error
+            self._verdict, self._deadline = (reason, error), inf
+            self._child.expect_end()
             self._tree = Tree(self._token, self._child.leader)
             self._tree.send(signal.SIGTERM, signal.SIGCONT)
 
     def outcome(self) -> Outcome:
         outcome = self._child.collect()
-        if self._open:
-            self._read_the_rest()
-        stdout, stderr = self._captures[0].finish(), self._captures[1].finish()
+        self._read_the_rest()
+        stdout, stderr = (capture.finish() for capture in self._captures)
         if self._verdict:
-            outcome = outcome._replace(reason=self._verdict[0], error=self._verdict[1])
-        return Outcome(*outcome[:-2], stdout, stderr)
+            reason, error = self._verdict
+            outcome = outcome._replace(reason=reason, error=error)
+        return outcome._replace(stdout=stdout, stderr=stderr)
 
-    def _patience(self, until: float | None) -> float | None:
-        """Milliseconds to wait. Processes that are not our children give no sign when they end, so we look."""
-        if until is None and self._spill_at is None and self._tree is None:
-            return None
-        now = time.monotonic()
-        look_at = self._tree and (now + _LOOK_EVERY if self._exited else self._kill_at)
-        return min(max(0.0, min(each for each in (until, self._spill_at, look_at) if each) - now), 3600) * 1000
+    def _set_deadline(self) -> None:
+        self._deadline = time.monotonic() + (IMPORT_LIMIT if self._child.importing else self._timeout or inf)
+
+    def _ask_child(self) -> None:
+        if self._child.has_ended():
+            self._exited, self._deadline = True, inf
+            for descriptor in self._child.ends:
+                self._poller.unregister(descriptor)
+        elif self._tree is None:
+            self._set_deadline()
+
+    def _milliseconds_to_wait(self, until: float | None) -> float | None:
+        due = min(until or inf, self._deadline, self._spill_at, self._kill_at, self._look_at)
+        return None if due == inf else min(max(0.0, due - time.monotonic()), _LONGEST_POLL) * 1000
+
+    def _keep_time(self, now: float) -> None:
+        if now >= self._spill_at:
+            self._spill_at = inf
+            for capture in self._captures:
+                capture.spill()
+        if now >= self._look_at:
+            self._look_at = inf
+            while self._paused:
+                self._poller.register(self._paused.pop(), select.POLLIN)
+        if now >= self._deadline and self._child.importing:
+            self.end(Reason.TIMEOUT, f"its import ran past the limit of {show_duration(IMPORT_LIMIT)}", self._grace)
+        elif now >= self._deadline:
+            self.end(Reason.TIMEOUT, f"it ran past its timeout of {show_duration(self._timeout or 0)}", self._grace)
+
+    def _look_again_soon(self) -> None:
+        self._look_at = min(self._look_at, time.monotonic() + _LOOK_EVERY)
 
     def _all_gone(self, tree: Tree) -> bool:
         if time.monotonic() >= self._kill_at:
             self._kill_at = time.monotonic() + _KILL_PATIENCE
+            self._forget_survivor()
             tree.kill(_KILL_PATIENCE)
             return self._exited
-        return self._exited and not tree.send(0)
+        if not self._exited or self._survivor is not None:
+            return False
+        if (survivor := tree.open_survivor()) is None:
+            if not tree.send(0):
+                return True
+            survivor = tree.open_survivor()
+        if survivor is None:  # those just found have ended already, and may have forked first
+            self._look_again_soon()
+        else:
+            self._survivor = survivor
+            self._poller.register(survivor, select.POLLIN)
+        return False
+
+    def _forget_survivor(self) -> None:
+        if self._survivor is not None:
+            self._poller.unregister(self._survivor)
+            os.close(self._survivor)
+            self._survivor = None
+
+    def _read_or_pause(self, descriptor: int) -> None:
+        if self._open[descriptor].is_full():
+            self._poller.unregister(descriptor)
+            self._paused.append(descriptor)
+            self._look_again_soon()
+        else:
+            self._read(descriptor)
 
     def _read(self, descriptor: int) -> None:
         if data := os.read(descriptor, _BLOCK):
             self._open[descriptor].write(data)
-            self._spill_at = self._spill_at or time.monotonic() + _SPILL_AFTER
-            return
-        self._poller.unregister(descriptor)
-        del self._open[descriptor]
-        if self._child.owns_outputs:
-            os.close(descriptor)
+            self._spill_at = min(self._spill_at, time.monotonic() + _SPILL_AFTER)
+        else:
+            self._poller.unregister(descriptor)
+            del self._open[descriptor]
 
     def _read_the_rest(self) -> None:
-        """Take what was written before the end. Pipes that a background process holds go to a drainer."""
+        """Take what was written before the end. What a background process writes after that is discarded."""
         self._poller = select.poll()
         for descriptor in self._open:
             self._poller.register(descriptor, select.POLLIN)
-        if self._child.owns_outputs and self._poller.poll(0) == [(each, select.POLLHUP) for each in self._open]:
-            close_all(self._open)  # both are empty and have no writer, as is usual
+        ready, owned = self._poller.poll(0), self._child.owns_outputs
+        if owned and ready == [(each, select.POLLHUP) for each in self._open]:
+            close_all(self._child.outputs)  # both are empty and have no writer, as is usual
             return
-        deadline = time.monotonic() + _LINGER * self._child.owns_outputs
+        if not owned and not ready:
+            return
+        deadline = time.monotonic() + (_LINGER if owned else 0)
         for _ in range(64):  # more than two full pipes, so only a background writer can outlast this
-            ready = self._open and self._poller.poll(max(0.0, deadline - time.monotonic()) * 1000)
-            if not ready:
+            if not self._open or not (ready := self._poller.poll(max(0.0, deadline - time.monotonic()) * 1000)):
                 break
             for descriptor, _ in ready:
                 self._read(descriptor)
-        if self._child.owns_outputs:
-            for descriptor in self._open:
-                drain_in_background(descriptor)
-                os.close(descriptor)
+        if owned:
+            discard_rest(self._child.outputs)
+
+
+def discard_rest(pipes: Sequence[int]) -> None:
+    """Close the reading ends of pipes. One that still has a writer goes to a drainer."""
+    poller = select.poll()
+    for pipe in pipes:
+        poller.register(pipe, 0)
+    hung_up = dict(poller.poll(0))
+    for pipe in pipes:
+        if pipe not in hung_up:
+            drain_in_background(pipe)
+        os.close(pipe)
 
 
 def drain_in_background(pipe: int) -> None:

@@ -3,61 +3,107 @@
 A timeout, a crash or a leak in the user's code costs that process only. The other end is `callee`.
 """
 
-import json
 import marshal
 import os
 import select
 import signal
 import socket
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ptaskd import libc
-from ptaskd.execution.child import Child, Program, close_all, outcome_of
+from ptaskd.execution.attempt import discard_rest
+from ptaskd.execution.child import Child, Program, close_all, open_outputs, outcome_of
 from ptaskd.execution.surroundings import Surroundings
 from ptaskd.task import Outcome, Reason
 
-_CALLEE = os.fsencode(os.path.join(os.path.dirname(__file__), "callee.py"))
+with open(os.path.join(os.path.dirname(__file__), "callee.py"), "rb") as _file:
+    _CALLEE = _file.read()  # now, since an upgrade may replace the file while this process lives
+_RUN_CALLEE = b"with open(4, 'rb') as file: source = file.read()\nexec(compile(source, '<ptaskd>', 'exec'))"
+_MARSHAL_VERSION = 4
+_LONGEST_REPLY = 1 << 14
 _SECONDS_TO_EXIT = 2.0
 
 
 class Interpreter(Child):
-    """Each `call` begins an attempt. `granted` are variables that libraries read once, at import."""
+    """Each `prepare` begins an attempt. `granted` are variables that libraries read once, at import."""
 
     owns_outputs = False
 
     def __init__(self, directory: bytes, variables: dict[bytes, bytes], granted: dict[bytes, bytes], null: int) -> None:
         self.granted = granted
+        python = os.fsencode(sys.executable)
+        encoding = b"-Xutf8=%d" % (sys.getfilesystemencoding() == "utf-8")
+        argv = [python, b"-P", encoding, b"-c", _RUN_CALLEE, b"ptaskd-call"]
+        environment = libc.Environment([b"%s=%s" % pair for pair in (variables | granted).items()], 0)
         self._socket, theirs = socket.socketpair()
-        with theirs:
-            python = os.fsencode(sys.executable)
-            environment = libc.Environment([b"%s=%s" % pair for pair in (variables | granted).items()], 0)
-            self._program = Program(python, [python, b"-P", _CALLEE], environment, directory, (null, theirs.fileno()))
-        self._replies = self._socket.makefile("rb")
-        self._surroundings: object = None
-        self._alive = self._intact = True
+        with ExitStack() as on_failure, theirs:
+            on_failure.enter_context(self._socket)
+            with open(libc.memfd_create("callee"), "w+b") as source:
+                source.write(_CALLEE)
+                source.seek(0)
+                self._program = Program(python, argv, environment, directory, (null, theirs.fileno(), source.fileno()))
+            on_failure.pop_all()
+        self._program.close_writing_ends()
+        self._pidfd = self._program.ends[0]
+        self._exit = select.poll()
+        self._exit.register(self._pidfd, select.POLLIN)
+        self._imported: set[str] = set()
+        self._surroundings: Surroundings | None = None
+        self._alive = self._reusable = True
+        self._outcome: Outcome | None = None
         self.leader, self.outputs = self._program.leader, self._program.outputs
-        self.ends = (self._socket.fileno(), *self._program.ends)
+        self.ends = (self._socket.fileno(), self._pidfd)
 
     def is_usable(self) -> bool:
-        """False once it has ended, or a call has left it without its stdout or stderr."""
-        return self._alive and self._intact and not _readable(self._program.ends[0], 0)
+        """False once it has ended, or a call has left it unfit for the next."""
+        return self._alive and self._reusable and not self._exit.poll(0)
 
-    def call(self, target: str, item: bytes | None, surroundings: Surroundings, entries: list[bytes]) -> None:
-        """Call `target` on `item`, or only import it. `surroundings` are sent only when they change."""
-        place = None if surroundings is self._surroundings else (surroundings.cwd, surroundings.variables)
-        self._surroundings = surroundings
-        request = marshal.dumps((target, item, place, entries))
-        with suppress(OSError):  # it has died, and `collect` says how
+    def prepare(self, target: str, item: bytes | None, surroundings: Surroundings, entries: list[bytes]) -> None:
+        """On `release`, call `target` on `item`, or only import it."""
+        if self.owns_outputs:
+            self._give_new_outputs()
+        self._target, self._item, self._place, self._entries = target, item, surroundings, entries
+        self.importing = target not in self._imported
+
+    def release(self) -> None:
+        """Send the request. An import is one of its own, so that its end is known."""
+        place = None if self._place is self._surroundings else (self._place.cwd, self._place.variables)
+        self._surroundings, self._outcome = self._place, None
+        item = None if self.importing else self._item
+        request = marshal.dumps((self._target, item, place, self._entries), _MARSHAL_VERSION)
+        try:
             self._socket.sendall(len(request).to_bytes(4) + request)
+        except OSError:  # it has died, and `collect` says how
+            self._reusable = False
+
+    def has_ended(self) -> bool:
+        try:
+            reply = marshal.loads(self._socket.recv(_LONGEST_REPLY, socket.MSG_DONTWAIT))
+            code, error, cpu_time, peak_memory, reusable, self.owns_outputs = reply
+        except (OSError, EOFError, ValueError, TypeError):
+            return True
+        self._reusable &= reusable
+        if self.importing and error is None and self._item is not None:
+            self._imported.add(self._target)
+            self.importing = False
+            self.release()
+            return False
+        if error is None:
+            self._outcome = outcome_of(code, cpu_time, peak_memory)
+        else:
+            self._outcome = Outcome(Reason.EXCEPTION, error, None, None, cpu_time, peak_memory)
+        return True
+
+    def expect_end(self) -> None:
+        """With no more requests to come, it exits after this call, even if the module handles TERM itself."""
+        self._reusable = False
+        self._socket.shutdown(socket.SHUT_WR)
 
     def collect(self) -> Outcome:
-        if _readable(self.ends[0], 0):
-            with suppress(OSError, ValueError):
-                code, error, cpu_time, peak_memory, self._intact = json.loads(self._replies.readline())
-                outcome = outcome_of(code or 0, cpu_time, peak_memory)
-                return outcome._replace(reason=Reason.EXCEPTION, error=error, exit_code=None) if error else outcome
-        outcome = self._reap()
+        if self._outcome:
+            return self._outcome
+        outcome, self.owns_outputs = self._reap(), True
         return outcome if outcome.reason else outcome._replace(reason=Reason.EXIT, error="it exited in mid-call")
 
     def close(self) -> None:
@@ -65,18 +111,20 @@ class Interpreter(Child):
         if self._alive:
             self._socket.shutdown(socket.SHUT_RDWR)
             self._reap()
-        self._replies.close()
         self._socket.close()
-        close_all(self.outputs)
+        if not self.owns_outputs:
+            discard_rest(self.outputs)
+
+    def _give_new_outputs(self) -> None:
+        """The last attempt took the old pipes with it, because its call may have left a process that writes to them."""
+        readers, writers = open_outputs()
+        with suppress(OSError):  # it has died, and `collect` says how
+            socket.send_fds(self._socket, [b"\0"], writers)
+        close_all(writers)
+        self.outputs, self.owns_outputs = readers, False
 
     def _reap(self) -> Outcome:
         self._alive = False
-        if not _readable(self._program.ends[0], _SECONDS_TO_EXIT):
-            libc.pidfd_send_signal(self._program.ends[0], signal.SIGKILL)
+        if not self._exit.poll(_SECONDS_TO_EXIT * 1000):
+            libc.pidfd_send_signal(self._pidfd, signal.SIGKILL)
         return self._program.collect()
-
-
-def _readable(descriptor: int, seconds: float) -> bool:
-    waiting = select.poll()
-    waiting.register(descriptor, select.POLLIN)
-    return bool(waiting.poll(seconds * 1000))

@@ -1,34 +1,46 @@
 """Before a pool starts or reloads: can its shell, its handlers and its functions run at all?"""
 
 import os
-from contextlib import closing
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import NoReturn
 
 from ptaskd import handler
 from ptaskd.config import Settings
 from ptaskd.errors import UsageError
-from ptaskd.execution import command
+from ptaskd.execution import command, diagnosis
 from ptaskd.execution.attempt import Attempt
+from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import STREAMS, Capture, delete, directory_of
 from ptaskd.execution.surroundings import Surroundings
 from ptaskd.paths import Paths
+from ptaskd.process import TOKEN_VARIABLE, Tree
 from ptaskd.task import Claim, Kind
 
+_SECONDS_TO_KILL = 5.0
 _REMEDIES = {
     "shell": "for options, name a script that passes them on",
     "handler": "quote each word by itself, and set variables with 'env NAME=VALUE PROGRAM'",
 }
 
 
-def check_runners(paths: Paths, settings: Settings) -> None:
+def check_runners(paths: Paths, settings: Settings) -> list[str]:
+    """Raises UsageError for what cannot run. Returns notices about what can, but may not do what was meant."""
+    notices = []
     if settings.shell:
         _check_program("shell", os.fsencode(settings.shell), _surroundings(paths, settings, {}), paths)
     for queue in settings.queues.values():
         place = _surroundings(paths, settings, {"env": queue.defaults.get("env", {})})
         if "handler" in queue.runner:
             _check_program("handler", handler.split(queue.runner["handler"])[0], place, paths)
+            if (notice := handler.warning(queue.runner["handler"])) and notice not in notices:
+                notices.append(notice)
         if "call" in queue.runner:
             _check_call(queue.runner["call"], place, paths, settings)
+    return notices
 
 
 def _surroundings(paths: Paths, settings: Settings, options: dict[str, object]) -> Surroundings:
@@ -48,16 +60,75 @@ def _check_program(role: str, name: bytes, place: Surroundings, paths: Paths) ->
         raise UsageError(f"the {role} {os.fsdecode(name)!r} was not found; check its name and the PATH")
     if not os.access(path, os.X_OK):
         raise UsageError(f"the {role} {path} is not executable; run 'chmod +x' on it")
+    if cause := diagnosis.of_program(name, place.path, place.cwd):
+        raise UsageError(f"the {role} {os.fsdecode(name)!r} cannot run: {cause}")
 
 
 def _check_call(target: str, place: Surroundings, paths: Paths, settings: Settings) -> None:
-    with closing(Launcher(paths, settings)) as launcher:
-        captures = [Capture(directory_of(paths, 0, "check"), stream, 0) for stream in STREAMS]
-        attempt = Attempt(launcher.call(target, None, place, []), "check", captures)
-        while not attempt.ended:
-            attempt.wait()
-        error = attempt.outcome().error
-    delete(paths, [0])
+    try:
+        error = _try_import(target, place, paths, settings)
+    except CannotSpawn as failure:
+        error = str(failure)
+    finally:
+        delete(paths, [0])
     if error:
-        remedy = "; name the module without .py" * (".py:" in target)
-        raise UsageError(f"cannot load {target} from {paths.base}: {error}{remedy}")
+        raise UsageError(f"cannot load {target} from {paths.base}: {error}{_remedy_for_import(target, error)}")
+
+
+def _remedy_for_import(target: str, error: str) -> str:
+    if ".py:" in target:
+        return "; name the module without .py"
+    if not error.startswith("ModuleNotFoundError"):
+        return ""
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    if active and os.path.realpath(active) != os.path.realpath(sys.prefix):
+        return f"; ptaskd does not run in the active environment {active}, so install ptaskd there too"
+    return "; put the module in that directory, or install it for that interpreter"
+
+
+def _try_import(target: str, place: Surroundings, paths: Paths, settings: Settings) -> str | None:
+    token = os.urandom(8).hex()
+    with closing(Launcher(paths, settings)) as launcher:
+        child = launcher.call(target, None, place, [f"{TOKEN_VARIABLE}={token}".encode()])
+        with _killed_if_abandoned(Tree(token, child.leader)):
+            captures = [Capture(directory_of(paths, 0, "check"), stream, 0) for stream in STREAMS]
+            attempt = Attempt(child, token, captures)
+            while not attempt.ended:
+                attempt.wait()
+        return attempt.outcome().error
+
+
+@contextmanager
+def _killed_if_abandoned(tree: Tree) -> Iterator[None]:
+    """A forked guard kills `tree` unless the block runs to its end, so also if this process is killed."""
+    reader, writer = os.pipe()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    guard = None
+    try:
+        try:
+            if (guard := os.fork()) == 0:
+                _guard(tree, reader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield
+        os.write(writer, b"done")
+    finally:
+        os.close(writer)
+        os.close(reader)
+        if guard:
+            with suppress(ChildProcessError):
+                os.waitpid(guard, 0)
+
+
+def _guard(tree: Tree, lifeline: int) -> NoReturn:
+    """It keeps every signal blocked, and holds none of its parent's locks or pipes."""
+    try:
+        os.setsid()
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {lifeline}:
+            with suppress(OSError):  # the listing's own descriptor is closed already
+                os.close(descriptor)
+        if not os.read(lifeline, 1):
+            tree.send(signal.SIGSTOP)  # or it could start a process after the last look at its children
+            tree.kill(_SECONDS_TO_KILL)
+    finally:
+        os._exit(0)

@@ -1,8 +1,10 @@
 """What runs an attempt, as a worker sees it, and the usual case: a program that the worker spawns."""
 
 import os
+import signal
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from ptaskd import libc
 from ptaskd.process import Leader, signal_name, ticks_since_boot
@@ -22,12 +24,20 @@ class Child(ABC):
     outputs: Sequence[int]
     """The reading ends of its stdout and stderr."""
     ends: Sequence[int]
-    """Descriptors of which one turns readable when the attempt has ended."""
+    """Descriptors of which one turns readable when it is time to ask `has_ended`."""
     owns_outputs = True
-    """False if the pipes outlive the attempt, and so never reach EOF."""
+    """False if the pipes outlive the attempt, and so never reach EOF. `collect` has the last word on that."""
+    importing = False
+    """True while it imports a module, for which the attempt's timeout does not run."""
 
     def release(self) -> None:  # noqa: B027 (most children run from the moment they exist)
         """Called once its leader is on record, for a child that could not be found otherwise."""
+
+    def has_ended(self) -> bool:
+        return True
+
+    def expect_end(self) -> None:  # noqa: B027
+        """Called before its processes are signalled."""
 
     @abstractmethod
     def collect(self) -> Outcome:
@@ -37,30 +47,50 @@ class Child(ABC):
 class Program(Child):
     """A program in a process group of its own, with /dev/null for stdin and pipes for its output."""
 
+    diagnose: Callable[[], str | None] | None = None
+    """Looks for a cause that the program itself would not name, if it exits with an error."""
+
     def __init__(
         self, program: bytes, argv: Sequence[bytes], env: libc.Environment, cwd: bytes, files: Sequence[int]
     ) -> None:
-        """`files` are its stdin and then its descriptors from 3 on."""
-        out, out_end = os.pipe()
+        """`files` are its stdin and then its descriptors from 3 on. After an OSError nothing has run."""
+        self.outputs, writers = open_outputs()
+        self._writing_ends: Sequence[int] = writers  # held to the end, or its exit would wake the worker twice
         try:
-            err, err_end = os.pipe()
-        except OSError:
-            close_all((out, out_end))
+            os.close(os.dup(files[0]))  # there must be room for the pidfd
+            self.pid = libc.spawn(program, argv, env, cwd, (files[0], *writers, *files[1:]))
+            self.ends = (self._open_pidfd(),)
+        except (OSError, CannotSpawn):
+            close_all((*self.outputs, *writers))
             raise
-        try:
-            self.pid = libc.spawn(program, argv, env, cwd, (files[0], out_end, err_end, *files[1:]))
-        except OSError:
-            close_all((out, out_end, err, err_end))
-            raise
-        self.outputs = (out, err)
-        self.ends = (libc.pidfd_open(self.pid),)
-        self._writing_ends = (out_end, err_end)  # held to the end, or its exit would wake the worker twice
         self.leader = Leader(self.pid, os.getsid(0), ticks_since_boot())
+
+    def close_writing_ends(self) -> None:
+        close_all(self._writing_ends)
+        self._writing_ends = ()
+
+    def expect_end(self) -> None:
+        """Finding and signalling its processes takes two descriptors, which the worker may not have otherwise."""
+        self.close_writing_ends()
 
     def collect(self) -> Outcome:
         _, status, usage = os.wait4(self.pid, 0)
         close_all((*self.ends, *self._writing_ends))
-        return outcome_of(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+        outcome = outcome_of(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+        if outcome.exit_code and self.diagnose and (cause := self.diagnose()):
+            return outcome._replace(error=f"{outcome.error}: {cause}")
+        return outcome
+
+    def _open_pidfd(self) -> int:
+        try:
+            return libc.pidfd_open(self.pid)
+        except OSError as error:
+            for kill in (os.killpg, os.kill):  # it is our child and unreaped, so its PID cannot be another's
+                with suppress(OSError):
+                    kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+            cause = f"its worker could not watch it (pidfd_open: {error.strerror})"
+            raise CannotSpawn(f"it was killed as it began, because {cause}; retry it", 126) from None
 
 
 def outcome_of(code: int, cpu_time: float | None = None, peak_memory: int | None = None) -> Outcome:
@@ -75,3 +105,14 @@ def outcome_of(code: int, cpu_time: float | None = None, peak_memory: int | None
 def close_all(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
+
+
+def open_outputs() -> tuple[tuple[int, int], tuple[int, int]]:
+    """The reading ends, and then the writing ends, of pipes for stdout and stderr."""
+    out, out_end = os.pipe()
+    try:
+        err, err_end = os.pipe()
+    except OSError:
+        close_all((out, out_end))
+        raise
+    return (out, err), (out_end, err_end)

@@ -2,15 +2,23 @@
 
 import errno
 import os
+from functools import partial
 
 from ptaskd import handler
 from ptaskd.config import Settings
-from ptaskd.execution import command
+from ptaskd.execution import command, diagnosis
 from ptaskd.execution.call import Interpreter
 from ptaskd.execution.child import CannotSpawn, Child, Program
+from ptaskd.execution.output import Capture
 from ptaskd.execution.surroundings import Surroundings, attempt_variables, pool_variables
 from ptaskd.paths import Paths
 from ptaskd.task import Claim, Kind
+
+_REMEDIES: dict[int | None, str] = {
+    errno.E2BIG: "the kernel takes 128 KiB for one argument or variable, so use a file",
+    errno.EMFILE: "its worker has run out of descriptors, so raise 'ulimit -n' and restart the pool",
+    errno.EAGAIN: "no more processes may be started, so use fewer workers or raise 'ulimit -u'",
+}
 
 
 class Launcher:
@@ -51,8 +59,12 @@ class Launcher:
             self.drop_interpreter()
         if self._interpreter is None:
             self._interpreter = Interpreter(self._directory, pool_variables(self._paths), place.granted, self._null)
-        self._interpreter.call(target, item, place, entries)
+        self._interpreter.prepare(target, item, place, entries)
         return self._interpreter
+
+    def capture(self, directory: str, stream: str) -> Capture:
+        """What keeps one stream of an attempt."""
+        return Capture(directory, stream, self._settings.max_output)
 
     def drop_interpreter(self) -> None:
         if self._interpreter:
@@ -64,17 +76,24 @@ class Launcher:
         os.close(self._null)
 
     def _shell_line(self, line: bytes, place: Surroundings, entries: list[bytes]) -> Child:
-        words = self._may_skip_shell and command.plain_words(line)
-        environment = words and place.environment_after_bash
-        if words and environment and (program := command.find_program(words[0], place.path, place.cwd)):
+        words = command.plain_words(line)
+        child = self._without_shell(words, place, entries) if words and self._may_skip_shell else None
+        child = child or self._argv(command.shell_argv(self._shell, line), self._directory, place, entries)
+        if words:
+            child.diagnose = partial(diagnosis.after_failure, words, place.path, place.cwd)
+        return child
+
+    def _without_shell(self, words: list[bytes], place: Surroundings, entries: list[bytes]) -> Program | None:
+        environment = place.environment_after_bash
+        if environment and (program := command.find_program(words[0], place.path, place.cwd)):
             environment.change([*entries, b"_=" + program])
             try:
                 return Program(program, words, environment, place.cwd, (self._null,))
             except OSError:
                 pass  # the shell runs a script that has no #! line, and has its own words for the rest
-        return self._argv(command.shell_argv(self._shell, line), self._directory, place, entries)
+        return None
 
-    def _argv(self, words: list[bytes], relative_to: bytes, place: Surroundings, entries: list[bytes]) -> Child:
+    def _argv(self, words: list[bytes], relative_to: bytes, place: Surroundings, entries: list[bytes]) -> Program:
         program = command.find_program(words[0], place.path, place.cwd)
         if program is None:
             raise FileNotFoundError(errno.ENOENT, "there is no such program on the PATH", os.fsdecode(words[0]))
@@ -82,17 +101,21 @@ class Launcher:
             program = os.path.join(relative_to, program)
         place.environment.change(entries)
         try:
-            return Program(program, words, place.environment, place.cwd, (self._null,))
+            child = Program(program, words, place.environment, place.cwd, (self._null,))
         except OSError as error:
+            if cause := diagnosis.of_refusal(error, program, place.path, place.cwd):
+                raise OSError(error.errno, cause, error.filename) from None
             if error.errno != errno.ENOEXEC:
                 raise
-        script = [b"/bin/sh", program, *words[1:]]  # as execvp does with a script that has no #! line
-        return Program(script[0], script, place.environment, place.cwd, (self._null,))
+            script = [b"/bin/sh", program, *words[1:]]  # as execvp does with a script that has no #! line
+            return Program(script[0], script, place.environment, place.cwd, (self._null,))
+        child.diagnose = partial(diagnosis.after_failure, [program, *words[1:]], place.path, place.cwd)
+        return child
 
 
 def _explain(error: OSError, cwd: bytes) -> CannotSpawn:
     if not os.path.isdir(cwd) or not os.access(cwd, os.X_OK):
         return CannotSpawn(f"its directory {os.fsdecode(cwd)} is missing or closed; mend that or 'edit --cwd'")
-    program = f" {error.filename}" if error.filename else ""
-    remedy = "; the kernel takes 128 KiB for one argument or variable, so use a file" * (error.errno == errno.E2BIG)
+    program = f" {error.filename}" if error.filename else " it"
+    remedy = f"; {_REMEDIES[error.errno]}" if error.errno in _REMEDIES else ""
     return CannotSpawn(f"cannot run{program}: {error.strerror}{remedy}", 127 if error.errno == errno.ENOENT else 126)

@@ -81,14 +81,19 @@ class Hook:
         paths, shell = self._pool.paths, os.fsencode(default_shell())
         environment = libc.Environment([b"%s=%s" % pair for pair in pool_variables(paths).items()], 0)
         with ExitStack() as files:
-            stdin, stderr = (files.enter_context(open(libc.memfd_create(name), "w+b")) for name in ("task", "stderr"))
+            stdin = files.enter_context(open(libc.memfd_create("task"), "w+b"))
             null = files.enter_context(open(os.devnull, "wb"))
             stdin.write(letter.payload.encode() + b"\n")
             stdin.seek(0)
-            descriptors = (stdin.fileno(), null.fileno(), stderr.fileno())
+            stderr = libc.memfd_create("stderr")
+            descriptors = (stdin.fileno(), null.fileno(), stderr)
             argv = [shell, b"-c", os.fsencode(command)]
-            pid = libc.spawn(shell, argv, environment, os.fsencode(paths.directory), descriptors)
-            return _Run(letter, pid, os.dup(stderr.fileno()), time.monotonic() + TIMEOUT)
+            try:
+                pid = libc.spawn(shell, argv, environment, os.fsencode(paths.directory), descriptors)
+            except OSError:
+                os.close(stderr)
+                raise
+            return _Run(letter, pid, stderr, time.monotonic() + TIMEOUT)
 
     def _settle(self, letter: Letter, error: str | None) -> None:
         failed = f"on_finish failed for task {letter.task}: {error}"

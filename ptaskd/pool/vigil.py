@@ -1,18 +1,16 @@
 """A worker's watch over one attempt, and each reason to end it early."""
 
-import time
 from contextlib import suppress
 
 from ptaskd.errors import PtaskdError
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
-from ptaskd.execution.output import STREAMS, Capture, Reader, directory_of
+from ptaskd.execution.output import STREAMS, Reader, directory_of
 from ptaskd.pool.context import Pool
 from ptaskd.pool.lease import Lease
 from ptaskd.pool.post import Post
 from ptaskd.store import Standing, Store
 from ptaskd.task import Claim, Outcome, Reason
-from ptaskd.units import show_duration
 
 
 class Vigil:
@@ -34,7 +32,9 @@ class Vigil:
             return Outcome(Reason.SPAWN, str(error), error.exit_code, stdout=b"", stderr=b"")
         post.note_attempt(claim, child.leader)
         directory = directory_of(self._pool.paths, claim.id, claim.token)
-        attempt = Attempt(child, claim.token, [Capture(directory, each, settings.max_output) for each in STREAMS])
+        captures = [self._launcher.capture(directory, each) for each in STREAMS]
+        timeout = settings.policy(claim.queue, claim.options).get("timeout")
+        attempt = Attempt(child, claim.token, captures, timeout, settings.grace)
         self._watch(attempt, claim, lease)
         outcome = attempt.outcome()
         if outcome.reason is Reason.INTERRUPTED and post.terminated:
@@ -46,16 +46,10 @@ class Vigil:
 
     def _watch(self, attempt: Attempt, claim: Claim, lease: Lease | None) -> None:
         post, grace = self._post, self._pool.settings.grace
-        timeout = self._pool.settings.policy(claim.queue, claim.options).get("timeout")
-        deadline = time.monotonic() + timeout if timeout else None
         post.lend_descriptors(attempt)
         self._heed(attempt, claim, lease)
         while not attempt.ended:
-            renewal = lease.due() if lease else None
-            woken = attempt.wait(min(deadline, renewal) if deadline and renewal else deadline or renewal)
-            if deadline and time.monotonic() >= deadline:
-                attempt.end(Reason.TIMEOUT, f"it ran past its timeout of {show_duration(timeout or 0)}", grace)
-                deadline = None
+            woken = attempt.wait(lease.due() if lease else None)
             if lease and not attempt.ended:
                 _keep(lease, attempt, grace)
             if woken:
