@@ -28,6 +28,8 @@ _BUSY_MILLISECONDS = 10_000
 _LONG_LOG = 12_000
 """The pages of log at which it is worth holding up the writers for two flushes, so that it starts over."""
 _PAGES_PER_SHRINK = 500
+_LONGEST_PATH = 500
+"""SQLite takes 512 bytes, less room for "-journal", and a new store begins with ".new" on its name."""
 
 # A connection must not cross a fork: the child would believe that it holds its parent's file locks.
 # So a fork waits for transactions in other threads, and every connection is closed first.
@@ -212,6 +214,11 @@ class SQLite(Database):
             return self._damaged(str(error))
         if code == sqlite3.SQLITE_BUSY:
             return StoreBusy(f"another program keeps {self._path} locked; close it")
+        if code == sqlite3.SQLITE_CANTOPEN and len(os.fsencode(self._path)) > _LONGEST_PATH:
+            return StoreError(
+                f"SQLite cannot open {self._path}, which is longer than {_LONGEST_PATH} bytes; "
+                "use a directory with a shorter path"
+            )
         if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             return StoreError(f"cannot write {self._path} ({error}); if the disk is full, make room on it")
         return StoreError(f"cannot use {self._path}: {error}")
