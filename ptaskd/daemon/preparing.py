@@ -46,7 +46,7 @@ def for_start(paths: Paths, wishes: Wishes) -> Plan:
             raise UsageError(f"--no-handler conflicts with the handler or call in the flags or {SETTINGS}; drop one")
         remembered.pop(DEFAULT_QUEUE, None)
     plan = _plan(paths, Launch(wishes.flags, file, remembered, wishes.scale), settings)
-    _check(paths, plan.launch.settings(paths), wishes.lent)
+    plan.notices.extend(_check(paths, plan.launch.settings(paths), wishes.lent))
     return plan
 
 
@@ -69,7 +69,8 @@ def for_reload(paths: Paths, lent: Sequence[int]) -> Plan:
     launch = old._replace(file=file, scale=old.scale if before.workers == after.workers else None)
     plan = _plan(paths, launch, parse_settings(paths, file, old.flags))
     plan.notices.extend(f"queue {name} is gone from {SETTINGS}; it stays until the pool restarts" for name in departed)
-    _check(paths, settings := plan.launch.settings(paths), lent)
+    settings = plan.launch.settings(paths)
+    plan.notices.extend(_check(paths, settings, lent))
     with Store(paths, settings, create=False) as store:
         store.migrations.try_out()
     return plan
@@ -88,12 +89,13 @@ def _plan(paths: Paths, launch: Launch, stated: Settings) -> Plan:
     return Plan(launch._replace(runners={**launch.runners, **runners}), notices)
 
 
-def _check(paths: Paths, settings: Settings, lent: Sequence[int]) -> None:
+def _check(paths: Paths, settings: Settings, lent: Sequence[int]) -> list[str]:
+    """Refuses what cannot work, and returns notices about what may surprise."""
     _check_needs(settings)
     allow_descriptors(settings.workers)
     slots = Slots(paths)
     Intake(paths, settings).check(lent, ours_are_reading=bool(slots.workers() or slots.holder(0)))
-    check_runners(paths, settings)
+    return check_runners(paths, settings)
 
 
 def _check_needs(settings: Settings) -> None:
