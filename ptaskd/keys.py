@@ -39,8 +39,8 @@ def _load(value: object) -> float:
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?", value):
         value = float(value)
     if not isinstance(value, int | float) or isinstance(value, bool) or not value > 0:
-        raise ValueError(f"{value!r} is not a number above zero")
-    return value
+        raise ValueError(f"{value!r:.80} is not a number above zero")
+    return min(value, options.MAX_NUMBER)
 
 
 def _lease(value: object) -> float:

@@ -47,26 +47,34 @@ class Option(NamedTuple):
     repeatable: bool = False
 
 
+def utf8(value: str) -> bytes:
+    """The bytes that a pool makes of text. Those that are not UTF-8 travel as by `os.fsdecode`."""
+    try:
+        return value.encode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        raise ValueError(f"has {value[error.start]!r}, which is half of a character; give the whole one") from None
+
+
 def text(value: object, longest: int = MAX_TEXT) -> str:
     """Text that the kernel can take as a path or an argument."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError(f"needs text that is not empty and has no NUL, not {value!r:.80}")
-    if len(os.fsencode(value)) > longest:
+    if len(utf8(value)) > longest:
         raise ValueError(f"is longer than {longest} bytes")
     return value
 
 
 def label(value: object) -> str:
     """Text that is indexed and shown: a name or a key. Stray bytes become escapes."""
-    return os.fsencode(text(value, MAX_KEY)).decode(errors="backslashreplace")
+    return utf8(text(value, MAX_KEY)).decode(errors="backslashreplace")
 
 
 def word(value: object) -> str:
     """The name of a queue or a resource."""
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", value):
-        raise ValueError(f"{value!r} is not a name of up to 64 letters, digits, '_' and '-'")
+        raise ValueError(f"{value!r:.80} is not a name of up to 64 letters, digits, '_' and '-'")
     return value
 
 
@@ -77,7 +85,7 @@ def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not least <= value <= most:
-            raise ValueError(f"{value!r} is not a whole number from {least} to {most}")
+            raise ValueError(f"{value!r:.80} is not a whole number from {least} to {most}")
         return value
 
     return parse
@@ -85,7 +93,7 @@ def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
 
 def switch(value: object) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"{value!r} is neither true nor false")
+        raise ValueError(f"{value!r:.80} is neither true nor false")
     return value
 
 
@@ -93,9 +101,8 @@ def id_range(value: object) -> tuple[int, int] | None:
     """The ids that `7` or `3-9` stands for, or None for anything else."""
     if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", str(value), re.ASCII)):
         return None
-    first, last = int(match[1]), int(match[2] or match[1])
-    if not first <= last <= MAX_ID:
-        raise ValueError(f"{value} is not an id or a range from a lower id to a higher one")
+    if len(match[0]) > 80 or not (first := int(match[1])) <= (last := int(match[2] or match[1])) <= MAX_ID:
+        raise ValueError(f"{match[0]:.80} is not an id or a range from a lower id to a higher one")
     return first, last
 
 
@@ -130,7 +137,7 @@ def _variables(value: object) -> dict[str, str]:
     for name, content in _pairs(value).items():
         if "=" in text(name):
             raise ValueError(f"{name!r} is not the name of a variable")
-        if type(content) not in (str, int, float) or b"\0" in os.fsencode(str(content)):
+        if type(content) not in (str, int, float) or b"\0" in utf8(str(content)):
             raise ValueError(f"the value of {name} must be a number or text without a NUL")
         variables[name] = str(content)
     return variables
@@ -138,7 +145,7 @@ def _variables(value: object) -> dict[str, str]:
 
 def _on_interrupt(value: object) -> str:
     if value not in ("requeue", "fail"):
-        raise ValueError(f"{value!r} is neither 'requeue' nor 'fail'")
+        raise ValueError(f"{value!r:.80} is neither 'requeue' nor 'fail'")
     return str(value)
 
 
@@ -171,7 +178,7 @@ def parse_keys(given: Mapping[str, Any], parsers: Mapping[str, Parser], where: s
     parsed = {}
     for key, value in given.items():
         if key not in parsers:
-            raise UsageError(f"{where}unknown key {key!r:.80}; {suggestion(key[:80], parsers)}")
+            raise UsageError(f"{where}unknown key {key!r:.80}; {suggestion(str(key)[:80], parsers)}")
         if value is not None:
             try:
                 parsed[key] = parsers[key](value)

@@ -194,7 +194,7 @@ def _json_value(value: object) -> object:
     if isinstance(value, list):
         return [_json_value(item) for item in value]
     if isinstance(value, str) and not value.isascii():
-        return os.fsencode(value).decode(errors="replace")
+        return value.encode(errors="surrogateescape").decode(errors="replace")
     return value
 
 

@@ -11,6 +11,7 @@ from ptaskd.client.session import Session
 from ptaskd.client.waiting import Waiter
 from ptaskd.errors import StoreAway
 from ptaskd.paths import Paths
+from ptaskd.task import Selection
 
 LEASE = 6
 SKEW = "import time\nreal = time.time\ntime.time = lambda: real() + {}\n"
@@ -124,7 +125,7 @@ def test_a_wait_outlasts_an_outage(host, gate, server):
     a, steps = host("a"), [server.stop, lambda: None, server.start, gate.open]
     task = a.client.submit(gate.command)
     with Session(Paths(a.directory)) as session:
-        Waiter(session, PATIENCE, lambda *_: steps and steps.pop(0)()).until_ended([task.id])
+        Waiter(session, PATIENCE, lambda *_: steps and steps.pop(0)()).wait(Selection(ids=(task.id,)))
     assert history(a, task) == [("a", None)]
 
 

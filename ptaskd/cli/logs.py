@@ -13,13 +13,15 @@ import click
 from ptaskd.cli.shared import pool_paths, selection, selection_options, session
 from ptaskd.client import selecting
 from ptaskd.client.logs import Piece, pieces
+from ptaskd.client.waiting import Waiter
 from ptaskd.errors import UsageError
+from ptaskd.store.waits import Waits
 
 
 @click.command()
 @selection_options
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until the tasks have ended.")
-@click.option("--tail", metavar="N", type=click.IntRange(0), help="Only the last N lines of each stream.")
+@click.option("--tail", metavar="N", type=click.IntRange(0, 2**62), help="Only the last N lines of each stream.")
 @click.option("--attempt", metavar="K", type=click.IntRange(1, 2**31), help="Attempt K, not the latest.")
 @click.option("--pool", "of_pool", is_flag=True, help="The pool's own log instead.")
 def logs(follow: bool, tail: int | None, attempt: int | None, of_pool: bool, **flags: Any) -> None:
@@ -39,10 +41,13 @@ def logs(follow: bool, tail: int | None, attempt: int | None, of_pool: bool, **f
         _write_pool_log(paths.log, tail, follow)
         return
     chosen = selecting.required(chosen, "read")
-    with session() as pool:
+    with session() as pool, Waiter(pool) as waiter:
         if follow:
             pool.catch_up()
-        write_pieces(pieces(pool, pool.select(chosen), attempt, tail, follow), flush=follow)
+        ids = pool.select(chosen)
+        if follow:
+            waiter.track(ids, Waits(pool.store).totals())
+        write_pieces(pieces(pool, ids, attempt, tail, waiter if follow else None), flush=follow)
 
 
 def write_pieces(found: Iterable[Piece], flush: bool) -> None:

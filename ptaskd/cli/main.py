@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -12,6 +13,7 @@ import click
 from ptaskd import __version__, invocation
 from ptaskd.cli import interrupts
 from ptaskd.errors import PtaskdError, describe
+from ptaskd.task import printable
 
 SECTIONS = {
     "The pool": {
@@ -29,6 +31,12 @@ SECTIONS = {
     "Setting up": {"completion": "completion", "units": "units"},
 }
 _MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+_TAKES_NO_TASK = {
+    "start": "to add a task, use 'ptaskd submit', and to start a paused queue, 'ptaskd resume QUEUE'",
+    "stop": "to end a task, use 'ptaskd cancel ID', and to hold a queue back, 'ptaskd pause QUEUE'",
+    "restart": "to run a task again, use 'ptaskd retry ID'",
+    "status": "for a task, use 'ptaskd show ID', and for a queue, 'ptaskd list --queue QUEUE'",
+}
 _OUT_OF_MEMORY = "this command ran out of memory; give it fewer tasks at a time, or raise the limit ('ulimit -v')"
 
 
@@ -71,15 +79,23 @@ class Commands(click.Group):
             message, code = describe(error), getattr(error, "exit_code", PtaskdError.exit_code)
         except MemoryError:  # the message waits until the traceback, and all that it holds, is freed
             message, code = _OUT_OF_MEMORY, PtaskdError.exit_code
+        except click.UsageError as error:
+            if error.message.startswith("Got unexpected extra") and (
+                advice := _TAKES_NO_TASK.get(ctx.invoked_subcommand or "")
+            ):
+                raise click.UsageError(f"{error.message}; {advice}", error.ctx) from None
+            raise
         except Exception as error:
-            if not interrupts.caused(error):
+            if interrupts.caused(error):
+                ctx.exit(128 + signal.SIGINT)
+            if not isinstance(error, ImportError):
                 raise
-            ctx.exit(128 + signal.SIGINT)
-        from ptaskd.cli.shared import say
-
-        say(message)
+            remedy = "install ptaskd again, on a Python that was built with sqlite3 and ctypes"
+            message, code = f"{sys.executable} cannot import what ptaskd needs ({error}); {remedy}", 1
+        with suppress(OSError):
+            print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        ctx.exit(code)
+        sys.exit(code)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

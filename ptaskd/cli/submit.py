@@ -1,17 +1,24 @@
 """submit."""
 
+import os
+import stat
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from io import BufferedIOBase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ptaskd.cli.shared import given, say, session, task_options, write_lines
 from ptaskd.client import drafter
-from ptaskd.client.session import Session
-from ptaskd.errors import UsageError
+from ptaskd.client.session import Session, collect
+from ptaskd.errors import StoreAway, UsageError
 from ptaskd.intake import lines
-from ptaskd.task import Task
+from ptaskd.task import Draft, Task
+
+if TYPE_CHECKING:
+    from ptaskd.store.waits import Totals
 
 
 class KeepsArgv(click.Command):
@@ -48,29 +55,65 @@ def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait:
     with session(strict=True) as pool:
         maker = drafter(pool, given(flags))
         if file is None:
-            ids = pool.submit([maker.draft(line[0] if line else argv)])
+            drafts = collect([maker.draft(line[0] if line else argv)])
         else:
-            ids = pool.submit(draft for some in lines.read(maker, file, null) for draft in some)
+            drafts = collect(draft for some in lines.read(maker, file, null) for draft in some)
         if not wait:
-            write_lines(map(str, ids))
+            write_lines(map(str, pool.submit(drafts)))
+            _explain_delay(pool, drafts)
+            return
+        from ptaskd.store.waits import Waits
+
+        totals = Waits(pool.store).totals()
+        ids = pool.submit(drafts)
+        try:
+            _explain_delay(pool, drafts)
+            if file is None and _has_input():
+                say("stdin is not passed on to the task; put the data in a file, and redirect it in the command")
+            sys.exit(_follow(pool, sorted(set(ids)), totals))
+        except KeyboardInterrupt:
+            if ids:
+                which = str(ids[0]) if len(ids) == 1 else f"{min(ids)}-{max(ids)}"
+                say(
+                    f"the work goes on; follow it with 'ptaskd logs -f {which}', or end it with 'ptaskd cancel {which}'"
+                )
+            raise
+
+
+def _explain_delay(pool: Session, drafts: Sequence[Draft]) -> None:
+    """The tasks are stored by now, so a store that has gone away is no failure."""
+    with suppress(StoreAway):
         if not pool.is_up():
             say("the pool is stopped; the work is queued, and runs after 'ptaskd start'")
-        if wait:
-            sys.exit(_follow(pool, sorted(set(ids))))
+        if paused := pool.store.figures.paused():
+            for queue in sorted({draft.options["queue"] for draft in drafts}.intersection(paused)):
+                say(f"queue {queue} is paused; the work is queued, and runs after 'ptaskd resume {queue}'")
 
 
-def _follow(pool: Session, ids: list[int]) -> int:
+def _has_input() -> bool:
+    """Whether stdin is a pipe or a file, and not a terminal or /dev/null."""
+    mode = os.fstat(0).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
+def _follow(pool: Session, ids: list[int], totals: "Totals") -> int:
     """Stdout is the tasks' own here, so the ids go to stderr. Returns the code of the first that fails."""
     from ptaskd.cli.logs import write_pieces
     from ptaskd.cli.wait import name_unsuccessful
     from ptaskd.client.logs import pieces
+    from ptaskd.client.waiting import Waiter
+    from ptaskd.report.text import MOST_NAMED
 
     if sys.stderr.isatty() and ids:
         say(f"task {ids[0]}" if len(ids) == 1 else f"tasks {ids[0]}-{ids[-1]}")
-    write_pieces(pieces(pool, ids, follow=True), flush=True)
-    failed = pool.store.queries.unsuccessful(ids)
-    name_unsuccessful(pool, failed)
-    return next((_exit_code(task) for task in pool.tasks(failed[:1])), 0)
+    with Waiter(pool, most_failures=MOST_NAMED) as waiter:
+        waiter.track(ids, totals)
+        write_pieces(pieces(pool, ids, waiter=waiter), flush=True)
+        verdict = waiter.until_ended()
+    name_unsuccessful(verdict)
+    if verdict.tasks:
+        return _exit_code(verdict.tasks[0])
+    return 1 if verdict.pruned else 0
 
 
 def _exit_code(task: Task) -> int:

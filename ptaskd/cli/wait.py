@@ -1,13 +1,12 @@
 """wait."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from ptaskd.cli.shared import Duration, say, selection, selection_options, session
-from ptaskd.client.session import Session
+from ptaskd.client.tracking import Verdict
 from ptaskd.client.waiting import Waiter
 from ptaskd.report import text
 from ptaskd.report.progress import Bar
@@ -31,15 +30,18 @@ def wait(timeout: float | None, **flags: Any) -> None:
     chosen, bar = selection(flags), Bar(sys.stderr)
     with session() as pool:
         try:
-            failed = Waiter(pool, timeout, bar.update if bar.shown else None).wait(chosen, only_unsuccessful=True)
+            with Waiter(pool, timeout, bar.update if bar.shown else None, text.MOST_NAMED) as waiter:
+                verdict = waiter.wait(chosen)
         finally:
             bar.clear()
-        name_unsuccessful(pool, failed)
-        if chosen and chosen.name and not pool.select(Selection(name=chosen.name)):
+        name_unsuccessful(verdict)
+        if chosen and chosen.name and not verdict.pruned and not pool.select(Selection(name=chosen.name)):
             say(f"no task is named {chosen.name!r}, so there was nothing to wait for")
-    sys.exit(1 if failed else 0)
+    sys.exit(1 if verdict.failed or verdict.pruned else 0)
 
 
-def name_unsuccessful(pool: Session, ids: Sequence[int]) -> None:
-    for line in text.name_failures([*pool.tasks(ids[: text.MOST_NAMED])], len(ids)):
+def name_unsuccessful(verdict: Verdict) -> None:
+    for line in text.name_failures(verdict.tasks, verdict.failed):
         say(line)
+    if verdict.pruned:
+        say(verdict.pruned_message)

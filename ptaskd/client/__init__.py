@@ -5,18 +5,20 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ptaskd import options, units
 from ptaskd.client import selecting
 from ptaskd.client.selecting import Filters, Which
-from ptaskd.client.session import Session
-from ptaskd.errors import UsageError
+from ptaskd.client.session import Session, collect
+from ptaskd.errors import NoSuchTask, UsageError
 from ptaskd.options import Duration, TaskOptions
 from ptaskd.paths import Paths, find_pool
-from ptaskd.task import Attempt, Draft, Logs, Selection, Task
+from ptaskd.task import Attempt, Draft, Logs, Selection, State, Task
 
 if TYPE_CHECKING:
+    from ptaskd.client.tracking import Verdict
     from ptaskd.intake.drafts import Drafter
 
 Word = str | bytes | os.PathLike[str]
@@ -42,9 +44,20 @@ class Client:
 
     def submit(self, command: Command, *, wait: bool = False, **given: Unpack[TaskOptions]) -> Task:
         """Add a task, which is on disk when this returns. With `wait`, return only when it has ended."""
+        from ptaskd.client.waiting import Waiter
+        from ptaskd.store.waits import Waits
+
         with Session(self._paths, strict=True) as session:
-            [task] = session.submit([drafter(session, given).draft(command)])
-            return self.wait(task)[0] if wait else session.task(task)
+            draft, waits = drafter(session, given).draft(command), Waits(session.store)
+            with waits.durable_turn():  # or the task could end and be pruned before it is read
+                totals = waits.totals()
+                task = session.task(session.submit([draft])[0])
+            if not wait:
+                return task
+            with Waiter(session) as waiter:
+                waiter.track([task.id], totals)
+                ended = _ended(waiter.until_ended())
+        return ended[0] if ended else replace(task, state=State.SUCCEEDED, exit_code=0)
 
     def submit_many(
         self, commands: Iterable[Command | Mapping[str, Any]], **given: Unpack[TaskOptions]
@@ -54,7 +67,7 @@ class Client:
             raise UsageError("submit_many takes several commands; for one, use submit")
         with Session(self._paths, strict=True) as session:
             maker = drafter(session, given)
-            ids = session.submit(_draft(maker, each, number) for number, each in enumerate(commands, 1))
+            ids = session.submit(collect(_draft(maker, each, number) for number, each in enumerate(commands, 1)))
             tasks = {task.id: task for task in session.tasks(ids)}
         return [tasks[task] for task in ids if task in tasks]
 
@@ -94,12 +107,13 @@ class Client:
         """Return the selected tasks once they have ended. Raises WaitTimeout, or NotRunning if they cannot.
 
         With no selection: wait until nothing is open, and return all that ended since the last such wait.
+        A task that is pruned meanwhile is left out if it succeeded, and otherwise raises NoSuchTask.
         """
         from ptaskd.client.waiting import Waiter
 
         seconds = options.parse_keys({"timeout": timeout}, {"timeout": units.duration}).get("timeout")
-        with Session(self._paths) as session:
-            return [*session.tasks(Waiter(session, seconds).wait(selecting.selection(which, filters), False))]
+        with Session(self._paths) as session, Waiter(session, seconds) as waiter:
+            return _ended(waiter.wait(selecting.selection(which, filters)))
 
     def cancel(self, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]) -> builtins.list[Task]:
         """Queued tasks never start, and running ones are ended. Returns those that were open."""
@@ -163,6 +177,12 @@ def drafter(session: Session, given: Mapping[str, Any]) -> Drafter:
     from ptaskd.intake.drafts import Drafter
 
     return Drafter(session.settings_for_new_tasks(), options.parse_options(given), os.getcwd())
+
+
+def _ended(verdict: Verdict) -> list[Task]:
+    if verdict.pruned:
+        raise NoSuchTask(verdict.pruned_message)
+    return verdict.tasks
 
 
 def _draft(maker: Drafter, command: Command | Mapping[str, Any], number: int) -> Draft:

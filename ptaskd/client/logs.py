@@ -19,14 +19,11 @@ def pieces(
     ids: Sequence[int],
     attempt: int | None = None,
     tail: int | None = None,
-    follow: bool = False,
+    waiter: Waiter | None = None,
 ) -> Iterator[Piece]:
-    """The output of each task in turn. With `follow`, each is read until it has ended."""
-    waiter = Waiter(session)
-    if follow:
-        waiter.refuse_own_task(ids)
+    """The output of each task in turn. With a `waiter` that tracks them, each is read until it has ended."""
     for output in session.store.queries.outputs(ids, attempt):
-        if follow and output.task_open:
+        if waiter and output.task_open:
             yield from _follow(session, waiter, output.task, attempt, tail)
         elif output.token:
             yield from _Recording(session, output, tail).read(output)
@@ -53,6 +50,7 @@ def _follow(session: Session, waiter: Waiter, task: int, only: int | None, tail:
             if not up:
                 raise waiter.down(1)
         up = waiter.pause(0, 1)
+        waiter.look()
 
 
 class _Recording:

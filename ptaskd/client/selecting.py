@@ -48,19 +48,21 @@ def required(chosen: Selection | None, verb: str) -> Selection:
 
 
 def one(which: int | str | Task) -> int:
-    first, last = _span(which)
+    first, last = _span(which, "'ptaskd list' shows the ids, and selects with --name or --queue")
     if first != last:
         raise UsageError(f"{which} is a range; give one id")
     return first
 
 
-def _span(which: object) -> tuple[int, int]:
+def _span(which: object, advice: str = "to select by name or by queue, use --name or --queue") -> tuple[int, int]:
     try:
         span = options.id_range(which.id if isinstance(which, Task) else which)
     except ValueError as error:
         raise UsageError(str(error)[:200]) from None
     if span is None:
-        raise UsageError(f"{which!r:.80} is not an id or a range such as 3-9; to select by name, use --name")
+        if which in list(State):
+            advice = f"'ptaskd list --state {which}' shows such tasks, and other commands take --state too"
+        raise UsageError(f"{which!r:.80} is not an id or a range such as 3-9; {advice}")
     return span
 
 

@@ -1,8 +1,9 @@
 """A session: one operation's view of a pool, in terms of task ids. It belongs to one thread."""
 
 import os
+import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -15,6 +16,30 @@ from ptaskd.store import Store
 from ptaskd.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
 
 _CANCEL_PATIENCE = 10.0
+MAX_SUBMITTED = 5_000_000
+MAX_SUBMITTED_BYTES = 1 << 30
+_IN_PARTS = "nothing was added; submit them in parts, or write the lines to the FIFO, which takes any number"
+
+
+def collect(drafts: Iterable[Draft]) -> list[Draft]:
+    """The drafts of one submission. All are read before the store is locked, so all must fit in memory."""
+    accepted: list[Draft] = []
+    size, shared = 0, None
+    try:
+        for draft in drafts:
+            if draft.rejection:
+                raise UsageError(f"line {draft.line}: {draft.rejection}")
+            size += len(draft.command)
+            if draft.options is not shared:
+                shared = draft.options
+                size += len(repr(shared))
+            if len(accepted) == MAX_SUBMITTED or size > MAX_SUBMITTED_BYTES:
+                raise UsageError(f"one submission takes at most {MAX_SUBMITTED:,} tasks and 1 GiB, so {_IN_PARTS}")
+            accepted.append(draft)
+    except MemoryError:
+        accepted.clear()
+        raise UsageError(f"the tasks do not fit in this process's memory, so {_IN_PARTS}") from None
+    return accepted
 
 
 class Session:
@@ -58,16 +83,11 @@ class Session:
             return self.settings
         return self.settings.with_runners(self.store.hosts.runners())
 
-    def submit(self, drafts: Iterable[Draft]) -> list[int]:
-        """All are read before the store is locked, and all are on disk before this returns."""
+    def submit(self, drafts: Sequence[Draft]) -> list[int]:
+        """All are on disk before this returns."""
         self._refuse_finished_batch()
-        accepted = []
-        for draft in drafts:
-            if draft.rejection:
-                raise UsageError(f"line {draft.line}: {draft.rejection}")
-            accepted.append(draft)
         environment = b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
-        return self.store.arrivals.submit(accepted, environment)
+        return self.store.arrivals.submit(drafts, environment)
 
     def select(self, selection: Selection) -> list[int]:
         return self.store.queries.select(self._checked(selection))
@@ -109,13 +129,13 @@ class Session:
         return self.store.changes.retry(self._checked(selection), dry_run)
 
     def edit(self, selection: Selection, given: Mapping[str, Any], dry_run: bool = False) -> list[int]:
-        from ptaskd.intake.drafts import redraft
+        from ptaskd.intake.drafts import portable_path, redraft
 
         changes = options.parse_keys(given, options.PARSERS | {"command": lambda command: command})
         if not changes:
             raise UsageError("there is nothing to change; give a command or an option, such as a priority")
         if "cwd" in changes:
-            changes["cwd"] = os.path.abspath(changes["cwd"])
+            changes["cwd"] = portable_path(changes["cwd"])
         settings, queue, command = self.settings_for_new_tasks(), changes.get("queue"), changes.get("command")
         settings.queue(queue or DEFAULT_QUEUE)
         return self.store.changes.edit(
@@ -123,7 +143,11 @@ class Session:
         )
 
     def set_paused(self, queue: str | None, paused: bool) -> None:
-        self._checked(Selection(queue=queue))
+        verb = "pause" if paused else "resume"
+        instead = (
+            "to hold a task back, use 'ptaskd cancel ID'" if paused else "to run a task again, use 'ptaskd retry ID'"
+        )
+        self._check_queue(queue, f"{verb} takes a queue, not an id; {instead}")
         known = [queue] if queue else [*self.settings.queues, *(each.name for each in self.store.figures.queues())]
         self.store.changes.set_paused(known, paused)
 
@@ -140,11 +164,16 @@ class Session:
             raise UsageError(f"{record} is the record of a batch; use 'ptaskd run FILE --record {record} --resume'")
 
     def _checked(self, selection: Selection) -> Selection:
-        """A misspelt queue is an error, not an empty selection."""
-        name = selection.queue
-        if name is not None and name not in {each.name for each in self.store.figures.queues()}:
-            self.settings.queue(name)
+        self._check_queue(selection.queue, "to select a task by its id, leave out --queue")
         return selection
+
+    def _check_queue(self, name: object, advice_for_id: str) -> None:
+        """A misspelt queue is an error, not an empty selection."""
+        if name is None or name in [*self.settings.queues, *(each.name for each in self.store.figures.queues())]:
+            return
+        if re.fullmatch(r"[0-9]+(-[0-9]+)?", str(name)):
+            raise UsageError(f"there is no queue {name!r:.80}; {advice_for_id}")
+        self.settings.queue(str(name))
 
     def _current_settings(self, strict: bool) -> Settings:
         """A running pool's are those that it accepted. A stopped pool's are those that it would start with."""

@@ -1,14 +1,17 @@
 """Waiting for tasks to end. It looks at the store, less and less often, so it needs nothing of the pool."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Self
 
+from ptaskd.client.nested import NestedWait, own_attempt
 from ptaskd.client.session import Session
+from ptaskd.client.tracking import Tracker, Verdict
 from ptaskd.errors import NotRunning, StoreAway, UsageError, WaitTimeout
 from ptaskd.paths import write_file
-from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, Selection, State
+from ptaskd.store.waits import Totals, Waits
+from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, Selection
 from ptaskd.units import show_duration
 
 Progress = Callable[[int, int], None]
@@ -18,34 +21,73 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
 
 
 class Waiter:
-    def __init__(self, session: Session, timeout: float | None = None, progress: Progress | None = None) -> None:
+    """A context manager. Its verdict has the first `most_failures` unsuccessful tasks, or with None all tasks."""
+
+    def __init__(
+        self,
+        session: Session,
+        timeout: float | None = None,
+        progress: Progress | None = None,
+        most_failures: int | None = None,
+    ) -> None:
         self._session = session
         self._store = session.store
+        self._waits = Waits(session.store)
         self._timeout = timeout
         self._progress = progress
+        self._most_failures = most_failures
         self._began = self._woke = time.monotonic()
+        self._tracker: Tracker | None = None
+        self._nested: NestedWait | None = None
 
-    def wait(self, selection: Selection | None, only_unsuccessful: bool) -> list[int]:
-        """The tasks that were waited for. Without a selection, all that ended since the last such wait."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._nested:
+            self._nested.close()
+
+    def wait(self, selection: Selection | None) -> Verdict:
+        """Without a selection, it answers for all that ended since the last such wait."""
         if selection is None:
-            return self._for_everything(UNSUCCESSFUL if only_unsuccessful else ENDED)
+            return self._for_everything()
         self._catch_up()
-        self.until_ended(ids := self._session.select(selection))
-        return self._store.queries.unsuccessful(ids) if only_unsuccessful else ids
+        with self._store.snapshot():
+            self.track(self._session.select(selection), self._waits.totals())
+        return self.until_ended()
 
-    def until_ended(self, ids: Sequence[int]) -> None:
-        queries = self._store.queries
-        self.refuse_own_task(ids)
-        left = queries.still_open(ids)
-        total = len(left)
-        while left:
-            up = self.pause(total - len(left), len(left))
+    def track(self, ids: Sequence[int], totals: Totals) -> None:
+        """Begin to wait for `ids`, none of which was pruned when `totals` were read."""
+        self._tracker = Tracker(self._store, ids, totals)
+        own = self._refuse_own_task(ids)
+        if own and self._timeout is None:  # a wait that gives up in the end frees its worker
+            self._nested = NestedWait(self._session, *own)
+
+    def until_ended(self) -> Verdict:
+        """Returns at a moment when none of the tracked tasks is open."""
+        tracker, up = self._tracker, True
+        assert tracker is not None
+        total = 0
+        while True:
+            with suppress(StoreAway), self._store.snapshot():
+                tracker.look()
+                if not tracker.open:
+                    return self._verdict(list(tracker.states), tracker.unsuccessful(), tracker.pruned)
+                if not up:
+                    raise self.down(len(tracker.open))
+            total = max(total, len(tracker.open))
+            up = self.pause(total - len(tracker.open), len(tracker.open))
+
+    def look(self) -> None:
+        """For one who follows the tracked tasks one by one, between two pauses."""
+        if self._tracker:
             with suppress(StoreAway):
-                if (left := queries.still_open(left)) and not up:
-                    raise self.down(len(left))
+                self._tracker.look()
 
     def pause(self, done: int, left: int) -> bool:
         """Sleep before the next look. Returns whether the pool was up before that look."""
+        if self._nested and self._tracker and self._tracker.open:
+            self._nested.check(self._tracker.open)
         if self._progress:
             self._progress(done, left)
         now = time.monotonic()
@@ -62,30 +104,40 @@ class Waiter:
     def down(self, left: int) -> NotRunning:
         return NotRunning(f"the pool is not running, so {left} task{'s' * (left > 1)} cannot end; run 'ptaskd start'")
 
-    def refuse_own_task(self, ids: Sequence[int] | None) -> None:
-        """None stands for all tasks."""
-        own = os.environ.get("PTASKD_TASK_ID", "")
-        if not own.isdigit() or os.environ.get("PTASKD_DIR") != self._session.paths.directory:
-            return
-        queries = self._store.queries
-        outputs = queries.outputs([int(own)])
-        inside = any(each.token == os.environ.get("PTASKD_TOKEN") and not each.attempt_ended for each in outputs)
-        if inside and (ids is None or queries.waits_for(ids, int(own))):
-            raise UsageError(f"task {own} would wait for itself; name the other tasks, by id, --name or --queue")
+    def _refuse_own_task(self, ids: Sequence[int] | None) -> tuple[int, str] | None:
+        """None stands for all tasks. Returns the task and token of the attempt in which this process runs, if any."""
+        own = own_attempt(self._waits)
+        if own and (ids is None or self._store.queries.waits_for(ids, own[0])):
+            raise UsageError(f"task {own[0]} would wait for itself; name the other tasks, by id, --name or --queue")
+        return own
 
-    def _for_everything(self, states: Sequence[State]) -> list[int]:
+    def _verdict(self, ended: Sequence[int], unsuccessful: Sequence[int], pruned: int) -> Verdict:
+        wanted = ended if self._most_failures is None else unsuccessful[: self._most_failures]
+        return Verdict([*self._session.tasks(wanted)], len(unsuccessful), pruned)
+
+    def _for_everything(self) -> Verdict:
         """A task may write a line as its last act, so the pool is empty only if it stays so across a sync."""
-        self.refuse_own_task(None)
-        since, first, empty_at, up = self._read_mark(), None, None, True
+        queries, figures = self._store.queries, self._store.figures
+        with self._store.snapshot():
+            self._refuse_own_task(None)
+            since, before, counts = self._read_mark(), self._waits.totals(), figures.counts()
+            failed_before = len(queries.ended_since(since, UNSUCCESSFUL))
+        first = ended = sum(counts[state] for state in ENDED)
+        left, empty_at, up = 0, None, True
+        self._catch_up()
         while True:
-            with suppress(StoreAway), self._store.snapshot():
-                counts, mark = self._store.figures.counts(), self._store.queries.mark()
-                left, ended = sum(counts[state] for state in OPEN), sum(counts[state] for state in ENDED)
-                if not left and empty_at == mark:
-                    found = self._store.queries.ended_since(since, states)
-                    break
-            if first is None or not left:
-                first, empty_at = ended if first is None else first, None if left else mark
+            try:
+                with self._store.snapshot():
+                    counts, mark = figures.counts(), queries.mark()
+                    left, ended = sum(counts[state] for state in OPEN), sum(counts[state] for state in ENDED)
+                    if not left and empty_at == mark:
+                        verdict = self._verdict_since(since, before, failed_before)
+                        break
+            except StoreAway:
+                self.pause(0, max(left, 1))
+                continue
+            if not left:
+                empty_at = mark
                 self._catch_up()
             elif not up:
                 raise self.down(left)
@@ -93,7 +145,17 @@ class Waiter:
                 up = self.pause(max(0, ended - first), left)
         with suppress(OSError):
             write_file(self._session.paths.wait_mark, f"{mark[0]} {mark[1]}\n".encode())
-        return found
+        return verdict
+
+    def _verdict_since(self, mark: int, before: Totals, failed_before: int) -> Verdict:
+        """A failure that is missing was retried or pruned. The totals say how many can have been pruned."""
+        queries, totals = self._store.queries, self._waits.totals()
+        unsuccessful = queries.ended_since(mark, UNSUCCESSFUL)
+        missing = failed_before + totals.failures - before.failures - len(unsuccessful)
+        pruned = max(0, min(missing, totals.pruned_failures - before.pruned_failures))
+        return self._verdict(
+            queries.ended_since(mark, ENDED) if self._most_failures is None else [], unsuccessful, pruned
+        )
 
     def _read_mark(self) -> int:
         identity = self._store.queries.mark()[0]

@@ -38,7 +38,7 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
     return Status(
         supervisor_pid=supervisor,
         workers=workers,
-        workers_wanted=note.get("wanted", settings.workers),
+        workers_wanted=note.get("wanted") or settings.workers,
         fifo=settings.queues[DEFAULT_QUEUE].fifo,
         counts=counts,
         paused=paused,

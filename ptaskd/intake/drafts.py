@@ -33,8 +33,16 @@ class Drafter:
     def _options(self, queue: Queue, own: Mapping[str, Any]) -> dict[str, Any]:
         chosen = overlay(self._given, own)
         if self._caller and ("cwd" in chosen or "cwd" not in queue.defaults):
-            chosen["cwd"] = os.path.normpath(os.path.join(self._caller, chosen.get("cwd", "")))
+            chosen["cwd"] = portable_path(os.path.join(self._caller, chosen.get("cwd", "")))
         return {**overlay(queue.defaults, chosen), **queue.runner, "queue": queue.name}
+
+
+def portable_path(path: str) -> str:
+    """An absolute path as the pool, which uses UTF-8, must spell it. A Client may have any other encoding."""
+    try:
+        return os.fsencode(os.path.abspath(path)).decode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        raise UsageError(f"cwd: {error.encoding} cannot encode {path!a}; run Python with -X utf8") from None
 
 
 def encode(command: object, queue: Queue) -> tuple[Kind, bytes]:
@@ -42,6 +50,9 @@ def encode(command: object, queue: Queue) -> tuple[Kind, bytes]:
     is_argv = isinstance(command, list | tuple)
     try:
         words = [os.fsencode(word) for word in (command if isinstance(command, list | tuple) else [command])]  # type: ignore[arg-type]
+    except UnicodeEncodeError as error:
+        character = error.object[error.start]
+        raise UsageError(f"the command has {character!a}, which {error.encoding} cannot encode; remove it") from None
     except (TypeError, ValueError):
         raise UsageError("the command must be text, or a list of words that are each text") from None
     content = b"\0".join(words)
