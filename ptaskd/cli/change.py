@@ -68,7 +68,7 @@ def edit(dry_run: bool, set_name: str | None, set_queue: str | None, **flags: An
     """Change the command or options of tasks that are not running.
 
     After an id, --name and --queue are the new values. Without one they select, and --set-name and
-    --set-queue change.
+    --set-queue change. An empty --after '' or --after-any '' removes those dependencies.
 
     \b
     Examples:
@@ -80,8 +80,12 @@ def edit(dry_run: bool, set_name: str | None, set_queue: str | None, **flags: An
         if new[key] is None:
             new[key], flags[key] = flags[key], None
     chosen = required(selection(flags), "edit")
+    changes = given(flags | new)
+    for key in ("after", "after_any"):
+        if changes.get(key) == ("",):
+            changes[key] = []
     with session(strict=True) as pool:
-        _report(pool, pool.edit(chosen, given(flags | new), dry_run), "edit", "edited", dry_run)
+        _report(pool, pool.edit(chosen, changes, dry_run), "edit", "edited", dry_run)
 
 
 @click.command()

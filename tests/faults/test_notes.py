@@ -89,3 +89,11 @@ def test_ctrl_c_during_an_import_prints_nothing(pool, tmp_path, module):
 def test_a_word_in_the_wrong_place_gets_advice_for_that_command(pool, command, advice):
     pool.configure("")
     assert advice in pool.run(*command.split(), code=2).stderr
+
+
+def test_an_empty_after_removes_dependencies_in_edit_and_is_an_error_in_submit(pool):
+    pool.configure("")
+    child = pool.client.submit("true", after=pool.client.submit("true"))
+    pool.run("edit", child.id, "--after", "")
+    assert pool.client.show(child).after == []
+    pool.run("submit", "--after", "", "true", code=2)
