@@ -23,6 +23,7 @@ import socket
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import reduce
@@ -154,12 +155,18 @@ class EventLoop:
     def __init__(self) -> None:
         import asyncio
 
-        self._loop = asyncio.new_event_loop()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._loop = asyncio.get_event_loop()  # the import may have made one, and tied things to it
+        except RuntimeError:
+            self._loop = asyncio.new_event_loop()
 
     def run(self, call: Awaitable[object]) -> None:
         """Like `asyncio.run`, it cancels the tasks that are left, and lets them clean up."""
         import asyncio
 
+        if self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         try:
             self._loop.run_until_complete(call)
@@ -208,10 +215,11 @@ class Callee:
         before, self._cpu_time = self._cpu_time, own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
         detached = False
         try:
+            must_detach = self._may_detach and item is not None and self._may_have_left_a_writer(children)
             self._baseline.restore()
             if self._baseline.streams != state_of_streams() or self._baseline.is_short_of_descriptors():
                 self._reusable = False
-            if self._reusable and self._may_detach and item is not None and self._may_have_left_a_writer(children):
+            if must_detach:
                 self.outputs.detach()
                 self._baseline.streams, detached = state_of_streams(), True
         except (OSError, ValueError):
@@ -232,7 +240,7 @@ class Callee:
                 return (leaving.code or 0) & 0xFF, None
             return None, f"SystemExit: {leaving.code}"[:_LONGEST_ERROR]
         except BaseException as error:
-            if isinstance(error, MemoryError) or is_shortage(error):
+            if is_shortage(error):
                 self._reusable, self._room_for_a_traceback = False, b""
             print_traceback(error)
             if target not in self._functions and isinstance(error, ModuleNotFoundError):
