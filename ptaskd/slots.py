@@ -13,14 +13,20 @@ import os
 import select
 import signal
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ptaskd import libc
+from ptaskd import libc, location
+from ptaskd.errors import PtaskdError
 from ptaskd.paths import Paths, open_private, remove, write_file
 
 SUPERVISOR = 0
+STARTER = -1
+"""Held by a supervisor until its pool is ready, so that `stop` can find a start that hangs."""
+OUT_OF_REACH = 0
+"""Stands for the PID of a holder that is in a PID namespace that we cannot see, or on another machine."""
 NUDGE = signal.SIGUSR1
 """Tells a worker to read its order, and to ask the store whether its task was cancelled."""
 
@@ -48,8 +54,11 @@ class Slots:
         descriptor = inherited or open_private(self._path(index), os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if index in (SUPERVISOR, STARTER):
+                location.record_machine(self._paths)
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.posix_fallocate(descriptor, 0, _SIZE)
+            if index != STARTER:
+                os.posix_fallocate(descriptor, 0, _SIZE)
         except OSError as error:
             os.close(descriptor)
             if isinstance(error, BlockingIOError):
@@ -63,26 +72,40 @@ class Slots:
 
     def release(self, index: int) -> None:
         self.remove_pid_file(index)
+        if index == SUPERVISOR and not self.workers():
+            location.forget_machine(self._paths)
         os.close(self.held.pop(index))
+
+    def refuse_other_machine(self) -> None:
+        """Raise if another machine runs this pool, or may do so unseen because locks do not reach it."""
+        if (other := location.other_machine(self._paths)) is None:
+            return
+        refusal = f"the pool in {self._paths.directory} runs on the machine {other.name}; run the command there"
+        if self._in_use() or self.holder(STARTER) is not None:
+            raise PtaskdError(refusal)
+        from ptaskd.mounts import network_filesystem
+
+        if other.identity != location.Machine.current().identity and network_filesystem(self._paths.state):
+            raise PtaskdError(f"{refusal}, or, if that machine is down, delete {location.record_path(self._paths)}")
 
     def remove_pid_file(self, index: int) -> None:
         remove(self._pid_file(index))
 
     def remove_stale_pid_files(self) -> None:
         """Leave only those of the slots that are held. No worker may be starting meanwhile."""
-        held = [self._pid_file(index) for index in (SUPERVISOR, *self.indexes()) if self.holder(index) is not None]
+        held = [self._pid_file(index) for index in self._in_use()]
         with suppress(FileNotFoundError):
             for path in {entry.path for entry in os.scandir(self._paths.pids) if not entry.is_dir()} - {*held}:
                 remove(path)
 
     def holder(self, index: int) -> int | None:
-        """The PID that holds a slot."""
+        """The PID that holds a slot, or OUT_OF_REACH. The kernel gives 0 or less for a holder that it cannot name."""
         if index in self.held:
             return os.getpid()
         with suppress(FileNotFoundError), self._open(index) as descriptor:
             answer = fcntl.fcntl(descriptor, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
             kind, *_, pid = _FLOCK.unpack(answer)
-            return None if kind == fcntl.F_UNLCK else int(pid)
+            return None if kind == fcntl.F_UNLCK else max(int(pid), OUT_OF_REACH)
         return None
 
     def is_free(self, index: int) -> bool:
@@ -106,8 +129,7 @@ class Slots:
 
     def readers(self) -> list[int]:
         """The slots whose holders have the FIFOs open. The answer stands while the queue lock is held."""
-        held = [index for index in (SUPERVISOR, *self.indexes()) if self.holder(index) is not None]
-        return [index for index in held if self.note(index).get("has_shut") != self.holder(index)]
+        return [index for index in self._in_use() if self.note(index).get("has_shut") != self.holder(index)]
 
     def stop_reading(self, index: int) -> None:
         """Say that this process has shut the FIFOs, so that no later one counts on it to save their bytes."""
@@ -115,7 +137,7 @@ class Slots:
 
     def pidfd(self, index: int) -> int | None:
         """A pidfd of the holder, for the caller to close. It cannot be that of a stranger."""
-        if not (pid := self.holder(index)):
+        if not (pid := self.holder(index)) or location.other_machine(self._paths):
             return None
         try:
             pidfd = libc.pidfd_open(pid)
@@ -137,6 +159,13 @@ class Slots:
         if (pidfd := self.pidfd(index)) is not None:
             has_exited(pidfd, seconds)
             os.close(pidfd)
+        elif self.holder(index) is not None:
+            time.sleep(seconds)
+
+    def directory_identity(self) -> list[int]:
+        """Within one boot, it stays the same when the pool's directory is renamed, and differs for a copy."""
+        status = os.stat(self._paths.directory)
+        return [status.st_dev, status.st_ino]
 
     def prepare(self, index: int) -> None:
         """Before a fork: from now on an order reaches the new worker, even if it has yet to take its slot."""
@@ -158,6 +187,9 @@ class Slots:
     def write_note(self, index: int, note: str) -> None:
         """As `set_note`, for a worker that has the JSON ready."""
         self._write(index, _NOTE, note)
+
+    def _in_use(self) -> list[int]:
+        return [index for index in (SUPERVISOR, *self.indexes()) if self.holder(index) is not None]
 
     def _read(self, index: int, start: int, end: int) -> dict[str, Any]:
         with suppress(FileNotFoundError, ValueError, TypeError), self._open(index) as descriptor:
@@ -187,7 +219,8 @@ class Slots:
         return f"{self._paths.slots}/{index}"
 
     def _pid_file(self, index: int) -> str:
-        return f"{self._paths.pids}/{f'worker-{index}' if index else 'supervisor'}.pid"
+        name = {SUPERVISOR: "supervisor", STARTER: "starting"}.get(index, f"worker-{index}")
+        return f"{self._paths.pids}/{name}.pid"
 
 
 def send_through(pidfd: int, *numbers: int) -> None:

@@ -7,6 +7,8 @@ import psutil
 import pytest
 from harness import PATIENCE, is_alive, kill, until
 
+from ptaskd.cpus import usable_cpus
+
 
 def test_the_main_job(pool):
     pool.start(workers=3)
@@ -16,7 +18,7 @@ def test_the_main_job(pool):
     lines = pool.run("status").stdout.splitlines()
     assert lines[:3] == [f"Worker {index} active, PID {pid}" for index, pid in enumerate(pool.workers(), 1)]
     assert lines[-1] == "OK: 3/3"
-    assert "already started; ignored --workers" in pool.start(workers=5).stderr
+    assert f"already started in {pool.directory}; ignored --workers" in pool.start(workers=5).stderr
     pool.run("stop")
     until(lambda: not pool.processes())
     assert pool.run("status", code=3).stdout.splitlines()[-1] == "NOK"
@@ -41,7 +43,7 @@ def test_the_files_of_a_pool(pool):
 
 def test_workers_default_to_the_usable_cpus(pool):
     pool.start(workers=None)
-    assert len(pool.workers()) == len(os.sched_getaffinity(0))
+    assert len(pool.workers()) == usable_cpus()
 
 
 def test_each_of_three_workers_handles_three_of_nine(pool, gate):

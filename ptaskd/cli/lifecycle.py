@@ -1,16 +1,17 @@
 """start, stop, restart, reload and scale."""
 
+import os
 from typing import Any
 
 import click
 
-from ptaskd import control
+from ptaskd import control, requirements
 from ptaskd.cli.shared import Duration, given, pool_paths, runner_options, say, stack, task_options
 from ptaskd.config import Launch, parse_settings
-from ptaskd.errors import NotRunning, PtaskdError
+from ptaskd.errors import NotRunning, PtaskdError, UsageError
 from ptaskd.paths import Paths
 from ptaskd.report.text import plural
-from ptaskd.slots import SUPERVISOR, Slots
+from ptaskd.slots import OUT_OF_REACH, SUPERVISOR, Slots
 from ptaskd.task import DEFAULT_QUEUE
 
 _stop_options = stack(
@@ -37,10 +38,12 @@ def start(foreground: bool, no_handler: bool, **flags: Any) -> None:
 
     paths, flags = pool_paths(here=True), given(flags)
     parse_settings(paths, {}, flags)
+    for warning in requirements.check(paths.directory):
+        say(warning)
     if not _start(paths, flags, no_handler, None, foreground, lent_fifos()):
         ignored = [f"--{name.replace('_', '-')}" for name in given(flags | {"no_handler": no_handler})]
         ignored += ["--foreground"] * foreground
-        say("already started" + (f"; ignored {', '.join(ignored)}" if ignored else ""))
+        say(f"already started in {paths.directory}" + (f"; ignored {', '.join(ignored)}" if ignored else ""))
 
 
 @click.command()
@@ -60,7 +63,12 @@ def stop(grace: float | None, drain: bool) -> None:
     except NotRunning:
         say("already stopped: there is no pool here")
         return
-    say("stopped" if stopping.stop(paths, grace, drain) else "already stopped")
+    requirements.check_kernel()
+    if (own := _own_slot(paths, "stop")) is None:
+        say("stopped" if stopping.stop(paths, grace, drain, say) else "already stopped")
+    else:
+        stopping.stop_from_inside(paths, grace, drain, own, say)
+        say(f"the pool stops when {'on_finish' if own == SUPERVISOR else 'this task'} has ended")
 
 
 @click.command()
@@ -75,16 +83,33 @@ def restart(grace: float | None, drain: bool) -> None:
     from ptaskd.config import read_settings_file
     from ptaskd.daemon import stopping
     from ptaskd.execution.check import check_runners
+    from ptaskd.pool.forking import allow_descriptors
 
     (paths := pool_paths()).check()
+    for warning in requirements.check(paths.directory):
+        say(warning)
     launch, slots = Launch.load(paths) or Launch(), Slots(paths)
+    slots.refuse_other_machine()
+    if slots.holder(SUPERVISOR) == OUT_OF_REACH:
+        raise PtaskdError("the pool runs in another PID namespace, and would move into this one; restart it there")
+    if (own := _own_slot(paths, "restart")) == SUPERVISOR:
+        raise UsageError("on_finish cannot restart its own pool, which would run it again; use 'ptaskd reload'")
+    if launch.batch:
+        raise UsageError(f"{paths.directory} holds the record of a batch, which only 'ptaskd run' can start")
     if slots.holder(SUPERVISOR) is not None and slots.note(SUPERVISOR).get("systemd"):
         raise PtaskdError("systemd runs this pool; use 'systemctl restart' on its unit")
+    if own is not None:
+        _take_environment_of(slots.holder(own))
     settings = launch._replace(file=read_settings_file(paths)).settings(paths)
     check_runners(paths, settings)  # a bad file or a missing handler must not leave the pool stopped
-    stopping.stop(paths, grace, drain)
+    allow_descriptors(settings.workers)
+    if own is None:
+        stopping.stop(paths, grace, drain, say)
+    else:
+        stopping.stop_from_inside(paths, grace, drain, own, say)
+        stopping.kill_supervisor(paths)
     if not _start(paths, dict(launch.flags), False, launch.scale, False, []):
-        say("already started")
+        say(f"already started in {paths.directory}")
 
 
 @click.command()
@@ -96,6 +121,7 @@ def reload() -> None:
       echo 'workers = 8' > ptaskd.toml && ptaskd reload
     """
     (paths := pool_paths()).check()
+    Slots(paths).refuse_other_machine()
     for notice in (*control.ask(paths, {"do": "reload"})["notices"], "reloaded"):
         say(notice)
 
@@ -111,8 +137,34 @@ def scale(workers: int) -> None:
     """
     from ptaskd.client import Client
 
-    Client(pool_paths().directory).scale(workers)
+    Slots(paths := pool_paths()).refuse_other_machine()
+    Client(paths.directory).scale(workers)
     say(f"scaled to {plural(workers, 'worker')}")
+
+
+def _own_slot(paths: Paths, command: str) -> int | None:
+    """The caller's slot, if it runs inside this pool. A task inherits PTASKD_DIR, so only -C shows that it means it."""
+    from ptaskd.pool.ownership import slot_of_caller
+
+    own = slot_of_caller(Slots(paths))
+    if own not in (None, SUPERVISOR) and not click.get_current_context().find_root().params.get("directory"):
+        raise UsageError(
+            f"this task would {command} the pool that runs it, in {paths.directory}; "
+            f"name the pool that you mean, as in 'ptaskd -C . {command}'"
+        )
+    return own
+
+
+def _take_environment_of(worker: int | None) -> None:
+    """A pool that a task restarts keeps its own environment, and does not pass that task's on to all others."""
+    from ptaskd.pool.ownership import environment_of
+    from ptaskd.process import TOKEN_VARIABLE
+
+    if worker and (environment := environment_of(worker)):
+        environment.pop(TOKEN_VARIABLE, None)
+        for name in os.environ.keys() - environment.keys() - {TOKEN_VARIABLE}:  # the daemon erases the token itself
+            del os.environ[name]
+        os.environ.update(environment)
 
 
 def _start(
@@ -132,4 +184,4 @@ def _start(
             settings = (Launch.load(paths) or Launch()).settings(paths)
             say(f"started {plural(settings.workers, 'worker')}; write lines to {settings.queues[DEFAULT_QUEUE].fifo}")
 
-    return starting.start(paths, preparing.Wishes(flags, no_handler, scale, lent), foreground, report)
+    return starting.start(paths, preparing.Wishes(flags, no_handler, scale, lent), foreground, report, say)

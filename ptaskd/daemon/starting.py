@@ -1,45 +1,66 @@
 """Starting a pool: one at a time, detached or in the foreground, and reporting once it is ready."""
 
-import json
 import os
 import signal
 import stat
+import time
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
 
 from filelock import FileLock
 
-from ptaskd import control
+from ptaskd import control, location
 from ptaskd.daemon import preparing
+from ptaskd.daemon.detaching import Tell, detached
 from ptaskd.daemon.preparing import Wishes
 from ptaskd.daemon.service import Service
 from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.paths import Paths
 from ptaskd.pool.forking import close_all_but
 from ptaskd.pool.log import ERROR, Log
-from ptaskd.slots import SUPERVISOR, Slots
+from ptaskd.pool.recovery import refuse_unseen_attempts
+from ptaskd.slots import STARTER, SUPERVISOR, Slots
 
 Report = Callable[[list[str]], None]
 """Called with what the user should know, once the workers are ready."""
 
+Say = Callable[[str], None]
+"""Called with the reason for a wait, once that has lasted SECONDS_OF_SILENCE."""
 
-def start(paths: Paths, wishes: Wishes, foreground: bool, report: Report) -> bool:
+SECONDS_OF_SILENCE = 5.0
+_ENDED = "the start was ended before the pool was ready"
+
+
+class _Terminated(BaseException):
+    """TERM came before the pool was ready. Like Ctrl-C, it interrupts whatever the start waits for."""
+
+
+def start(paths: Paths, wishes: Wishes, foreground: bool, report: Report, say: Say) -> bool:
     """False if the pool runs already. In the foreground it returns when the pool has stopped."""
     paths.create()
     close_all_but(wishes.lent)
+    Slots(paths).refuse_other_machine()
     if foreground:
         os.chdir(paths.directory)
-        return _serve(paths, wishes, True, report)
-    if (notices := _detach(paths, wishes)) is not None:
+        try:
+            return _serve(paths, wishes, True, report)
+        except _Terminated:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+            raise PtaskdError(_ENDED) from None  # the first process of a container does not die of a signal
+    if (notices := _detach(paths, wishes, say)) is not None:
         report(notices)
     return notices is not None
 
 
-def start_lock(paths: Paths) -> AbstractContextManager[object]:
-    """Held by a new supervisor until its pool is ready, and by `stop` for each step that it takes itself."""
-    return FileLock(paths.start_lock, mode=0o600).acquire(poll_interval=0.01)
+def start_lock(paths: Paths, timeout: float = -1) -> AbstractContextManager[object]:
+    """Held by a new supervisor until its pool is ready, and by `stop` for each step that it takes itself.
+
+    It is taken by this call, which raises TimeoutError after `timeout` seconds.
+    """
+    return FileLock(paths.start_lock, mode=0o600).acquire(timeout, poll_interval=0.01)
 
 
 def supervisor_lock(paths: Paths) -> AbstractContextManager[object]:
@@ -61,9 +82,13 @@ def lent_fifos() -> list[int]:
 
 def _serve(paths: Paths, wishes: Wishes, echo: bool, ready: Report) -> bool:
     """False if the pool runs already. The start lock is this process's own, so `start` may die meanwhile."""
+    signal.signal(signal.SIGTERM, _terminate)  # until the service takes the signals over
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     slots = Slots(paths)
+    earlier_order = slots.order(STARTER)
     with ExitStack() as starting:
         starting.enter_context(start_lock(paths))
+        slots.refuse_other_machine()
         while slots.holder(SUPERVISOR) is not None:
             if not _is_leaving(slots):
                 return False
@@ -71,6 +96,10 @@ def _serve(paths: Paths, wishes: Wishes, echo: bool, ready: Report) -> bool:
             slots.send(SUPERVISOR, signal.SIGCONT)
             slots.wait_until_gone(SUPERVISOR, 0.1)
             starting.enter_context(start_lock(paths))
+        if slots.order(STARTER) != earlier_order:  # `stop` has ended the start that this one waited for
+            raise PtaskdError(_ENDED)
+        refuse_unseen_attempts(slots)
+        starting.enter_context(_as_starter(paths, slots))
         with supervisor_lock(paths):
             launch, notices = preparing.for_start(paths, wishes)
             service = Service(paths, launch, echo, wishes.lent)
@@ -81,6 +110,24 @@ def _serve(paths: Paths, wishes: Wishes, echo: bool, ready: Report) -> bool:
     return True
 
 
+def _terminate(_number: int, _frame: FrameType | None) -> None:
+    raise _Terminated
+
+
+@contextmanager
+def _as_starter(paths: Paths, slots: Slots) -> Iterator[None]:
+    while not slots.take(STARTER):
+        time.sleep(0.01)  # a child that a killed start had just forked is about to let go
+    try:
+        yield
+    except BaseException:
+        if not slots.workers():
+            location.forget_machine(paths)
+        raise
+    finally:
+        slots.release(STARTER)
+
+
 def _is_leaving(slots: Slots) -> bool:
     """Whether the supervisor is on its way out. Raises if that may take any time."""
     note = slots.note(SUPERVISOR)
@@ -89,49 +136,33 @@ def _is_leaving(slots: Slots) -> bool:
     return bool(note.get("stopping"))
 
 
-def _detach(paths: Paths, wishes: Wishes) -> list[str] | None:
+def _detach(paths: Paths, wishes: Wishes, say: Say) -> list[str] | None:
     """The new pool's notices, or None if one runs already."""
-    reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
-        _become_daemon(paths, wishes, writer)
-    os.close(writer)
-    with open(reader, "rb") as pipe:
-        line = pipe.readline()
-    with suppress(ChildProcessError):
-        os.waitpid(child, 0)
-    if not line:
+    with detached(lambda tell: _run_daemon(paths, wishes, tell), paths.directory, wishes.lent) as daemon:
+        if not daemon.has_answered(SECONDS_OF_SILENCE):
+            say("the pool is not ready yet; Ctrl-C or 'ptaskd stop' ends the start")
+        answer = daemon.answer()
+    if answer is None:
         raise PtaskdError(f"the supervisor died as it started; see {paths.log}")
-    notices: list[str] | None = control.accepted(json.loads(line))["notices"]
+    notices: list[str] | None = control.accepted(answer)["notices"]
     return notices
 
 
-def _become_daemon(paths: Paths, wishes: Wishes, pipe: int) -> NoReturn:
-    told = False
+def _run_daemon(paths: Paths, wishes: Wishes, tell: Tell) -> None:
+    is_ready = False
 
-    def tell(message: control.Message) -> None:
-        nonlocal told
-        told = True
-        with suppress(BrokenPipeError), open(pipe, "w") as parent:
-            parent.write(json.dumps(message) + "\n")
+    def ready(notices: list[str]) -> None:
+        nonlocal is_ready
+        is_ready = True
+        tell({"notices": notices})
 
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.setsid()
-        if os.fork():  # a process that leads no session can never acquire a terminal
-            os._exit(0)
-        os.chdir(paths.directory)
-        null = os.open(os.devnull, os.O_RDWR)
-        for stream in (0, 1, 2):
-            os.dup2(null, stream)
-        close_all_but([pipe, *wishes.lent])
-        if not _serve(paths, wishes, False, lambda notices: tell({"notices": notices})):
+        if not _serve(paths, wishes, False, ready):
             tell({"notices": None})
-    except (PtaskdError, OSError) as error:
-        if told:
-            Log(paths.log).write(f"the supervisor failed: {traceback.format_exc()}", ERROR)
-        else:
+    except _Terminated:
+        tell(control.refusal(PtaskdError(_ENDED)))
+    except BaseException as error:
+        if isinstance(error, PtaskdError | OSError) and not is_ready:
             tell(control.refusal(error))
-    except BaseException:
-        Log(paths.log).write(f"the supervisor failed: {traceback.format_exc()}", ERROR)
-    finally:
-        os._exit(0)
+        else:
+            Log(paths.log).write(f"the supervisor failed: {traceback.format_exc()}", ERROR)

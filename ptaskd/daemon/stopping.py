@@ -4,42 +4,124 @@ import os
 import select
 import signal
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-from ptaskd import control
+from ptaskd import control, location
 from ptaskd.config import Launch, Settings
-from ptaskd.daemon.starting import start_lock
-from ptaskd.errors import NotRunning, PtaskdError, UsageError
+from ptaskd.daemon.detaching import SECONDS_TO_UNWIND
+from ptaskd.daemon.starting import SECONDS_OF_SILENCE, Say, start_lock
+from ptaskd.errors import NotRunning, PtaskdError, UsageError, describe
 from ptaskd.paths import Paths
+from ptaskd.pool import notes
 from ptaskd.pool.context import Pool
-from ptaskd.pool.crew import Crew
+from ptaskd.pool.crew import LEAVE, Crew
 from ptaskd.pool.log import Log
+from ptaskd.pool.recovery import refuse_unseen_attempts
 from ptaskd.pool.supervisor import PATIENCE
-from ptaskd.slots import SUPERVISOR, Slots, has_exited, send_through
+from ptaskd.slots import NUDGE, OUT_OF_REACH, STARTER, SUPERVISOR, Slots, has_exited, send_through
 from ptaskd.store import Store
 
 _SECONDS_TO_ANSWER = 5.0
+_SECONDS_TO_START = 3.0
+"""How long a start that is under way may take to complete, before it is ended."""
 _KILL_AFTER = 30.0
 """How long after the grace a supervisor that is still there is killed."""
+_SPARED = LEAVE | {"spared": True}
+"""The order of a worker whose task runs `stop` itself. Two such tasks neither end nor wait for each other."""
+_OUT_OF_REACH = "the pool's processes are in another PID namespace or on another machine; run 'ptaskd stop' there"
 
 
-def stop(paths: Paths, grace: float | None, drain: bool) -> bool:
+def stop(paths: Paths, grace: float | None, drain: bool, say: Say) -> bool:
     """Returns when nothing is left running. False if nothing was."""
     slots = Slots(paths)
+    slots.refuse_other_machine()
     with ExitStack() as descriptors:
-        with start_lock(paths):  # a start that is under way completes first
+        with _after_starts(paths, slots, say) as ended_a_start:
             settings = _last_settings(paths)
-            if drain:
-                grace = None
-            elif grace is None:
-                grace = (settings or Launch().settings(paths)).grace
+            grace = _grace(paths, settings, grace, drain)
             if (supervisor := slots.pidfd(SUPERVISOR)) is not None:
                 descriptors.callback(os.close, supervisor)
-                _ask_to_stop(paths, supervisor, grace)
-        if supervisor is not None:
-            _await_supervisor(slots, supervisor, grace)
-    had_remains = settings is not None and _clear_remains(paths, settings, slots, grace)
-    return had_remains or supervisor is not None
+            if running := supervisor is not None or slots.holder(SUPERVISOR) is not None:
+                _ask_to_stop(paths, slots, grace)
+        if running:
+            _await_supervisor(slots, supervisor, grace, say)
+    had_remains = settings is not None and _clear_remains(paths, settings, slots, grace, say)
+    return had_remains or running or ended_a_start
+
+
+def stop_from_inside(paths: Paths, grace: float | None, drain: bool, own: int, say: Say) -> None:
+    """As `stop`, for the task in the slot `own`, or for `on_finish`. Returns when all other tasks have ended.
+
+    The supervisor is asked only to drain, and leaves after the caller. Ending the other tasks is done from here.
+    """
+    slots, settings = Slots(paths), _last_settings(paths)
+    grace = _grace(paths, settings, grace, drain)
+    with _start_lock(paths, say):
+        if slots.holder(SUPERVISOR) is not None:
+            _ask_to_stop(paths, slots, None)
+        if own != SUPERVISOR and "grace" not in slots.order(own):
+            slots.set_order(own, _SPARED)
+            slots.send(own, NUDGE)
+    with select.epoll() as poller:
+        crew = Crew(Pool(paths, settings or Launch().settings(paths), Log(paths.log)), slots, poller)
+        crew.spare(own)
+        crew.find_workers()
+        while crew.live:
+            with _start_lock(paths, say):
+                for index in [index for index in crew.live if slots.order(index) == _SPARED]:
+                    crew.spare(index)
+                crew.stop(grace)
+            for descriptor, _ in poller.poll(0.1):
+                crew.notice(descriptor)
+
+
+def kill_supervisor(paths: Paths) -> None:
+    """Make way for a new supervisor, when this one only waits for the task that restarts the pool."""
+    slots = Slots(paths)
+    slots.send(SUPERVISOR, signal.SIGKILL)
+    slots.wait_until_gone(SUPERVISOR, _SECONDS_TO_ANSWER)
+
+
+def _grace(paths: Paths, settings: Settings | None, given: float | None, drain: bool) -> float | None:
+    if drain:
+        return None
+    return (settings or Launch().settings(paths)).grace if given is None else given
+
+
+def _start_lock(paths: Paths, say: Say) -> AbstractContextManager[object]:
+    with suppress(TimeoutError):
+        return start_lock(paths, SECONDS_OF_SILENCE)
+    say(f"waiting for another start or stop, which holds {paths.start_lock}; is it suspended?")
+    return start_lock(paths)
+
+
+@contextmanager
+def _after_starts(paths: Paths, slots: Slots, say: Say) -> Iterator[bool]:
+    """Hold the start lock. A start that does not complete in time is ended. Yields whether there was one."""
+    ended = False
+    try:
+        lock = start_lock(paths, _SECONDS_TO_START)
+    except TimeoutError:
+        ended = _end_start(slots)
+        lock = _start_lock(paths, say)
+    with lock:
+        yield ended
+
+
+def _end_start(slots: Slots) -> bool:
+    """A new order in the starter's slot also ends the starts that wait behind it."""
+    if (starter := slots.pidfd(STARTER)) is None:
+        if slots.holder(STARTER) == OUT_OF_REACH:
+            raise PtaskdError(_OUT_OF_REACH)
+        return False
+    with suppress(OSError):
+        slots.set_order(STARTER, {"stop": os.urandom(8).hex()})
+    send_through(starter, signal.SIGTERM, signal.SIGCONT)
+    if not has_exited(starter, SECONDS_TO_UNWIND) and slots.holder(STARTER) is not None:
+        send_through(starter, signal.SIGKILL)
+    os.close(starter)
+    return True
 
 
 def _last_settings(paths: Paths) -> Settings | None:
@@ -49,29 +131,46 @@ def _last_settings(paths: Paths) -> Settings | None:
     return None
 
 
-def _ask_to_stop(paths: Paths, supervisor: int, grace: float | None) -> None:
-    send_through(supervisor, signal.SIGCONT)
+def _ask_to_stop(paths: Paths, slots: Slots, grace: float | None) -> None:
+    slots.send(SUPERVISOR, signal.SIGCONT)
     try:
         control.ask(paths, {"do": "stop", "grace": grace}, _SECONDS_TO_ANSWER)
     except NotRunning:
-        send_through(supervisor, signal.SIGTERM)
+        if slots.holder(SUPERVISOR) == OUT_OF_REACH and not slots.note(SUPERVISOR).get("stopping"):
+            raise PtaskdError(_OUT_OF_REACH) from None
+        slots.send(SUPERVISOR, signal.SIGTERM)
     except TimeoutError:
         pass  # it has the request, and reads it when it can
 
 
-def _await_supervisor(slots: Slots, supervisor: int, grace: float | None) -> None:
-    deadline = None if grace is None else time.monotonic() + grace + _KILL_AFTER
-    stuck_since = None
-    while not has_exited(supervisor, 0.25):
-        if stuck := slots.note(SUPERVISOR).get("stuck"):
-            if time.monotonic() > (stuck_since := stuck_since or time.monotonic()) + 3:
-                raise PtaskdError(f"{stuck}; make room on the disk, and the stop completes by itself")
-        elif deadline and time.monotonic() > deadline:
+def _await_supervisor(slots: Slots, supervisor: int | None, grace: float | None, say: Say) -> None:
+    """`supervisor` is its pidfd, or None if it is out of reach."""
+    began = time.monotonic()
+    stuck_since = said = None
+    while not _has_left(slots, supervisor):
+        now, note = time.monotonic(), slots.note(SUPERVISOR)
+        if stuck := note.get("stuck"):
+            if now > (stuck_since := stuck_since or now) + 3:
+                raise PtaskdError(f"{stuck}; once that is mended, the stop completes by itself")
+        elif grace is not None and now > began + grace + _KILL_AFTER:
+            if supervisor is None:
+                raise PtaskdError(_OUT_OF_REACH)
             send_through(supervisor, signal.SIGKILL)
-        send_through(supervisor, signal.SIGCONT)
+        elif (trouble := note.get("trouble")) and said is None and now > began + SECONDS_OF_SILENCE:
+            say(said := f"the pool is still stopping: {trouble}")
+        if supervisor is not None:
+            send_through(supervisor, signal.SIGCONT)
 
 
-def _clear_remains(paths: Paths, settings: Settings, slots: Slots, grace: float | None) -> bool:
+def _has_left(slots: Slots, supervisor: int | None) -> bool:
+    """Waits a moment for it. A supervisor that is out of reach is known only by its slot."""
+    if supervisor is not None:
+        return has_exited(supervisor, 0.25)
+    time.sleep(0.02)
+    return slots.holder(SUPERVISOR) != OUT_OF_REACH
+
+
+def _clear_remains(paths: Paths, settings: Settings, slots: Slots, grace: float | None, say: Say) -> bool:
     """Do what a supervisor would for workers and tasks that outlived theirs. True if there were any.
 
     The start lock is free between the steps, so a long drain holds up neither a start nor a sterner stop.
@@ -80,22 +179,31 @@ def _clear_remains(paths: Paths, settings: Settings, slots: Slots, grace: float 
     with select.epoll() as poller, Store(paths, settings, PATIENCE, create=False) as store:
         crew = Crew(Pool(paths, settings, Log(paths.log)), slots, poller)
         while True:
-            with start_lock(paths):
+            with _start_lock(paths, say):
                 if slots.holder(SUPERVISOR) is not None:  # a new pool has started, and sees to the rest
                     return found
+                if OUT_OF_REACH in slots.workers().values():
+                    raise PtaskdError(_OUT_OF_REACH)
+                refuse_unseen_attempts(slots)
                 crew.find_workers()
                 found |= bool(crew.live) or any(map(crew.has_remains, crew.vacated))
                 crew.stop(grace)
-                if _recover(crew, store) and not crew.live:
+                if _recover(crew, slots, store, say) and not crew.live:
                     slots.remove_stale_pid_files()
+                    location.forget_machine(paths)
                     return found
             for descriptor, _ in poller.poll(0.5 if crew.live else 0.02):
                 crew.notice(descriptor)
 
 
-def _recover(crew: Crew, store: Store) -> bool:
+def _recover(crew: Crew, slots: Slots, store: Store, say: Say) -> bool:
     """Whether dead workers have left no process. Those are ended without the store; a start records the rest."""
-    with suppress(PtaskdError):
+    try:
         crew.recover(store)
-        return not crew.vacated
-    return not any(map(crew.has_remains, crew.vacated))
+    except PtaskdError as error:
+        if any(map(crew.has_remains, crew.vacated)):
+            return False
+        if not crew.live and any((note := notes.read(slots, index)) and note.outcome for index in crew.vacated):
+            say(f"the last results are kept, and the next start records them: {describe(error)}")
+        return True
+    return not crew.vacated

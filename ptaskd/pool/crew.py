@@ -64,9 +64,11 @@ class Crew:
         if self._surveyed and not self.vacated:
             return
         self.find_workers()
-        slots = self._slots
-        clear = [index for index in self.vacated if slots.is_free(index) and recovery.end_processes(slots, index)]
+        paths, slots = self._pool.paths, self._slots
+        clear = [each for each in self.vacated if slots.is_free(each) and recovery.end_processes(paths, slots, each)]
         claims = store.attempts.running()
+        if claims and store.hosts.is_name_taken():  # they are the attempts of another pool with our host's name
+            claims = []
         if not self._surveyed:  # the store may know of slots whose files are gone
             unknown = {claim.worker for claim in claims} - self.vacated - self.live.keys()
             self.vacated |= unknown
@@ -77,7 +79,16 @@ class Crew:
 
     def has_remains(self, index: int) -> bool:
         """Whether a process of a vacated slot's attempt is still there."""
-        return not self._slots.is_free(index) or bool((tree := recovery.remains(self._slots, index)) and tree.send(0))
+        if not self._slots.is_free(index):
+            return True
+        tree = recovery.remains(self._pool.paths, self._slots, index)
+        return tree is not None and tree.send(0)
+
+    def spare(self, index: int) -> None:
+        """Leave a slot out of all that follows: its worker gets no order, and nobody waits for it."""
+        for pidfd in [pidfd for pidfd, each in self._by_pidfd.items() if each == index]:
+            self.notice(pidfd)
+        self.vacated.discard(index)
 
     def is_changing(self) -> bool:
         """Whether a slot awaits recovery, or an idle worker has yet to obey its order."""

@@ -7,7 +7,7 @@ import select
 import signal
 import traceback
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from ptaskd import libc
@@ -30,28 +30,36 @@ class CannotBoot(PtaskdError):
 
 def fork_worker(pool: Pool, intake: Intake, index: int) -> int:
     """Returns a pidfd of the new worker, once it holds its slot."""
-    reader, writer = os.pipe()
-    lifeline = libc.pidfd_open(os.getpid())
-    gc.freeze()  # or the collector would touch, and so copy, every page that a worker shares
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        if (pid := os.fork()) == 0:
-            _become_worker(pool, intake, index, lifeline, writer)
-        pidfd = libc.pidfd_open(pid)
-    except OSError as error:
-        os.close(reader)
-        raise CannotBoot(f"cannot fork worker {index}: {describe(error)}; raise the limit, or use fewer") from None
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.close(writer)
-        os.close(lifeline)
-    with open(reader, "rb") as report:
+    with ExitStack() as descriptors:
+        try:
+            reader, pidfd = _fork(pool, intake, index, descriptors)
+        except OSError as error:
+            raise CannotBoot(f"cannot fork worker {index}: {describe(error)}; raise the limit, or use fewer") from None
         waiting = select.poll()
         waiting.register(reader, select.POLLIN)
-        if waiting.poll(_SECONDS_TO_BOOT * 1000) and (complaint := report.read()):
+        if waiting.poll(_SECONDS_TO_BOOT * 1000) and (complaint := os.read(reader, 1 << 16)):
             os.close(pidfd)
             raise CannotBoot(f"worker {index} cannot start: {os.fsdecode(complaint)}")
     return pidfd
+
+
+def _fork(pool: Pool, intake: Intake, index: int, descriptors: ExitStack) -> tuple[int, int]:
+    """Returns the pipe on which the worker complains, which `descriptors` will close, and the worker's pidfd."""
+    with ExitStack() as until_forked:
+        reader, writer = os.pipe()
+        descriptors.callback(os.close, reader)
+        until_forked.callback(os.close, writer)
+        until_forked.callback(os.close, lifeline := libc.pidfd_open(os.getpid()))
+        gc.freeze()  # or the collector would touch, and so copy, every page that a worker shares
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        until_forked.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        if (pid := os.fork()) == 0:
+            _become_worker(pool, intake, index, lifeline, writer)
+    try:
+        return reader, libc.pidfd_open(pid)
+    except OSError:
+        os.kill(pid, signal.SIGKILL)  # it is our child and unreaped, so the PID is still its own
+        raise
 
 
 def _become_worker(pool: Pool, intake: Intake, index: int, lifeline: int, report: int) -> NoReturn:

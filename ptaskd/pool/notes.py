@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from ptaskd.location import pid_namespace
 from ptaskd.process import Leader, Process, boot_id, ticks_since_boot
 from ptaskd.slots import Slots
 from ptaskd.task import Outcome, Reason
@@ -14,8 +15,10 @@ class Note(NamedTuple):
     token: str
     leader: Leader | None
     outcome: Outcome | None
-    worker_lives: bool
-    """Its writer is alive without holding this slot. So the pool's directory is a copy of a live one."""
+    copied: bool | None = False
+    """Whether it was written in another pool's directory, of which this is a copy. None if it does not say."""
+    other_namespace: int | None = None
+    """The PID namespace in which the attempt ran, if that is not ours. Its `leader` is then unknown."""
 
 
 class Writer:
@@ -25,7 +28,10 @@ class Writer:
         me = Process.find(os.getpid())
         assert me is not None
         self._pid = me.pid
-        self._worker = f'"boot": "{boot_id()}", "worker": [{me.pid}, {me.started}]'
+        self._worker = (
+            f'"boot": "{boot_id()}", "worker": [{me.pid}, {me.started}], '
+            f'"namespace": {pid_namespace()}, "directory": {slots.directory_identity()}'
+        )
 
     def spawning(self, token: str) -> None:
         self.running(token, Leader(0, self._pid, ticks_since_boot()))
@@ -45,8 +51,14 @@ def read(slots: Slots, index: int) -> Note | None:
     note = slots.note(index)
     if "outcome" in note:
         reason, *rest = note["outcome"]
-        return Note(note["token"], None, Outcome(reason and Reason(reason), *rest), False)
+        return Note(note["token"], None, Outcome(reason and Reason(reason), *rest))
     if note.get("boot") != boot_id():
         return None
-    worker = Process.find(note["worker"][0])
-    return Note(note["token"], Leader(*note["leader"]), None, bool(worker and worker.started == note["worker"][1]))
+    copied = note["directory"] != slots.directory_identity() if "directory" in note else None
+    if note.get("namespace") not in (None, pid_namespace()):
+        return Note(note["token"], None, None, copied, note["namespace"])
+    if copied is None and slots.holder(index) is None:  # the first release tells a copy only by its live writer
+        pid, started = note["worker"]
+        if (worker := Process.find(pid)) and worker.started == started:
+            copied = True
+    return Note(note["token"], Leader(*note["leader"]), None, copied)

@@ -4,9 +4,13 @@ The order is the promise. First every process of the worker's attempt is gone; o
 queued again. So two attempts of a task never run at once.
 """
 
+from ptaskd.errors import PtaskdError
+from ptaskd.location import INITIAL_PID_NAMESPACE
+from ptaskd.paths import Paths
 from ptaskd.pool import notes
 from ptaskd.pool.context import Pool
 from ptaskd.pool.log import WARNING
+from ptaskd.pool.ownership import runs_in_another_pool
 from ptaskd.process import Tree
 from ptaskd.slots import Slots
 from ptaskd.store import Store
@@ -16,15 +20,35 @@ _PATIENCE = 0.2
 _CRASH = Outcome(Reason.INTERRUPTED, "its worker died", crashed=True)
 
 
-def remains(slots: Slots, index: int) -> Tree | None:
-    """The processes of the attempt that a vacated slot's note tells of."""
+def remains(paths: Paths, slots: Slots, index: int) -> Tree | None:
+    """The processes of the attempt that a vacated slot's note tells of, unless they are another pool's."""
     note = notes.read(slots, index)
-    return Tree(note.token, note.leader) if note and note.leader and not note.worker_lives else None
+    if note is None or note.outcome or note.copied:
+        return None
+    if note.copied is None and runs_in_another_pool(paths, note.token, shared_store=False):
+        return None
+    return Tree(note.token, note.leader)
 
 
-def end_processes(slots: Slots, index: int) -> bool:
-    """Kill a slot's remains, which needs no store. False if something is still there."""
-    return (tree := remains(slots, index)) is None or tree.kill(_PATIENCE)
+def end_processes(paths: Paths, slots: Slots, index: int) -> bool:
+    """Kill a slot's remains, which needs no store. False if something is, or may be, still there."""
+    if _is_outside_container(slots, index):
+        return False
+    return (tree := remains(paths, slots, index)) is None or tree.kill(_PATIENCE)
+
+
+def refuse_unseen_attempts(slots: Slots) -> None:
+    """From inside a container we can neither end an attempt that runs outside it, nor see that it has ended."""
+    if any(slots.holder(index) is None and _is_outside_container(slots, index) for index in slots.indexes()):
+        raise PtaskdError(
+            "the pool died outside this container, and its tasks may still run there; run 'ptaskd stop' there first"
+        )
+
+
+def _is_outside_container(slots: Slots, index: int) -> bool:
+    """Any other namespace that we cannot see is taken to have ended, as a container does, with all its processes."""
+    note = notes.read(slots, index)
+    return note is not None and not note.copied and note.other_namespace == INITIAL_PID_NAMESPACE
 
 
 def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Claim]) -> bool:
@@ -32,7 +56,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
     note = notes.read(slots, index)
     for claim in claims:
         known = note if note and note.token == claim.token else None
-        if not known and not Tree(claim.token, None).kill(_PATIENCE):  # the note is lost, or was never left
+        if not known and not _end_by_token(pool, claim):
             return False
         outcome = (known and known.outcome) or _CRASH
         with store.turn():
@@ -46,6 +70,13 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
     slots.set_note(index, {})
     slots.remove_pid_file(index)
     return True
+
+
+def _end_by_token(pool: Pool, claim: Claim) -> bool:
+    """For an attempt whose note is lost or was never left, or whose store is a copy."""
+    if runs_in_another_pool(pool.paths, claim.token, shared_store=pool.settings.store is not None):
+        return True
+    return Tree(claim.token, None).kill(_PATIENCE)
 
 
 def reclaim_from_silent_hosts(pool: Pool, store: Store) -> None:

@@ -1,19 +1,26 @@
 """Pools as the store knows them: their queues, their resources and, in a shared store, their leases."""
 
 import json
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 from ptaskd.config import Runner, Settings
 from ptaskd.errors import UsageError, suggestion
 from ptaskd.overview import Host
 from ptaskd.paths import SETTINGS
+from ptaskd.process import machine_id
 from ptaskd.store.database import POOL, Database
 from ptaskd.task import printable
 
 _JOIN = """INSERT INTO hosts (name, pool, workers, resources, lease, seen_at) VALUES (?, ?, ?, ?, ?, ?)
            ON CONFLICT (name) DO UPDATE SET pool = excluded.pool, workers = excluded.workers,
                resources = excluded.resources, lease = excluded.lease, seen_at = excluded.seen_at"""
+_OWNER = """SELECT pool, (SELECT value FROM meta WHERE meta.name = 'pool ' || hosts.name || ' ' || hosts.pool),
+                   seen_at + lease FROM hosts WHERE name = ?"""
+_SET_OWNER = "INSERT INTO meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
 _LEASE_IN_USE = """SELECT lease FROM hosts
                    WHERE name = ? AND EXISTS (SELECT 1 FROM tasks WHERE state = 'running' AND host = ?)"""
 _DECLARE_QUEUE = """INSERT INTO queues (name, runner, most_running, spacing) VALUES (?, ?, ?, ?)
@@ -21,10 +28,23 @@ _DECLARE_QUEUE = """INSERT INTO queues (name, runner, most_running, spacing) VAL
                         most_running = excluded.most_running, spacing = excluded.spacing"""
 
 
+class _Owner(NamedTuple):
+    """The pool that last joined under a host's name.
+
+    Its `label` is its machine and the path at which it first joined. That is all that the first release knows
+    a pool by, so it never changes under a running pool. Its `identity` is None if that release joined last.
+    """
+
+    label: str
+    identity: str | None
+    lease_ends: float | None
+
+
 class Hosts:
     def __init__(self, database: Database, settings: Settings, directory: str) -> None:
         self._database = database
         self._directory = directory
+        self._inode = _inode_of(directory) if database.shared else ""
         self._settings = settings
         self._amounts = {name: resource.most for name, resource in settings.resources.items()}
         self.lease = settings.lease if database.shared else None
@@ -38,14 +58,12 @@ class Hosts:
 
     def join(self) -> None:
         """Put this host and its queues on record. Its lease gets no shorter while tasks rely on the old one."""
-        database, settings, host, pool = self._database, self._settings, self._settings.host, self._pool
+        database, settings, host = self._database, self._settings, self._settings.host
         with database.write(durable=True):
             if not database.shared:  # the directory may have moved, or the host may have a new name
                 database.run("DELETE FROM hosts")
                 database.run("UPDATE tasks SET host = ? WHERE state = 'running'", host)
-            taken = "SELECT 1 FROM hosts WHERE name = ? AND pool <> ? AND seen_at + lease > ?"
-            if database.rows(taken, host, pool, database.now):
-                raise self._name_taken()
+            pool = self._take_name() if database.shared else self._label
             lease = max(settings.lease, database.value(_LEASE_IN_USE, host, host) or 0)
             database.run(_JOIN, host, pool, settings.workers, json.dumps(self._amounts), lease, database.now)
             database.run("UPDATE outbox SET host = NULL, due_at = ? WHERE host = ?", database.now, host)
@@ -58,16 +76,20 @@ class Hosts:
         if not database.shared:
             return
         with database.aside():
-            if database.rows("SELECT 1 FROM hosts WHERE name = ? AND pool <> ?", host, self._pool):
+            if self.is_name_taken():
                 raise self._name_taken()
             renewal = "UPDATE hosts SET seen_at = greatest(seen_at, ?), workers = coalesce(?, workers) WHERE name = ?"
             database.run(renewal, database.now, workers, host)
 
     def leave(self) -> None:
         with self._database.aside():
-            self._database.run(
-                "UPDATE hosts SET seen_at = NULL WHERE name = ? AND pool = ?", self._settings.host, self._pool
-            )
+            if (owner := self._owner()) and self._is_this_pool(owner):
+                leaving = "UPDATE hosts SET seen_at = NULL WHERE name = ? AND pool = ?"
+                self._database.run(leaving, self._settings.host, owner.label)
+
+    def is_name_taken(self) -> bool:
+        """Whether what the store has under this host's name is another pool's."""
+        return (owner := self._owner()) is not None and not self._is_this_pool(owner)
 
     def silent(self) -> list[tuple[str, float]]:
         """Other hosts whose lease has ended, each with the time before which its claims have too."""
@@ -100,6 +122,11 @@ class Hosts:
         with self._database.write():
             self._database.count(POOL, f"respawns {self._settings.host}", count)
 
+    def capacities(self) -> list[Mapping[str, int]]:
+        """How much of each resource this host has, and each other host that shares the store."""
+        others = self._database.rows("SELECT resources FROM hosts") if self._database.shared else []
+        return [self._amounts, *(json.loads(resources) for (resources,) in others)]
+
     def check_needs(self, needs: Mapping[str, int]) -> None:
         """Refuse needs that no host could ever meet."""
         if _meets(self._amounts, needs):
@@ -119,17 +146,49 @@ class Hosts:
                 raise UsageError(f"needs: {name}={count} is more than exists; ask for at most {most}")
         raise UsageError("needs: no one host has all of these resources; ask for less")
 
-    @cached_property
-    def _pool(self) -> str:
-        """Tells this pool from another that takes its name."""
-        from ptaskd.process import machine_id
+    def _take_name(self) -> str:
+        """Make this pool the owner of its host's name, unless another holds its lease. Returns the pool's label."""
+        label = self._label
+        if owner := self._owner():
+            if self._is_this_pool(owner):
+                label = owner.label
+            elif owner.lease_ends is not None and owner.lease_ends > self._database.now:
+                raise self._name_taken()
+            self._database.run("DELETE FROM meta WHERE name = ?", f"pool {self._settings.host} {owner.label}")
+        self._database.run(_SET_OWNER, f"pool {self._settings.host} {label}", self._identity)
+        return label
 
+    def _owner(self) -> _Owner | None:
+        with self._database.read():
+            rows = self._database.rows(_OWNER, self._settings.host)
+        return _Owner(*rows[0]) if rows else None
+
+    def _is_this_pool(self, owner: _Owner) -> bool:
+        if not self._database.shared:
+            return True
+        return owner.label == self._label if owner.identity is None else owner.identity == self._identity
+
+    @cached_property
+    def _label(self) -> str:
         return printable(f"{machine_id()}:{self._directory}")
+
+    @cached_property
+    def _identity(self) -> str:
+        """It stays the same when the directory is renamed, and differs for a copy, or a new one at the same path."""
+        return printable(f"{machine_id()}:{self._inode}")
 
     def _name_taken(self) -> UsageError:
         return UsageError(
-            f"another pool uses this store as host {self._settings.host!r}; set a different 'host' in {SETTINGS}"
+            f"another pool uses this store as host {self._settings.host!r}; set a different 'host' in {SETTINGS}, "
+            "or, if that pool has died, start again when its lease has ended"
         )
+
+
+def _inode_of(directory: str) -> str:
+    """Unlike a device number, the filesystem's id lasts across reboots on most filesystems."""
+    with suppress(OSError):
+        return f"{os.statvfs(directory).f_fsid:x}:{os.stat(directory).st_ino}"
+    return directory
 
 
 def _meets(amounts: Mapping[str, int], needs: Mapping[str, int]) -> bool:
