@@ -3,10 +3,18 @@
 import os
 import select
 import sys
+from contextlib import suppress
 from typing import BinaryIO
 
 from ptaskd.execution.output import STREAMS
 from ptaskd.report.progress import Bar
+from ptaskd.task import printable
+
+
+def say(message: str) -> None:
+    """A note for the user, before any task has printed."""
+    with suppress(OSError):
+        print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
 
 
 class Console:

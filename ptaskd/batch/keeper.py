@@ -5,6 +5,7 @@ and clean up. Through another, the keeper and its workers tell the front that th
 """
 
 import json
+import math
 import os
 import select
 import signal
@@ -25,6 +26,7 @@ from ptaskd.intake import Intake
 from ptaskd.pool.context import Observer, Pool
 from ptaskd.pool.forking import close_all_but
 from ptaskd.pool.log import Log
+from ptaskd.pool.preload import preload
 from ptaskd.pool.supervisor import PATIENCE, Supervisor
 from ptaskd.process import Tree
 from ptaskd.slots import SUPERVISOR, Slots
@@ -122,6 +124,7 @@ def _become_keeper(
             os.dup2(null.fileno(), 0)
             os.dup2(null.fileno(), 1)
         close_all_but([orders, tell, *messenger.descriptors])
+        preload(record.settings)
         launcher = partial(BatchLauncher, pacer=pacer, temporary=record.temporary)
         pool = Pool(record.paths, record.settings, Log(record.paths.log), messenger, launcher)
         script = Tree(script_token, None)
@@ -130,8 +133,8 @@ def _become_keeper(
         if not finished:
             script.send(signal.SIGTERM, signal.SIGCONT)
         os.close(messenger.descriptors[0])
-        while not finished and script.send(signal.SIGKILL if time.monotonic() > deadline else 0):
-            time.sleep(0.01)
+        if not finished and not script.wait(deadline - time.monotonic()):
+            script.kill(math.inf)
         while os.read(orders, 64):  # the front reads the store until it closes this
             pass
         record.discard()

@@ -34,5 +34,5 @@ class BatchLauncher(Launcher):
 
     def capture(self, directory: str, stream: str) -> Capture:
         if self._pacer is None:
-            return Capture(directory, stream, None)
+            return super().capture(directory, stream)
         return PacedCapture(directory, stream, self._pacer, self._segment_size)

@@ -7,15 +7,16 @@ import shutil
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from io import BufferedIOBase, BufferedReader, BytesIO
 from typing import NamedTuple, cast
 
 from ptaskd import libc
+from ptaskd.batch.console import say
 from ptaskd.batch.wishes import Wishes
 from ptaskd.errors import UsageError
-from ptaskd.task import MAX_LINE, printable
+from ptaskd.task import MAX_LINE
 
 MAX_HEAD = 1 << 20
 """How much of a pipe is read to decide what it is."""
@@ -116,7 +117,7 @@ def _read_head(pipe: BufferedReader, name: str) -> tuple[bytes, bool]:
         if (timeout is not None and timeout <= 0) or not select.select([pipe], [], [], timeout)[0]:
             if not like_script or _defines_tasks(bytes(head)):
                 break
-            _say(f"{name} begins like a task script, so nothing runs until it ends; if it is lines, add --lines")
+            say(f"{name} begins like a task script, so nothing runs until it ends; if it is lines, add --lines")
             deadline = None
             continue
         if not (block := pipe.read1(1 << 16)):
@@ -146,11 +147,6 @@ def _begins_like_script(text: bytes) -> bool | None:
 
 def _defines_tasks(text: bytes) -> bool:
     return any(map(DEFINITION.match, BytesIO(text)))
-
-
-def _say(message: str) -> None:
-    with suppress(OSError):
-        print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def _refuse_windows_text(name: str, first: bytes, definition: bytes) -> None:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 
 from ptaskd import handler, libc
 from ptaskd.batch.advice import BatchDrafter
-from ptaskd.batch.console import Console
+from ptaskd.batch.console import Console, say
 from ptaskd.batch.family import Family
 from ptaskd.batch.front import Front
 from ptaskd.batch.keeper import Keeper, Order
@@ -51,7 +51,8 @@ def run(wishes: Wishes) -> Result:
 def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cleanup: ExitStack) -> Result:
     allow_descriptors(record.settings.workers)
     record.claim(cleanup)
-    check_runners(record.paths, record.settings)
+    for notice in check_runners(record.paths, record.settings):
+        say(notice)
     report = junit.Report(wishes.junit, wishes.file) if wishes.junit else None
     if report:
         cleanup.callback(report.close)
@@ -100,6 +101,8 @@ def _perform(wishes: Wishes, given: Input, record: Record, console: Console, cle
 def _rehearse(wishes: Wishes, given: Input, record: Record, console: Console, cleanup: ExitStack) -> Result:
     """Print what would run. A task script does run, but none of its calls does."""
     libc.adopt_orphans()
+    if "handler" in wishes.flags and (warning := handler.warning(wishes.flags["handler"])):
+        say(warning)
     successes, complaints = Successes([], None, temporary=True), list[str]()
     if wishes.resume and os.path.exists(record.paths.database):
         record.paths.check()

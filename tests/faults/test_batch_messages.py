@@ -59,3 +59,8 @@ def test_several_files_get_the_command_to_type(batch, arguments, output):
     (batch / "c.tmp").write_text("echo second\n")
     command = batch.run("run", *arguments, code=2).stderr.partition("write: ")[2]
     assert sorted(batch.shell(command).splitlines()) == output
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_placeholder_of_gnu_parallel_gets_a_warning(batch, flags):
+    assert "{#}" in batch.run("run", "-", "--handler", "echo {#}", *flags, input="a\n").stderr
