@@ -2,14 +2,16 @@
 
 import json
 import sys
+import traceback
 
 from ptaskd import control
 from ptaskd.daemon import preparing, starting
 from ptaskd.daemon.reloading import Handover
 from ptaskd.daemon.service import Service
 from ptaskd.errors import PtaskdError
-from ptaskd.invocation import use_utf8
+from ptaskd.invocation import open_standard_streams, use_utf8
 from ptaskd.paths import Paths
+from ptaskd.pool.log import ERROR, Log
 
 
 def try_settings(paths: Paths, lent: list[int]) -> None:
@@ -21,14 +23,19 @@ def try_settings(paths: Paths, lent: list[int]) -> None:
 
 
 def take_over(paths: Paths, descriptor: int) -> None:
-    handover = Handover.receive(descriptor)
-    with starting.supervisor_lock(paths):
-        service = Service(paths, handover.launch, handover.echo, starting.lent_fifos(), handover)
-        service.take_over(handover)
-        service.run()
+    try:
+        handover = Handover.receive(descriptor)
+        with starting.supervisor_lock(paths):
+            service = Service(paths, handover.launch, handover.echo, starting.lent_fifos(), handover)
+            service.take_over(handover)
+            service.run()
+    except Exception:
+        Log(paths.log).write(f"the supervisor failed: {traceback.format_exc()}", ERROR)
+        raise
 
 
 if __name__ == "__main__":
+    open_standard_streams()  # a detached supervisor of the first release loses some in the exec
     use_utf8()
     step, directory, *numbers = sys.argv[1:]
     if step == "try":
