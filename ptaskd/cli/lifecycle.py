@@ -147,6 +147,10 @@ def _own_slot(paths: Paths, command: str) -> int | None:
     from ptaskd.pool.ownership import slot_of_caller
 
     own = slot_of_caller(Slots(paths))
+    if own is not None and (launch := Launch.load(paths)) and launch.batch:
+        raise UsageError(
+            f"a task cannot {command} its own batch; name another pool with -C, or fail under 'run --fail-fast'"
+        )
     if own not in (None, SUPERVISOR) and not click.get_current_context().find_root().params.get("directory"):
         raise UsageError(
             f"this task would {command} the pool that runs it, in {paths.directory}; "

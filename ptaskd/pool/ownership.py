@@ -45,9 +45,10 @@ def slot_of_caller(slots: Slots) -> int | None:
             in_group = note.leader is not None and (note.leader.pid, note.leader.session) in groups
             if note.token == token or worker in pids or in_group:
                 return index
-    supervisor = Process.find(slots.holder(SUPERVISOR) or 0)
-    if supervisor and any((each.parent, each.session) == (supervisor.pid, supervisor.session) for each in ancestry):
-        return SUPERVISOR
+    if supervisor := Process.find(slots.holder(SUPERVISOR) or 0):
+        for each in ancestry:  # the supervisor gives the hook a group of its own, within its session
+            if (each.parent, each.session, each.group) == (supervisor.pid, supervisor.session, each.pid):
+                return SUPERVISOR
     return None
 
 

@@ -160,6 +160,11 @@ def test_a_task_that_names_its_pool_restarts_it_without_passing_on_its_own_envir
     assert pool.stdout(2) == "kept \n"
 
 
+def test_a_task_cannot_stop_its_own_batch(batch):
+    done = batch.run("run", "-", input='ptaskd -C "$PTASKD_DIR" stop 2>&1; echo went on\n')
+    assert ("cannot stop its own batch" in done.stdout, "went on" in done.stdout) == (True, True)
+
+
 def test_on_finish_stops_its_pool_once(pool):
     pool.configure('on_finish = "ptaskd stop && echo done >> hook"')
     pool.start(workers=1)
