@@ -1,6 +1,6 @@
 """Scheduling decisions, as pure functions: which task runs next, and what follows an attempt."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +11,9 @@ MAX_CRASHES = 3
 RETRY_DELAY = 1.0
 MAX_RETRY_DELAY = 3600.0
 JITTER = 0.1
+
+Holdings = Mapping[str, Sequence[int | list[str]]]
+"""By resource, what each running task holds of it."""
 
 
 class Throttle(NamedTuple):
@@ -54,6 +57,7 @@ def choose(
     Otherwise a stream of small requests would starve a large one.
     """
     reserved: set[str] = set()
+    taken = holdings(held)
     for head in sorted(heads, key=lambda head: (-head.priority, head.id)):
         if head.throttle.obstacle(now):
             continue
@@ -61,7 +65,7 @@ def choose(
             return head, {}
         if beyond(head.needs, resources):
             continue
-        if reserved.isdisjoint(head.needs) and (grants := grant(head.needs, resources, held)):
+        if reserved.isdisjoint(head.needs) and (grants := grant(head.needs, resources, taken)):
             return head, grants
         reserved.update(head.needs)
     return None
@@ -69,15 +73,23 @@ def choose(
 
 def beyond(needs: Mapping[str, int], resources: Mapping[str, Resource]) -> list[str]:
     """The resources of which `needs` asks for more than exists."""
-    return [name for name, count in needs.items() if count > resources.get(name, Resource()).most]
+    return [name for name, count in needs.items() if name not in resources or count > resources[name].most]
 
 
-def grant(needs: Mapping[str, int], resources: Mapping[str, Resource], held: Sequence[Grants]) -> Grants | None:
+def holdings(held: Iterable[Grants]) -> Holdings:
+    by_resource = defaultdict(list)
+    for grants in held:
+        for name, granted in grants.items():
+            by_resource[name].append(granted)
+    return by_resource
+
+
+def grant(needs: Mapping[str, int], resources: Mapping[str, Resource], held: Holdings) -> Grants | None:
     """All of `needs`, from what is free, or None. Items go out least used first."""
     grants: dict[str, int | list[str]] = {}
     for name, count in needs.items():
         resource = resources[name]
-        taken = [each[name] for each in held if name in each]
+        taken = held.get(name, ())
         if resource.items:
             users = Counter(item for items in taken if isinstance(items, list) for item in items)
             free = sorted((item for item in resource.items if users[item] < resource.share), key=users.__getitem__)

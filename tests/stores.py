@@ -50,6 +50,17 @@ def counts(store):
     return {state.value: number for state, number in store.figures.counts().items() if number}
 
 
+def steps(store, operation):
+    """How many steps SQLite's virtual machine takes for `operation(store)`."""
+    taken = count()
+    with store.snapshot():
+        connection = store._database._connection
+    connection.set_progress_handler(lambda: next(taken) < 0, 1)
+    operation(store)
+    connection.set_progress_handler(None, 0)
+    return next(taken)
+
+
 @pytest.fixture(scope="session")
 def _server():
     require(find_programs(), "a PostgreSQL server (initdb)")

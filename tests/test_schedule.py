@@ -37,7 +37,7 @@ def rank(head):
 def holding(requests):
     held = []
     for request in requests:
-        held += filter(None, [schedule.grant(request, RESOURCES, held)])
+        held += filter(None, [schedule.grant(request, RESOURCES, schedule.holdings(held))])
     return held
 
 
@@ -57,7 +57,7 @@ def test_the_choice_may_run_and_overtakes_only_what_cannot(found, requests):
     free = [head for head in found if not head.throttle.obstacle(NOW)]
     if choice is None:
         assert all(head.needs for head in free)
-        assert not free or schedule.grant(min(free, key=rank).needs, RESOURCES, held) is None
+        assert not free or schedule.grant(min(free, key=rank).needs, RESOURCES, schedule.holdings(held)) is None
         return
     head, grants = choice
     assert head in free

@@ -171,3 +171,13 @@ def test_a_claim_passes_tasks_that_need_more_than_the_host_has_without_a_scan(ne
         costs.append(cost(small, OPERATIONS["claim"]))
     assert costs[1] <= 1.5 * costs[0] + 20
     assert (small.attempts.claim(1).id, small.attempts.claim(2)) == (fits, None)
+
+
+@pytest.mark.parametrize("new_store", ["postgres"], indirect=True)
+def test_a_chain_is_walked_without_a_scan_after_the_server_has_sampled_a_fan(new_store, server):
+    store = new_store()
+    store.arrivals.submit([draft(), *[draft(after=1)] * 1000])
+    server.sql("ANALYZE tasks, edges", store._settings.store)
+    first = add(store)
+    store.arrivals.submit([draft(after=first + step) for step in range(100)])
+    assert cost(store, lambda each: each.queries.waits_for([first + 100], first)) < 100 * 100

@@ -1,15 +1,17 @@
 """New tasks: from a spool, whose position is committed with them, or from `submit`."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.options import POLICY
-from ptaskd.store import graph, lanes
+from ptaskd.store import bulk, graph, lanes, needs
 from ptaskd.store.database import POOL, Database, Row
 from ptaskd.store.endings import Ended, Endings
 from ptaskd.store.hosts import Hosts
+from ptaskd.store.parents import ParentFinder
 from ptaskd.store.schema import OPEN
 from ptaskd.task import DEFAULT_QUEUE, Draft, Reason, State, printable
 
@@ -17,6 +19,7 @@ KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", *POLICY)
 """The options that only a worker or a batch reads. The others have columns."""
 
 _ROWS_AT_ONCE = 2000
+_HOLDER = f"SELECT id FROM tasks WHERE unique_key = ? AND {OPEN}"
 _INSERT = """INSERT INTO tasks (id, state, kind, command, unmet, submitted_at,
                                 queue, lane, needs, priority, name, unique_key, due_at, environment, options)
              VALUES (?, 'queued', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
@@ -49,8 +52,10 @@ class Arrivals:
 
     def ingest(self, stream: str, position: int, drafts: Iterable[Draft]) -> None:
         """Add the lines of a stream up to `position`. A draft that cannot be a task becomes a rejected one."""
+        drafts = list(drafts)
+        intake = _Intake(self._database, self._endings, self._hosts, drafts, None)
         with self._database.write():
-            intake = _Intake(self._database, self._endings, self._hosts, None)
+            intake.begin()
             for draft in drafts:
                 try:
                     intake.add(draft)
@@ -58,7 +63,7 @@ class Arrivals:
                     queue = draft.options.get("queue", DEFAULT_QUEUE)
                     kept = {key: draft.options[key] for key in ("name", *KEPT_OPTIONS) if key in draft.options}
                     intake.add(draft._replace(options=kept | {"queue": queue}, rejection=str(error)))
-            intake.flush()
+            intake.finish()
             self._database.run(
                 """INSERT INTO cursors (stream, position) VALUES (?, ?)
                    ON CONFLICT (stream) DO UPDATE SET position = excluded.position""",
@@ -68,79 +73,107 @@ class Arrivals:
 
     def submit(self, drafts: Iterable[Draft], environment: bytes | None = None, durable: bool = True) -> list[int]:
         """Add all of `drafts` or none, and return their ids. `environment` never leaves this host."""
+        drafts, ids = list(drafts), []
+        kept = None if self._database.shared else environment
+        intake = _Intake(self._database, self._endings, self._hosts, drafts, kept)
         with self._database.write(durable):
-            kept = None if self._database.shared else environment
-            intake, ids = _Intake(self._database, self._endings, self._hosts, kept), []
+            intake.begin()
             for draft in drafts:
                 try:
                     ids.append(intake.add(draft))
                 except UsageError as error:
                     raise type(error)(f"line {draft.line}: {error}" if draft.line else str(error)) from None
-            intake.flush()
+            intake.finish()
             return ids
 
 
 class _Intake:
-    """The new tasks of one transaction. Rows are inserted in bulk, unless a draft looks at earlier ones."""
+    """The new tasks of one transaction. All that they ask of the store is read first, and rows go in in bulk."""
 
-    def __init__(self, database: Database, endings: Endings, hosts: Hosts, environment: bytes | None) -> None:
+    def __init__(
+        self, database: Database, endings: Endings, hosts: Hosts, drafts: Sequence[Draft], environment: bytes | None
+    ) -> None:
         self._database = database
         self._endings = endings
         self._hosts = hosts
         self._environment = environment
+        self._options = {id(draft.options): draft.options for draft in drafts}.values()
+        self._finder = ParentFinder(self._options)
+        self._holders: dict[str | None, int] = {}
         self._digest: int | None = None
-        self._last_id = database.counter(POOL, "ids")
+        self._last_id = 0
         self._rows: list[Row] = []
+        self._parents: dict[int, graph.Parents] = {}
+        self._unwritten = 0
+        """How many tasks and edges wait in `_rows` and `_parents`."""
+        self._failed: list[Ended] = []
         self._queues: set[str] = set()
         self._latest: tuple[Mapping[str, Any], _Columns] | None = None
+
+    def begin(self) -> None:
+        self._last_id = self._database.counter(POOL, "ids")
+        self._holders = holders_of_keys(self._database, (options.get("unique") for options in self._options))
+        self._finder.read(self._database, self._last_id)
 
     def add(self, draft: Draft) -> int:
         options = draft.options
         if self._latest is None or self._latest[0] is not options:
             self._latest = options, self._columns(options)
         columns = self._latest[1]
-        if columns.unique_key is not None:
-            self.flush()
-            if twin := holder_of_key(self._database, columns.unique_key):
-                return twin
-        parents: graph.Parents = {}
-        if "after" in options or "after_any" in options:
-            self.flush()
-            parents = graph.resolve(self._database, options)
+        if twin := self._holders.get(columns.unique_key):
+            return twin
+        parents = self._finder.find(options) if "after" in options or "after_any" in options else {}
         self._last_id = task = self._last_id + 1
         unmet = graph.unmet(parents) if parents else 0
         self._rows.append((task, str(draft.kind), draft.command, unmet, self._database.now, *columns))
+        self._database.count(columns.queue, "queued")
         if parents:
-            graph.link(self._database, task, parents)
+            self._parents[task] = parents
+        self._unwritten += 1 + len(parents)
         if draft.rejection:
-            self._fail(task, columns.queue, Reason.REJECTED, printable(draft.rejection))
+            self._fail(task, columns, Reason.REJECTED, printable(draft.rejection))
         elif parents and (error := graph.fatal(parents)):
-            self._fail(task, columns.queue, Reason.DEPENDENCY, error)
-        elif len(self._rows) >= _ROWS_AT_ONCE:
-            self.flush()
+            self._fail(task, columns, Reason.DEPENDENCY, error)
+        else:
+            self._finder.add(task, columns.name, State.QUEUED)
+            if columns.unique_key is not None:
+                self._holders[columns.unique_key] = task
+        if self._unwritten >= _ROWS_AT_ONCE:
+            self._flush()
         return task
 
-    def flush(self) -> None:
+    def finish(self) -> None:
+        self._flush()
+        self._endings.follow(self._failed)
+
+    def _flush(self) -> None:
         if self._rows:
             self._database.run_many(_INSERT, self._rows)
+            graph.link(self._database, self._parents)
             self._database.count(POOL, "ids", len(self._rows))
-            for row in self._rows:
-                self._database.count(row[5], "queued")
             self._database.wake_worker = True
-            self._rows = []
+            self._rows, self._parents, self._unwritten = [], {}, 0
 
-    def _fail(self, task: int, queue: str, reason: Reason, error: str) -> None:
-        self.flush()
-        self._endings.end_queued([Ended(task, queue, False, State.FAILED.value)], reason, error)
+    def _fail(self, task: int, columns: _Columns, reason: Reason, error: str) -> None:
+        """Its row is ended at once, since the next task may take its unique key."""
+        ended = Ended(task, columns.queue, False, State.FAILED.value, reason, error)
+        self._flush()
+        self._endings.mark([ended])
+        self._failed.append(ended)
+        self._finder.add(task, columns.name, State.FAILED)
+
+    @cached_property
+    def _capacities(self) -> list[Mapping[str, int]]:
+        return self._hosts.capacities()
 
     def _columns(self, options: Mapping[str, Any]) -> _Columns:
-        queue, needs = options.get("queue", DEFAULT_QUEUE), options.get("needs", {})
-        if needs:
-            self._hosts.check_needs(needs)
+        queue, wanted = options.get("queue", DEFAULT_QUEUE), options.get("needs", {})
+        if wanted:
+            needs.check(wanted, self._capacities)
         if queue not in self._queues:
             self._queues.add(queue)
             add_queue(self._database, queue)
-        lane, amounts = lanes.columns(queue, needs)
+        lane, amounts = lanes.columns(queue, wanted)
         return _Columns(
             queue=queue,
             lane=lane,
@@ -170,9 +203,10 @@ def add_queue(database: Database, name: str) -> None:
     database.run("INSERT INTO queues (name) VALUES (?) ON CONFLICT DO NOTHING", name)
 
 
-def holder_of_key(database: Database, key: str) -> int | None:
-    holder: int | None = database.value(f"SELECT id FROM tasks WHERE unique_key = ? AND {OPEN}", key)
-    return holder
+def holders_of_keys(database: Database, keys: Iterable[str | None]) -> dict[str | None, int]:
+    """The open task that has each of these unique keys, if there is one."""
+    found = bulk.rows_for_each(database, _HOLDER, ((key,) for key in keys if key is not None))
+    return {key: task for (key,), rows in found.items() for (task,) in rows}
 
 
 def due_at(database: Database, options: Mapping[str, Any]) -> float | None:

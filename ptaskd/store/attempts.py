@@ -3,14 +3,15 @@
 import json
 import os
 from bisect import bisect_left
+from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ptaskd import schedule
 from ptaskd.config import Settings
 from ptaskd.overview import BUCKETS
-from ptaskd.store import lanes
+from ptaskd.store import bulk, lanes
 from ptaskd.store.database import Database, Row
 from ptaskd.store.endings import THIS_ENDING, Ended, Endings
 from ptaskd.store.schema import STATE
@@ -35,6 +36,17 @@ _WAIT_BUCKETS = [f"wait {index}" for index in range(len(BUCKETS) + 1)]
 _RUN_BUCKETS = [f"run {index}" for index in range(len(BUCKETS) + 1)]
 
 
+class _Running(NamedTuple):
+    """A row of `_STILL_RUNNING`."""
+
+    cancel_requested: bool
+    failures: int
+    crashes: int
+    has_dependents: bool
+    host: str
+    started_at: float
+
+
 class Standing(Enum):
     """Whether an attempt may go on."""
 
@@ -48,6 +60,7 @@ class Attempts:
         self._database = database
         self._settings = settings
         self._endings = endings
+        self.lanes = lanes.Lanes(database, settings.resources)
         self._limited = {name for name, queue in settings.queues.items() if queue.limit}
         self._environment: tuple[int | None, bytes | None] = None, None
 
@@ -55,16 +68,13 @@ class Attempts:
         """Start an attempt of the next task that may run. If others may be left, a worker is woken."""
         database, settings = self._database, self._settings
         with database.write():
-            heads, several, tasks = lanes.front(database, settings.resources)
-            choice, now = self.choose(heads), database.now
-            database.work_left = several and choice is not None
-            for head in heads:
-                database.wake_supervisor |= bool(head.throttle.spacing) and head.throttle.obstacle(now) == "rate"
-            if choice is None:
+            found, now = self.lanes.next(self._choose_to_claim), database.now
+            database.work_left = found is not None and found.several
+            if found is None:
                 return None
-            head, grants = choice
+            head, grants = found.head, found.grants
             token, granted = os.urandom(8).hex(), json.dumps(grants) if grants else None
-            queue, attempts, ready_at, *what = tasks[head.id]
+            _, queue, attempts, ready_at, *what = found.task
             claim = self._claim((head.id, attempts + 1, token, worker, queue, *what, granted))
             database.run(_START, token, settings.host, worker, granted, now, head.id)
             if head.throttle.spacing:
@@ -74,9 +84,6 @@ class Attempts:
             self._observe(claim.queue, _WAIT_BUCKETS, "wait sum", now - ready_at)
             return claim
 
-    def heads(self) -> list[schedule.Head]:
-        return lanes.front(self._database, self._settings.resources).heads
-
     def choose(self, heads: list[schedule.Head]) -> tuple[schedule.Head, Grants] | None:
         resources = self._settings.resources
         held = self.held() if resources and any(head.needs for head in heads) else []
@@ -84,40 +91,29 @@ class Attempts:
 
     def finish(self, claim: Claim, outcome: Outcome) -> State | None:
         """Record an attempt, and return its task's new state. None if the attempt no longer counts."""
+        return self.finish_all([(claim, outcome)])[0]
+
+    def finish_all(self, results: Sequence[tuple[Claim, Outcome]]) -> list[State | None]:
+        """Do `finish` for any number of attempts, in as few round trips as for one."""
         database = self._database
         with database.write():
-            if database.shared:
-                lanes.foresee(database)
-            if not (rows := database.rows(_STILL_RUNNING, claim.id, claim.token)):
-                return None
-            front = database.foreseen
-            cancelled, failures, crashes, has_dependents, host, started_at = rows[0]
-            now, queue = database.now, claim.queue
-            reason, error = (
-                outcome.reason and outcome.reason.value,
-                outcome.error and printable(outcome.error),
-            )
-            status = (outcome.exit_code, outcome.signal)
-            usage = (outcome.cpu_time, outcome.peak_memory, outcome.stdout, outcome.stderr)
-            identity = (claim.id, claim.attempt, host, claim.worker, claim.token, started_at, now)
-            database.run(_RECORD, *identity, reason, error, *status, *usage)
-            database.count(queue, "running", -1)
-            database.wake_worker |= queue in self._limited
-            self._observe(queue, _RUN_BUCKETS, "run sum", now - started_at)
-
-            policy, chance = self._settings.policy(queue, claim.options), int(claim.token[:4], 16) / 0x10000
-            state, failures, crashes, delay = schedule.sequel(outcome, policy, failures, crashes, cancelled, chance)
-            if state is State.QUEUED:
-                database.run(_REQUEUE, failures, crashes, now + delay if delay else None, now, claim.id, claim.token)
-                database.count(queue, "queued")
-                database.wake_worker = database.wake_supervisor = True
-                return state
-            verdict = (None, None) if state is State.CANCELLED else (reason, error)
-            database.run(_END, str(state), failures, crashes, *verdict, *status, now, claim.id, claim.token)
-            self._endings.follow([Ended(claim.id, queue, has_dependents, str(state))])
-            if not has_dependents:  # no task has become ready, so a claim that follows need not ask again
-                database.foreseen = front
-            return state
+            self.lanes.foresee_next()
+            running = bulk.rows_for_each(database, _STILL_RUNNING, ((claim.id, claim.token) for claim, _ in results))
+            heads_before = database.foreseen
+            states: list[State | None] = []
+            ended = []
+            for claim, outcome in results:
+                if not (rows := running.pop((claim.id, claim.token), None)):
+                    states.append(None)
+                    continue
+                task = _Running._make(rows[0])
+                states.append(state := self._record(claim, outcome, task))
+                if state is not State.QUEUED:
+                    ended.append(Ended(claim.id, claim.queue, task.has_dependents, str(state)))
+            self._endings.follow(ended)
+            if State.QUEUED not in states and not any(task.has_dependents for task in ended):
+                database.foreseen = heads_before  # no task has become ready, so a claim need not ask again
+            return states
 
     def standing(self, claim: Claim) -> Standing:
         with self._database.read():
@@ -153,6 +149,40 @@ class Attempts:
             self._settings.host,
         )
         return [_parse(grants) for (grants,) in rows]
+
+    def _choose_to_claim(self, heads: list[schedule.Head]) -> tuple[schedule.Head, Grants] | None:
+        """The supervisor keeps the timer for a head that waits for its queue's rate."""
+        database = self._database
+        for head in heads:
+            database.wake_supervisor |= bool(head.throttle.spacing) and head.throttle.obstacle(database.now) == "rate"
+        return self.choose(heads)
+
+    def _record(self, claim: Claim, outcome: Outcome, task: _Running) -> State:
+        """Write the attempt, and queue its task again or end it."""
+        database, queue = self._database, claim.queue
+        now = database.now
+        reason, error = outcome.reason and outcome.reason.value, outcome.error and printable(outcome.error)
+        status = (outcome.exit_code, outcome.signal)
+        usage = (outcome.cpu_time, outcome.peak_memory, outcome.stdout, outcome.stderr)
+        identity = (claim.id, claim.attempt, task.host, claim.worker, claim.token, task.started_at, now)
+        database.run(_RECORD, *identity, reason, error, *status, *usage)
+        database.count(queue, "running", -1)
+        database.wake_worker |= queue in self._limited
+        self._observe(queue, _RUN_BUCKETS, "run sum", now - task.started_at)
+
+        policy, chance = self._settings.policy(queue, claim.options), int(claim.token[:4], 16) / 0x10000
+        state, failures, crashes, delay = schedule.sequel(
+            outcome, policy, task.failures, task.crashes, task.cancel_requested, chance
+        )
+        if state is State.QUEUED:
+            database.run(_REQUEUE, failures, crashes, now + delay if delay else None, now, claim.id, claim.token)
+            database.count(queue, "queued")
+            lanes.note_ready(database)
+            database.wake_worker = database.wake_supervisor = True
+        else:
+            verdict = (None, None) if state is State.CANCELLED else (reason, error)
+            database.run(_END, str(state), failures, crashes, *verdict, *status, now, claim.id, claim.token)
+        return state
 
     def _claim(self, row: Row) -> Claim:
         task, attempt, token, worker, queue, kind, command, options, digest, grants = row

@@ -1,14 +1,13 @@
 """What users change: cancel, retry, edit and pause. Each is all or nothing, and returns the ids changed."""
 
-import heapq
 import json
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.options import overlay
-from ptaskd.store import arrivals, graph, lanes, records
-from ptaskd.store.database import Database, Row, id_lists
+from ptaskd.store import arrivals, bulk, graph, lanes, needs, parents, records, retrying
+from ptaskd.store.database import POOL, Database, id_lists
 from ptaskd.store.endings import Ended, Endings
 from ptaskd.store.hosts import Hosts
 from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selection, State
@@ -16,17 +15,25 @@ from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selectio
 Redraft = Callable[[Draft], Draft]
 """Given a task's kind, command and options, its new kind and command, and its new queue's runner."""
 
-_REOPEN = """UPDATE tasks SET state = 'queued', ending = 0, failures = 0, crashes = 0, cancel_requested = 0,
-                 reason = NULL, error = NULL, exit_code = NULL, signal = NULL, finished_at = NULL, ready_at = ?
-             WHERE id = ?"""
-_TO_REOPEN = "SELECT queue, state, reason, error, unique_key FROM tasks WHERE id = ?"
-_ENDED_CHILDREN = """SELECT child, (SELECT reason FROM tasks WHERE id = child) FROM edges
-                     WHERE parent = ? AND (SELECT ending FROM tasks WHERE id = child) > 0"""
-_COMMAND_GIVEN = "it was rejected, and has a new command since; retry it"
+_STATES = "SELECT id, queue, has_dependents, state FROM tasks WHERE id IN {ids} ORDER BY id"
 
 
 class _DryRun(Exception):
     """Rolls a transaction back."""
+
+
+class _Editable(NamedTuple):
+    """The columns that an edit reads."""
+
+    id: int
+    state: str
+    queue: str
+    needs: str | None
+    kind: str
+    command: bytes
+    options: str
+    reason: str | None
+    environment: int | None
 
 
 class Changes:
@@ -37,15 +44,21 @@ class Changes:
 
     def cancel(self, selection: Selection, dry_run: bool = False) -> list[int]:
         """Queued tasks end at once. Running ones are marked, for their workers to end."""
-        return self._change(lambda: self._cancel(selection), dry_run)
+        return self._change(selection, OPEN, self._cancel, dry_run)
 
     def retry(self, selection: Selection, dry_run: bool = False) -> list[int]:
-        return self._change(lambda: self._retry(selection), dry_run)
+        states = ENDED if selection.ids or selection.ranges else UNSUCCESSFUL
+        return self._change(selection, states, lambda ids: retrying.retry(self._database, ids, selection.ids), dry_run)
 
     def edit(
         self, selection: Selection, options: Mapping[str, Any], redraft: Redraft, dry_run: bool = False
     ) -> list[int]:
-        return self._change(lambda: self._edit(selection, options, redraft), dry_run)
+        def work(ids: list[int]) -> list[int]:
+            self._refuse_running(selection)
+            self._edit(ids, options, redraft)
+            return ids
+
+        return self._change(selection, (State.QUEUED, *ENDED), work, dry_run)
 
     def set_paused(self, queues: list[str], paused: bool) -> None:
         database = self._database
@@ -55,106 +68,78 @@ class Changes:
                 database.run("UPDATE queues SET paused = ? WHERE name = ?", int(paused), name)
             database.wake_worker = database.wake_supervisor = not paused
 
-    def _change(self, work: Callable[[], list[int]], dry_run: bool) -> list[int]:
-        """A dry run does the real thing and takes it back, so the two cannot differ."""
+    def _change(
+        self, selection: Selection, states: Sequence[State], work: Callable[[list[int]], list[int]], dry_run: bool
+    ) -> list[int]:
+        """Do `work` on the selected tasks that are in one of `states`.
+
+        A glob may have to be tried on every name, so it is tried before the lock is taken, and only its
+        matches are looked at again. A dry run does the real thing and takes it back, so the two cannot differ.
+        """
+        database, selection, matches = self._database, _limited(selection, states), None
+        if selection.name is not None:
+            with database.read():
+                matches = records.select(database, selection)
         try:
-            with self._database.write(durable=True):
-                changed = work()
+            with database.write(durable=True):
+                changed = work(records.select(database, selection, among=matches))
                 if dry_run:
                     raise _DryRun
-                self._database.wake_worker = self._database.wake_supervisor = bool(changed)
+                database.wake_worker = database.wake_supervisor = bool(changed)
         except _DryRun:
             pass
         return sorted(changed)
 
-    def _rows(self, selection: Selection, states: tuple[State, ...], columns: str) -> Iterator[Row]:
-        """The selected tasks that are in one of `states`."""
-        allowed = tuple(state for state in states if state in (selection.states or states))
-        ids = records.select(self._database, selection._replace(states=allowed or selection.states))
-        for some in id_lists(ids if allowed else []):
-            yield from self._database.rows(f"SELECT {columns} FROM tasks WHERE id IN {some} ORDER BY id")
-
-    def _cancel(self, selection: Selection) -> list[int]:
+    def _cancel(self, ids: list[int]) -> list[int]:
         queued, running = [], []
-        for task, queue, has_dependents, state in self._rows(selection, OPEN, "id, queue, has_dependents, state"):
+        for task, queue, has_dependents, state in bulk.rows_for_ids(self._database, _STATES, ids):
             if state == State.QUEUED:
                 queued.append(Ended(task, queue, has_dependents, State.CANCELLED.value))
             else:
                 running.append(task)
-        self._endings.end_queued(queued, None, None)
-        for some in id_lists(running):
-            self._database.run(f"UPDATE tasks SET cancel_requested = 1 WHERE id IN {some}")
-        return [task.id for task in queued] + running
+        self._endings.end_queued(queued)
+        bulk.run_for_ids(self._database, "UPDATE tasks SET cancel_requested = 1 WHERE id IN {ids}", running)
+        return ids
 
-    def _retry(self, selection: Selection) -> list[int]:
-        database, by_id = self._database, bool(selection.ids or selection.ranges)
-        wanted = {task for (task,) in self._rows(selection, ENDED if by_id else UNSUCCESSFUL, "id")}
-        waiting, reopened, refusals = sorted(wanted), [], {}
-        while waiting:
-            task = heapq.heappop(waiting)
-            while waiting and waiting[0] == task:
-                heapq.heappop(waiting)
-            database.foresee(_TO_REOPEN, task)
-            database.foresee(graph.PARENTS, task)
-            children = database.rows(_ENDED_CHILDREN, task)
-            if refusal := self._reopen(task):
-                refusals[task] = refusal
-                continue
-            reopened.append(task)
-            refusals.pop(task, None)
-            wanted.discard(task)
-            for child, reason in children:
-                if reason == Reason.DEPENDENCY or child in wanted:
-                    heapq.heappush(waiting, child)
-        if refused := sorted(refusals.keys() & (selection.ids if reopened else wanted)):
-            raise UsageError(f"cannot retry task {refused[0]}: {refusals[refused[0]]}")
-        graph.shift_unmet(database, reopened, +1)
-        return reopened
+    def _refuse_running(self, selection: Selection) -> None:
+        if running := records.select(self._database, _limited(selection, [State.RUNNING]), among=selection.ids):
+            raise UsageError(f"task {running[0]} is running; cancel it, edit it, and retry it")
 
-    def _reopen(self, task: int) -> str | None:
-        """Queue an ended task again, or say why not."""
+    def _edit(self, ids: list[int], given: Mapping[str, Any], redraft: Redraft) -> None:
         database = self._database
-        [(queue, state, reason, error, key)] = database.rows(_TO_REOPEN, task)
-        if reason == Reason.REJECTED and error != _COMMAND_GIVEN:
-            return f"it was rejected; give it a command first, with 'ptaskd edit {task} --command ...'"
-        if fatal := graph.fatal(graph.parents_of(database, task)):
-            return f"{fatal}; retry that one"
-        if key is not None and (twin := arrivals.holder_of_key(database, key)):
-            return f"task {twin} is open and has its unique key; wait for that one"
-        database.run(_REOPEN, database.now, task)
-        database.count(queue, state, -1)
-        database.count(queue, "queued")
-        return None
-
-    def _edit(self, selection: Selection, given: Mapping[str, Any], redraft: Redraft) -> list[int]:
-        database = self._database
-        for (task,) in self._rows(selection, (State.RUNNING,), "id"):
-            if task in selection.ids:
-                raise UsageError(f"task {task} is running; cancel it, edit it, and retry it")
         if "needs" in given:
-            self._hosts.check_needs(given["needs"])
+            needs.check(given["needs"], self._hosts.capacities())
         if "queue" in given:
             arrivals.add_queue(database, given["queue"])
-        parents = graph.resolve(database, given)
-        edited = [task for (task,) in self._rows(selection, (State.QUEUED, *ENDED), "id")]
-        graph.refuse_circles(database, edited, parents)
-        for task in edited:
-            self._edit_one(task, given, redraft)
-            if "after" in given or "after_any" in given:
-                self._edit_parents(task, given, parents)
-        return edited
+        if "unique" in given:
+            self._refuse_twins(ids, given["unique"])
+        doomed = self._edit_parents(ids, given) if "after" in given or "after_any" in given else {}
+        environments = set()
+        for some in id_lists(ids):
+            rows = database.rows(f"SELECT {', '.join(_Editable._fields)} FROM tasks WHERE id IN {some} ORDER BY id")
+            for task in map(_Editable._make, rows):
+                self._edit_columns(task, given, redraft)
+                environments.add(task.environment)
+        if given.get("clean_env"):
+            forget_environments(database, environments)
+        self._fail_as_dependents(doomed)
+        lanes.note_ready(database)
 
-    def _edit_one(self, task: int, given: Mapping[str, Any], redraft: Redraft) -> None:
+    def _refuse_twins(self, ids: list[int], key: str) -> None:
+        holder = arrivals.holders_of_keys(self._database, [key]).get(key)
+        for task, _, _, state in bulk.rows_for_ids(self._database, _STATES, ids):
+            if state in OPEN:
+                if holder not in (None, task):
+                    raise UsageError(f"unique: task {holder} is open and has this key; choose another")
+                holder = task
+
+    def _edit_columns(self, task: _Editable, given: Mapping[str, Any], redraft: Redraft) -> None:
         database = self._database
-        [(state, queue, needs, kind, command, stored, reason, digest)] = database.rows(
-            "SELECT state, queue, needs, kind, command, options, reason, environment FROM tasks WHERE id = ?",
-            task,
-        )
-        draft = redraft(Draft(Kind(kind), command, json.loads(stored) | {"queue": queue}))
+        draft = redraft(Draft(Kind(task.kind), task.command, json.loads(task.options) | {"queue": task.queue}))
         options = overlay(draft.options, given)
         columns: dict[str, object] = {key: given[key] for key in ("name", "priority") if key in given}
         columns["queue"] = options["queue"]
-        wanted = given.get("needs", lanes.parse_needs(needs))
+        wanted = given.get("needs", lanes.parse_needs(task.needs))
         columns["lane"], columns["needs"] = lanes.columns(options["queue"], wanted)
         columns["kind"], columns["command"] = str(draft.kind), draft.command
         columns["options"] = json.dumps({key: options[key] for key in arrivals.KEPT_OPTIONS if key in options})
@@ -163,40 +148,53 @@ class Changes:
         if given.get("clean_env"):
             columns["environment"] = None
         if "unique" in given:
-            if state in OPEN and (twin := arrivals.holder_of_key(database, given["unique"])) not in (
-                None,
-                task,
-            ):
-                raise UsageError(f"unique: task {twin} is open and has this key; choose another")
             columns["unique_key"] = given["unique"]
-        if reason == Reason.REJECTED and "command" in given:
-            columns["error"] = _COMMAND_GIVEN
+        if task.reason == Reason.REJECTED and "command" in given:
+            columns["error"] = retrying.COMMAND_GIVEN
         assignments = ", ".join(f"{column} = ?" for column in columns)
-        database.run(f"UPDATE tasks SET {assignments} WHERE id = ?", *columns.values(), task)
-        database.count(queue, state, -1)
-        database.count(options["queue"], state)
-        if digest is not None and given.get("clean_env"):
-            forget_environment(database, digest)
+        database.run(f"UPDATE tasks SET {assignments} WHERE id = ?", *columns.values(), task.id)
+        database.count(task.queue, task.state, -1)
+        database.count(options["queue"], task.state)
 
-    def _edit_parents(self, task: int, given: Mapping[str, Any], new: graph.Parents) -> None:
-        """`after` replaces the parents that must succeed, and `after_any` the others."""
-        database = self._database
-        old = graph.parents_of(database, task).items()
-        kept = {parent: edge for parent, edge in old if ("after" if edge[1] else "after_any") not in given}
-        graph.relink(database, task, kept | new)
-        parents = graph.parents_of(database, task)  # an earlier edit in this transaction may have ended some
-        database.run("UPDATE tasks SET unmet = ? WHERE id = ?", graph.unmet(parents), task)
-        [(queue, has_dependents, state)] = database.rows(
-            "SELECT queue, has_dependents, state FROM tasks WHERE id = ?", task
+    def _edit_parents(self, ids: list[int], given: Mapping[str, Any]) -> dict[int, str]:
+        """`after` replaces the parents that must succeed, and `after_any` the others. Either drops pruned ones.
+
+        Returns the tasks that cannot run with their new parents, each with the reason.
+        """
+        database, finder = self._database, parents.ParentFinder([given])
+        finder.read(database, database.counter(POOL, "ids"))
+        new = finder.find(given)
+        graph.refuse_circles(database, ids, new)
+        edited = {}
+        for task, old in graph.parents_of(database, ids).items():
+            kept = {
+                parent: (state, needs_success)
+                for parent, (state, needs_success) in old.items()
+                if ("after" if needs_success else "after_any") not in given
+            }
+            edited[task] = kept | new
+        graph.relink(database, edited)
+        return {task: error for task, each in edited.items() if (error := graph.fatal(each))}
+
+    def _fail_as_dependents(self, errors: Mapping[int, str]) -> None:
+        self._endings.end_queued(
+            [
+                Ended(task, queue, has_dependents, State.FAILED.value, Reason.DEPENDENCY, errors[task])
+                for task, queue, has_dependents, state in bulk.rows_for_ids(self._database, _STATES, list(errors))
+                if state == State.QUEUED
+            ]
         )
-        if state == State.QUEUED and (error := graph.fatal(parents)):
-            self._endings.end_queued([Ended(task, queue, has_dependents, "failed")], Reason.DEPENDENCY, error)
 
 
-def forget_environment(database: Database, digest: int) -> None:
-    """Delete a stored environment, unless a task still has it."""
-    database.run(
+def _limited(selection: Selection, states: Sequence[State]) -> Selection:
+    """The part of `selection` that is in one of `states`."""
+    allowed = tuple(state for state in states if state in (selection.states or states))
+    return selection._replace(states=allowed, nothing=selection.nothing or not allowed)
+
+
+def forget_environments(database: Database, digests: Iterable[int | None]) -> None:
+    """Delete those of the stored environments that no task has any more."""
+    database.run_many(
         "DELETE FROM environments WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM tasks WHERE environment = ?)",
-        digest,
-        digest,
+        [(digest, digest) for digest in digests if digest is not None],
     )

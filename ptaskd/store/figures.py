@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from ptaskd.overview import BUCKETS, Histogram, QueueFigures
-from ptaskd.store import lanes
+from ptaskd.store import bulk, lanes
 from ptaskd.store.database import POOL, Database
 from ptaskd.store.schema import READY
 from ptaskd.task import ENDED, State
@@ -68,14 +68,16 @@ class Figures:
         for queue, ready_at, unmet, due_at in database.rows(_FIRST_TO_ARRIVE):
             if not unmet and due_at is None:
                 ages[queue] = max(ages[queue], database.now - ready_at)
-        for head in lanes.front(database, {}).heads:
-            queue, lane = database.rows("SELECT queue, lane FROM tasks WHERE id = ?", head.id)[0]
-            priority = head.priority + 1
-            for _ in range(_MOST_PRIORITIES):
-                if not (rows := database.rows(_FIRST_BELOW_PRIORITY, lane, priority)):
-                    break
-                priority, ready_at = rows[0]
-                ages[queue] = max(ages[queue], database.now - ready_at)
+        queues, steps = {}, []
+        for lane, queue, priority in lanes.head_of_each_lane(database):
+            queues[lane] = queue
+            steps.append((lane, priority + 1))
+        for _ in range(_MOST_PRIORITIES):
+            found, steps = bulk.rows_for_each(database, _FIRST_BELOW_PRIORITY, steps), []
+            for (lane, _), rows in found.items():
+                for priority, ready_at in rows:
+                    ages[queues[lane]] = max(ages[queues[lane]], database.now - ready_at)
+                    steps.append((lane, priority))
         return ages
 
 

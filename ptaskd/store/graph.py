@@ -1,43 +1,50 @@
 """Dependencies. Whatever a task's state, its `unmet` is the number of its parents that are open."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from ptaskd.errors import NoSuchTask, UsageError
-from ptaskd.store import records
-from ptaskd.store.database import Database, Row, id_lists
+from ptaskd.errors import UsageError
+from ptaskd.store import bulk, lanes
+from ptaskd.store.database import Database
 from ptaskd.task import OPEN, UNSUCCESSFUL, State
 
 Parents = dict[int, tuple[str, bool]]
 """By id: the parent's state, and whether it must succeed."""
 
-PARENTS = "SELECT parent, (SELECT state FROM tasks WHERE id = parent), needs_success FROM edges WHERE child = ?"
+_EDGES_TO = """SELECT parent, child, needs_success, (SELECT state FROM tasks WHERE id = parent)
+               FROM edges WHERE child IN {ids} ORDER BY child, parent"""
+# No planner can turn a left join around. Given `parent = task`, one that has sampled a wide fan would expect
+# every edge to match, and scan them all at each step.
+_EDGES_BELOW = """
+    WITH RECURSIVE reached (task) AS (
+        SELECT id FROM tasks WHERE id IN ({roots}) AND has_dependents = 1
+        UNION
+        SELECT (SELECT child FROM tasks WHERE id = child AND {condition})
+        FROM reached LEFT JOIN edges ON parent BETWEEN task AND task)
+    SELECT task, (SELECT child FROM tasks WHERE id = child AND {condition})
+    FROM reached LEFT JOIN edges ON parent BETWEEN task AND task"""
 
 
-def resolve(database: Database, options: Mapping[str, Any]) -> Parents:
-    """The tasks that `after` and `after_any` stand for now."""
-    parents: Parents = {}
-    for key in ("after_any", "after"):
-        for wanted in options.get(key, ()):
-            parents |= {task: (state, key == "after") for task, state in _find(database, key, wanted)}
+class Edge(NamedTuple):
+    parent: int
+    child: int
+    needs_success: int
+    parent_state: str | None
+    """None if the parent was pruned."""
+
+
+def edges_to(database: Database, children: Sequence[int]) -> Iterator[Edge]:
+    return map(Edge._make, bulk.rows_for_ids(database, _EDGES_TO, children))
+
+
+def parents_of(database: Database, children: Sequence[int]) -> dict[int, Parents]:
+    """The parents of each of `children`, without those that were pruned."""
+    parents: dict[int, Parents] = {child: {} for child in children}
+    for edge in edges_to(database, children):
+        if edge.parent_state:
+            parents[edge.child][edge.parent] = edge.parent_state, bool(edge.needs_success)
     return parents
-
-
-def _find(database: Database, key: str, wanted: str | tuple[int, int]) -> list[Row]:
-    if isinstance(wanted, str):
-        found, what = records.named(database, wanted), f"named {wanted!r}"
-    else:
-        found = database.rows("SELECT id, state FROM tasks WHERE id BETWEEN ? AND ? ORDER BY id", *wanted)
-        what = "-".join(map(str, sorted(set(wanted))))
-    if not found:
-        raise NoSuchTask(f"{key}: there is no task {what}; a task can only follow one that came before it")
-    return found
-
-
-def parents_of(database: Database, child: int) -> Parents:
-    rows = database.rows(PARENTS, child)
-    return {parent: (state, bool(needs_success)) for parent, state, needs_success in rows if state}
 
 
 def unmet(parents: Parents) -> int:
@@ -56,23 +63,55 @@ def blame(parent: int, state: str) -> str:
     return f"it runs after task {parent}, which {'failed' if state == State.FAILED else 'was cancelled'}"
 
 
-def link(database: Database, child: int, parents: Parents) -> None:
-    edges = [(parent, child, int(needs_success)) for parent, (_, needs_success) in parents.items()]
-    database.run_many("INSERT INTO edges (parent, child, needs_success) VALUES (?, ?, ?)", edges)
-    database.run_many(
-        "UPDATE tasks SET has_dependents = 1 WHERE id = ? AND has_dependents = 0", [(parent,) for parent in parents]
+def link(database: Database, parents_by_child: Mapping[int, Parents]) -> None:
+    for child, parents in parents_by_child.items():
+        edges = [(parent, child, int(needs_success)) for parent, (_, needs_success) in parents.items()]
+        database.run_many("INSERT INTO edges (parent, child, needs_success) VALUES (?, ?, ?)", edges)
+    all_parents = sorted({parent for parents in parents_by_child.values() for parent in parents})
+    bulk.run_for_ids(
+        database, "UPDATE tasks SET has_dependents = 1 WHERE id IN {ids} AND has_dependents = 0", all_parents
     )
+
+
+def relink(database: Database, parents_by_child: Mapping[int, Parents]) -> None:
+    """Give tasks other parents."""
+    bulk.run_for_ids(database, "DELETE FROM edges WHERE child IN {ids}", list(parents_by_child))
+    link(database, parents_by_child)
+    database.run_many(
+        "UPDATE tasks SET unmet = ? WHERE id = ?",
+        [(unmet(parents), child) for child, parents in parents_by_child.items()],
+    )
+
+
+def descend(database: Database, roots: Iterable[int], condition: str = "TRUE") -> dict[int, int]:
+    """The tasks that run after `roots`, directly or not, each with the parent through which it was first reached.
+
+    Only edges that meet `condition` are followed. It may name columns of the edge and of the child.
+    The walk is one statement, however deep it goes.
+    """
+    visited = list(roots)
+    if not visited:
+        return {}
+    statement = _EDGES_BELOW.format(roots=", ".join(format(each, "d") for each in visited), condition=condition)
+    children = defaultdict(list)
+    for parent, child in database.rows(statement):
+        if child is not None:
+            children[parent].append(child)
+    known, reached = set(visited), {}
+    for parent in visited:  # the list grows as the walk goes down
+        for child in children.get(parent, ()):
+            if child not in known:
+                known.add(child)
+                visited.append(child)
+                reached[child] = parent
+    return reached
 
 
 def below(database: Database, tasks: Sequence[int]) -> dict[int, int]:
     """`tasks` and all that run after them, each with one of `tasks` that it is or follows."""
-    found, unvisited = {task: task for task in tasks}, list(tasks)
-    while unvisited:
-        parent = unvisited.pop()
-        for (child,) in database.rows("SELECT child FROM edges WHERE parent = ?", parent):
-            if child not in found:
-                found[child] = found[parent]
-                unvisited.append(child)
+    found = {task: task for task in tasks}
+    for child, parent in descend(database, tasks).items():
+        found[child] = found[parent]
     return found
 
 
@@ -84,12 +123,6 @@ def refuse_circles(database: Database, children: Sequence[int], parents: Parents
         raise UsageError(f"task {followers[parent]} cannot run after task {parent}: it would wait for itself")
 
 
-def relink(database: Database, child: int, parents: Parents) -> None:
-    """Give a task other parents."""
-    database.run("DELETE FROM edges WHERE child = ?", child)
-    link(database, child, parents)
-
-
 def shift_unmet(database: Database, parents: Sequence[int], change: int) -> None:
     """Tell the children that their parents have ended (-1) or are open again (+1).
 
@@ -98,7 +131,8 @@ def shift_unmet(database: Database, parents: Sequence[int], change: int) -> None
     shift = "UPDATE tasks SET unmet = unmet + ?, ready_at = ? WHERE id"
     if len(parents) == 1:
         database.run(f"{shift} IN (SELECT child FROM edges WHERE parent = ?)", change, database.now, *parents)
-    elif parents:
-        statements = (f"SELECT child FROM edges WHERE parent IN {some}" for some in id_lists(parents))
-        children = Counter(child for statement in statements for (child,) in database.rows(statement))
+    else:
+        rows = bulk.rows_for_ids(database, "SELECT child FROM edges WHERE parent IN {ids}", parents)
+        children = Counter(child for (child,) in rows)
         database.run_many(f"{shift} = ?", [(change * times, database.now, child) for child, times in children.items()])
+    lanes.note_ready(database)

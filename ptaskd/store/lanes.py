@@ -2,35 +2,90 @@
 
 The amounts are no part of a lane. A head that is short of a resource reserves it, so nothing behind it could start.
 The exception is a head that needs more than this host has: behind that, each distinct need has a head of its own.
+
+No index orders the lanes by their heads, so with many lanes a connection remembers that order. A claim or a
+cancel only moves a lane back in it. Until a task arrives or turns ready, it is therefore enough to read the
+first few lanes again.
 """
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right, insort
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ptaskd.config import Resource
 from ptaskd.schedule import Head, Throttle, beyond
-from ptaskd.store.database import Database, Row
+from ptaskd.store import bulk
+from ptaskd.store.database import POOL, Database, Row
 from ptaskd.store.schema import READY
+from ptaskd.task import Grants
 
-_HEAD = f"""
-    SELECT lane, needs, id, priority, queue, paused, most_running, spacing, last_start,
-           (SELECT value FROM counters WHERE queue = task.queue AND name = 'running'),
-           (SELECT value FROM counters WHERE queue = task.queue AND name = 'queued'),
-           (SELECT lane FROM tasks WHERE {READY} ORDER BY lane DESC LIMIT 1) AS last,
-           attempts, coalesce(ready_at, submitted_at), kind, command, options, environment
-    FROM tasks AS task LEFT JOIN queues ON queues.name = task.queue WHERE {READY}"""
-_FIRST_AFTER_LANE = f"{_HEAD} AND lane > ? ORDER BY lane, priority DESC, id LIMIT 1"
-_FIRST_AFTER_NEEDS = f"{_HEAD} AND lane = ? AND needs > ? ORDER BY needs, priority DESC, id LIMIT 1"
-_LAST_LANE = 11
+Choice = tuple[Head, Grants]
+
+_FEW_LANES = 16
+"""Up to this many lanes, each claim reads them all."""
+_LEAST_WINDOW = 4
+_ORDER_LASTS = 1.0
+"""Seconds. Earlier releases do not call `note_ready`, so what they make ready is seen this late at worst."""
+
+_COLUMNS = """lane, needs, id, priority, queue, paused, most_running, spacing, last_start,
+              (SELECT value FROM counters WHERE queue = task.queue AND name = 'running'),
+              (SELECT value FROM counters WHERE queue = task.queue AND name = 'queued')"""
+_QUEUE = "LEFT JOIN queues ON queues.name = task.queue"
+_FIRST_IN_LANE = f"{READY} AND lane = ? ORDER BY priority DESC, id LIMIT 1"
+_HEAD_OF_LANE = f"SELECT {_COLUMNS} FROM tasks AS task {_QUEUE} WHERE {_FIRST_IN_LANE}"
+# It skips from each value of a column to the next.
+_HEADS = f"""
+    WITH RECURSIVE heads (head) AS (
+        SELECT (SELECT id FROM tasks WHERE {READY} {{within}} AND {{column}} > ''
+                ORDER BY {{column}}, priority DESC, id LIMIT 1)
+        UNION ALL
+        SELECT (SELECT id FROM tasks WHERE {READY} {{within}}
+                AND {{column}} > (SELECT {{column}} FROM tasks WHERE id = head)
+                ORDER BY {{column}}, priority DESC, id LIMIT 1)
+        FROM heads WHERE head IS NOT NULL)
+    SELECT {_COLUMNS} FROM (
+        SELECT head AS id, (SELECT lane FROM tasks WHERE id = head) AS lane,
+               (SELECT needs FROM tasks WHERE id = head) AS needs,
+               (SELECT priority FROM tasks WHERE id = head) AS priority,
+               (SELECT queue FROM tasks WHERE id = head) AS queue
+        FROM heads WHERE head IS NOT NULL) AS task {_QUEUE}"""
+_HEAD_OF_EACH_LANE = _HEADS.format(column="lane", within="")
+_HEAD_OF_EACH_NEED = _HEADS.format(column="needs", within="AND lane = ?")
+_TASK = "SELECT id, queue, attempts, coalesce(ready_at, submitted_at), kind, command, options, environment FROM tasks"
+_FIRST_TASK = f"{_TASK} WHERE {_FIRST_IN_LANE}"
+_READIED = "SELECT sum(value) FROM counters WHERE queue = '' AND name IN ('ids', 'readied')"
 
 
-class Front(NamedTuple):
-    """The tasks that could be next. `several` is false only if no second task can be ready."""
+class _HeadRow(NamedTuple):
+    lane: str
+    needs: str | None
+    id: int
+    priority: int
+    queue: str
+    paused: int | None
+    limit: int | None
+    spacing: float | None
+    last_start: float | None
+    running: int | None
+    queued: int | None
 
-    heads: list[Head]
+
+class _Place(NamedTuple):
+    """A lane's place in the order of starts, going by its head."""
+
+    negated_priority: int
+    task: int
+    lane: str
+
+
+class Next(NamedTuple):
+    """The task to start. `several` is false only if no second task can be ready."""
+
+    head: Head
+    grants: Grants
     several: bool
-    tasks: dict[int, Row]
-    """By the id of each head: its queue, attempts, ready time, kind, command, options and environment."""
+    task: Row
+    """Its id, queue, attempts, ready time, kind, command, options and environment."""
 
 
 def columns(queue: str, needs: Mapping[str, int]) -> tuple[str, str | None]:
@@ -43,38 +98,121 @@ def parse_needs(column: str | None) -> dict[str, int]:
     return {name: int(count) for name, count in (pair.split("=") for pair in column.split())} if column else {}
 
 
-def foresee(database: Database) -> None:
-    """Prepare for `front`, which then needs no round trip unless a lane is new."""
-    for lane in ("", *database.last_lanes[:-1]):
-        database.foresee(_FIRST_AFTER_LANE, lane)
+def note_ready(database: Database) -> None:
+    """Call it in each transaction that may make a stored task ready, or move a ready one forward."""
+    database.pending[POOL, "readied"] = 1
 
 
-def front(database: Database, resources: Mapping[str, Resource]) -> Front:
-    if database.shared:
-        foresee(database)
-    heads: list[Head] = []
-    tasks: dict[int, Row] = {}
-    queued = 0
-    for row in _head_rows(database, resources):
-        _, needs, task, priority, queue, paused, limit, spacing, last_start, running, queued = row[:_LAST_LANE]
-        running = (running or 0) + database.pending.get((queue, "running"), 0)
-        queued = (queued or 0) + database.pending.get((queue, "queued"), 0)
-        throttle = Throttle(bool(paused), running, limit, spacing, last_start)
-        heads.append(Head(task, priority, parse_needs(needs), throttle))
-        tasks[task] = (queue, *row[_LAST_LANE + 1 :])
-    return Front(heads, len(heads) > 1 or queued > 1, tasks)
+def head_of_each_lane(database: Database) -> list[tuple[str, str, int]]:
+    """Each lane that has ready tasks, with its queue and its highest priority."""
+    return [(row.lane, row.queue, row.priority) for row in map(_HeadRow._make, database.rows(_HEAD_OF_EACH_LANE))]
 
 
-def _head_rows(database: Database, resources: Mapping[str, Resource]) -> Iterator[Row]:
-    lanes, lane, last = [], "", None
-    while lane != last and (rows := database.rows(_FIRST_AFTER_LANE, lane)):
-        lane, last, needs = rows[0][0], rows[0][_LAST_LANE], parse_needs(rows[0][1])
-        lanes.append(lane)
-        if needs and beyond(needs, resources) and needs.keys() <= resources.keys():
-            after = ""
-            while rows := database.rows(_FIRST_AFTER_NEEDS, lane, after):
-                after = rows[0][1]
-                yield rows[0]
+class Lanes:
+    """The lanes as one connection, on a host with these resources, sees them."""
+
+    def __init__(self, database: Database, resources: Mapping[str, Resource]) -> None:
+        self._database = database
+        self._resources = resources
+        self._order: list[_Place] = []
+        self._window = _LEAST_WINDOW
+        """How many lanes at the start of the order to read again."""
+        self._read_at = 0.0
+        self._readied: int | None = None
+        """What the store's count of arrivals and of `note_ready` was when the order was read."""
+
+    def heads(self) -> list[Head]:
+        """Every task that could be next."""
+        return [self._head(row) for row in self._expand(self._database.rows(_HEAD_OF_EACH_LANE))]
+
+    def foresee_heads(self) -> None:
+        self._database.foresee(_HEAD_OF_EACH_LANE)
+
+    def foresee_next(self) -> None:
+        """Prepare for `next`, which then needs no round trip unless the lanes have changed."""
+        database = self._database
+        if not database.shared:
+            return
+        if len(self._order) <= _FEW_LANES:
+            self.foresee_heads()
         else:
-            yield rows[0]
-    database.last_lanes = lanes
+            database.foresee(_READIED)
+            for place in self._order[: self._window]:
+                database.foresee(_HEAD_OF_LANE, place.lane)
+        for place in self._order[:_FEW_LANES]:
+            database.foresee(_FIRST_TASK, place.lane)
+
+    def next(self, choose: Callable[[list[Head]], Choice | None]) -> Next | None:
+        """The task that `choose` takes. It must take the first, by priority and id, that can start."""
+        self.foresee_next()
+        earlier_order, found = self._order, None
+        if len(earlier_order) > _FEW_LANES:
+            readied = self._count_readied()
+            age = self._database.now - self._read_at
+            if readied is not None and readied == self._readied and 0 <= age < _ORDER_LASTS:
+                found = self._among(self._read_window(), choose, more=True)
+        else:
+            readied = None
+        if found is None:
+            found = self._among(self._read_all(readied), choose, more=False)
+        if found:  # the next claim may have to go as far, past blocked lanes and those that others have emptied
+            passed = bisect_right(earlier_order, _Place(-found.head.priority, found.head.id, ""))
+            self._window = _LEAST_WINDOW + max(2 * passed, self._window // 2 - _LEAST_WINDOW)
+        return found
+
+    def _count_readied(self) -> int | None:
+        """None if this transaction, which may yet be rolled back, adds to the count."""
+        pending = self._database.pending
+        if pending.get((POOL, "ids")) or pending.get((POOL, "readied")):
+            return None
+        return int(self._database.value(_READIED) or 0)
+
+    def _read_all(self, readied: int | None) -> list[_HeadRow]:
+        rows = self._database.rows(_HEAD_OF_EACH_LANE)
+        self._order = sorted(_place(_HeadRow._make(row)) for row in rows)
+        self._read_at, self._readied = self._database.now, readied
+        return self._expand(rows)
+
+    def _read_window(self) -> list[_HeadRow]:
+        """The heads of the first lanes, as far as no other lane can have one before them."""
+        window, self._order = self._order[: self._window], self._order[self._window :]
+        first_unread = self._order[0] if self._order else None
+        answers = bulk.rows_for_each(self._database, _HEAD_OF_LANE, ((place.lane,) for place in window))
+        rows = [row for answer in answers.values() for row in answer]
+        for row in rows:
+            insort(self._order, _place(_HeadRow._make(row)))
+        return [row for row in self._expand(rows) if first_unread is None or _place(row) < first_unread]
+
+    def _expand(self, rows: list[Row]) -> list[_HeadRow]:
+        """Put the head of each distinct need in the place of a head that needs more than this host has."""
+        heads, too_large = [], []
+        for row in map(_HeadRow._make, rows):
+            needs = parse_needs(row.needs)
+            if needs and beyond(needs, self._resources) and needs.keys() <= self._resources.keys():
+                too_large.append((row.lane, row.lane))
+            else:
+                heads.append(row)
+        if too_large:
+            for answer in bulk.rows_for_each(self._database, _HEAD_OF_EACH_NEED, too_large).values():
+                heads += map(_HeadRow._make, answer)
+        return heads
+
+    def _among(self, rows: list[_HeadRow], choose: Callable[[list[Head]], Choice | None], more: bool) -> Next | None:
+        if not (choice := choose([self._head(row) for row in rows])):
+            return None
+        database, (head, grants) = self._database, choice
+        row = next(row for row in rows if row.id == head.id)
+        [task] = database.rows(_FIRST_TASK, row.lane)
+        if task[0] != head.id:  # the first of its lane is too large for this host
+            [task] = database.rows(f"{_TASK} WHERE id = ?", head.id)
+        queued = (row.queued or 0) + database.pending.get((row.queue, "queued"), 0)
+        return Next(head, grants, more or len(rows) > 1 or queued > 1, task)
+
+    def _head(self, row: _HeadRow) -> Head:
+        running = (row.running or 0) + self._database.pending.get((row.queue, "running"), 0)
+        throttle = Throttle(bool(row.paused), running, row.limit, row.spacing, row.last_start)
+        return Head(row.id, row.priority, parse_needs(row.needs), throttle)
+
+
+def _place(row: _HeadRow) -> _Place:
+    return _Place(-row.priority, row.id, row.lane)

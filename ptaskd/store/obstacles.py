@@ -23,7 +23,8 @@ def obstacles(database: Database, settings: Settings, attempts: Attempts, task: 
 
 
 def _parents(database: Database, task: Task) -> str | None:
-    waited = sorted(parent for parent, (state, _) in graph.parents_of(database, task.id).items() if state in OPEN)
+    parents = graph.parents_of(database, [task.id])[task.id]
+    waited = sorted(parent for parent, (state, _) in parents.items() if state in OPEN)
     if not waited:
         return None
     more = f" and {len(waited) - _MOST_NAMED} more" if len(waited) > _MOST_NAMED else ""
@@ -57,10 +58,10 @@ def _resources(database: Database, settings: Settings, attempts: Attempts, task:
     needs, resources = task.resources, settings.resources
     if missing := schedule.beyond(needs, resources):
         return f"it needs more of the resource {missing[0]} than host {settings.host} has"
-    held = attempts.held()
+    held = schedule.holdings(attempts.held())
     if short := [name for name, count in needs.items() if not schedule.grant({name: count}, resources, held)]:
         return f"it waits for the resource {', '.join(f'{name}={needs[name]}' for name in short)}"
-    for head in attempts.heads():
+    for head in attempts.lanes.heads():
         ahead = (-head.priority, head.id) < (-task.priority, task.id) and not head.throttle.obstacle(database.now)
         if ahead and (both := needs.keys() & head.needs.keys()) and not schedule.beyond(head.needs, resources):
             return f"the resource {min(both)} goes to task {head.id} first"

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from ptaskd.store.changes import forget_environment
+from ptaskd.store import bulk, pruned
+from ptaskd.store.changes import forget_environments
 from ptaskd.store.database import POOL, Database, id_lists
 from ptaskd.store.schema import ENDING
 
@@ -65,17 +66,18 @@ class Pruning:
         return more
 
     def _among(self, ids: Sequence[int], condition: str) -> list[int]:
-        statements = (f"SELECT id FROM tasks WHERE id IN {some} AND {condition} ORDER BY id" for some in id_lists(ids))
-        return sorted(task for statement in statements for (task,) in self._database.rows(statement))
+        statement = f"SELECT id FROM tasks WHERE id IN {{ids}} AND {condition} ORDER BY id"
+        return sorted(task for (task,) in bulk.rows_for_ids(self._database, statement, ids))
 
     def _delete(self, ids: Sequence[int]) -> None:
         database = self._database
-        for some in id_lists(ids):
-            rows = database.rows(f"SELECT queue, state, environment FROM tasks WHERE id IN {some} ORDER BY id")
-            database.run(f"DELETE FROM tasks WHERE id IN {some}")
-            database.run(f"DELETE FROM attempts WHERE task IN {some}")
-            database.run(f"DELETE FROM edges WHERE child IN {some}")
-            for queue, state, _ in rows:
-                database.count(queue, state, -1)
-            for digest in {digest for _, _, digest in rows} - {None}:
-                forget_environment(database, digest)
+        rows = bulk.rows_for_ids(
+            database, "SELECT id, queue, state, environment FROM tasks WHERE id IN {ids} ORDER BY id", ids
+        )
+        bulk.run_for_ids(database, "DELETE FROM tasks WHERE id IN {ids}", ids)
+        bulk.run_for_ids(database, "DELETE FROM attempts WHERE task IN {ids}", ids)
+        bulk.run_for_ids(database, "DELETE FROM edges WHERE child IN {ids}", ids)
+        pruned.remember(database, {task: state for task, _, state, _ in rows})
+        for _, queue, state, _ in rows:
+            database.count(queue, state, -1)
+        forget_environments(database, {digest for *_, digest in rows})

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from ptaskd.store import graph, records
+from ptaskd.store import bulk, graph, records
 from ptaskd.store.database import POOL, Database, id_lists
 from ptaskd.store.records import moment
 from ptaskd.store.schema import ENDING, STATE
@@ -111,10 +111,8 @@ class Queries:
 
     def _among(self, ids: Sequence[int], condition: str) -> list[int]:
         with self._database.read():
-            statements = (
-                f"SELECT id FROM tasks WHERE id IN {some} AND {condition} ORDER BY id" for some in id_lists(ids)
-            )
-            return sorted(task for statement in statements for task in self._ids(statement))
+            statement = f"SELECT id FROM tasks WHERE id IN {{ids}} AND {condition} ORDER BY id"
+            return sorted(task for (task,) in bulk.rows_for_ids(self._database, statement, ids))
 
     def _ids(self, statement: str, *parameters: object) -> list[int]:
         return [task for (task,) in self._database.rows(statement, *parameters)]

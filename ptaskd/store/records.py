@@ -1,7 +1,6 @@
-"""Finding the tasks that a selection or a name stands for, and reading them as Task objects."""
+"""Finding the tasks that a selection stands for, and reading them as Task objects."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -10,52 +9,48 @@ from functools import lru_cache
 from json import loads
 
 from ptaskd.errors import NoSuchTask
+from ptaskd.store import bulk, names
 from ptaskd.store.database import Database, Row, id_lists
 from ptaskd.store.lanes import parse_needs
 from ptaskd.store.schema import NAME, STATE
-from ptaskd.task import OPEN, Reason, Selection, State, Task, decode_command
+from ptaskd.task import Reason, Selection, State, Task, decode_command
 
 _COLUMNS = """id, name, queue, kind, command, options, priority, needs, state, reason, error, exit_code, signal,
               attempts, worker, host, submitted_at, started_at, finished_at"""
-_NAMES = """
-    WITH RECURSIVE names (found) AS (
-        SELECT (SELECT name FROM tasks WHERE name BETWEEN ? AND ? ORDER BY name LIMIT 1)
-        UNION ALL
-        SELECT (SELECT name FROM tasks WHERE name > found AND name <= ? ORDER BY name LIMIT 1)
-        FROM names WHERE found IS NOT NULL)
-    SELECT found FROM names WHERE found IS NOT NULL"""
-"""It skips from name to name, however many tasks have had each."""
-_WITH_NAME = "SELECT id, state FROM tasks WHERE name = ? AND state = ? ORDER BY id DESC"
-_BEARERS = {state.value: _WITH_NAME if state in OPEN else f"{_WITH_NAME} LIMIT 1" for state in State}
-_LAST_CHARACTER = "\U0010ffff"
+_FIRST_IN_RANGE = "SELECT id FROM tasks WHERE id BETWEEN ? AND ? ORDER BY id LIMIT 1"
 
 
-def select(database: Database, selection: Selection) -> list[int]:
-    """The ids that match, in order. An id that is named and unknown is an error; a range may have gaps."""
-    if selection.nothing:
+def select(database: Database, selection: Selection, among: Sequence[int] | None = None) -> list[int]:
+    """The ids that match, in order. An id that is named and unknown is an error; a range may have gaps.
+
+    With `among`, those ids stand in for the selection's ids and ranges, and need not exist.
+    """
+    if among is None:
+        _refuse_unknown(database, selection)
+        places = [f"id IN {some}" for some in id_lists(selection.ids)]
+        places += [f"id BETWEEN {first:d} AND {last:d}" for first, last in selection.ranges]
+    else:
+        places = [f"id IN {some}" for some in id_lists(among)]
+    if selection.nothing or (among is not None and not among):
         return []
-    places = [f"id IN {some}" for some in id_lists(selection.ids)]
-    known = {task for place in places for (task,) in database.rows(f"SELECT id FROM tasks WHERE {place} ORDER BY id")}
-    if unknown := sorted(set(selection.ids) - known):
-        raise NoSuchTask(f"there is no task {unknown[0]}; 'ptaskd list --all' shows the ids")
-    for first, last in selection.ranges:
-        places.append(f"id BETWEEN {first:d} AND {last:d}")
-        if not database.rows(f"SELECT id FROM tasks WHERE {places[-1]} ORDER BY id LIMIT 1"):
+    conditions, parameters = _conditions(database, selection, by_id=bool(places))
+    wheres = [f"{place}{conditions} ORDER BY id" for place in places] or [f"TRUE{conditions}"]
+    rows = bulk.rows_of_all(database, (f"SELECT id, name FROM tasks WHERE {where}" for where in wheres), *parameters)
+    return sorted({task for task, name in rows if selection.name is None or _matches(name, selection.name)})
+
+
+def _refuse_unknown(database: Database, selection: Selection) -> None:
+    known = bulk.rows_for_ids(database, "SELECT id FROM tasks WHERE id IN {ids} ORDER BY id", selection.ids)
+    if unknown := set(selection.ids) - {task for (task,) in known}:
+        raise NoSuchTask(f"there is no task {min(unknown)}; 'ptaskd list --all' shows the ids")
+    for (first, last), rows in bulk.rows_for_each(database, _FIRST_IN_RANGE, selection.ranges).items():
+        if not rows:
             raise NoSuchTask(f"there is no task from {first} to {last}; 'ptaskd list --all' shows the ids")
-    conditions, parameters = _conditions(database, selection)
-    found = {
-        task
-        for where in [f"{place}{conditions} ORDER BY id" for place in places] or [f"TRUE{conditions}"]
-        for task, name in database.rows(f"SELECT id, name FROM tasks WHERE {where}", *parameters)
-        if selection.name is None or _matches(name, selection.name)
-    }
-    return sorted(found)
 
 
-def _conditions(database: Database, selection: Selection) -> tuple[str, list[object]]:
+def _conditions(database: Database, selection: Selection, by_id: bool) -> tuple[str, list[object]]:
     """Tasks are found by id, or else by the start of their name, or else by state."""
-    by_id = bool(selection.ids or selection.ranges)
-    by_name = not by_id and bool(_name_bounds(selection.name or "")[0])
+    by_name = not by_id and bool(names.bounds(selection.name or "")[0])
     state, name = STATE if by_id or by_name else "state", "name" if by_name else NAME
     conditions: dict[str, Sequence[object]] = {}
     if selection.states:
@@ -63,27 +58,10 @@ def _conditions(database: Database, selection: Selection) -> tuple[str, list[obj
     if selection.queue is not None:
         conditions["queue = ?"] = [selection.queue]
     if selection.name is not None:
-        conditions[f"{name} BETWEEN ? AND ?"] = _name_bounds(selection.name)
+        conditions[f"{name} BETWEEN ? AND ?"] = names.bounds(selection.name)
     if selection.older_than is not None:
         conditions["finished_at <= ?"] = [database.now - selection.older_than]
     return "".join(f" AND {each}" for each in conditions), [one for each in conditions.values() for one in each]
-
-
-def named(database: Database, glob: str) -> list[Row]:
-    """For each name that matches, its open tasks or, if none, its latest, as (id, state)."""
-    found, (first, last) = [], _name_bounds(glob)
-    names = [glob] if first == glob else [name for (name,) in database.rows(_NAMES, first, last, last)]
-    for name in (name for name in names if _matches(name, glob)):
-        for state, statement in _BEARERS.items():
-            database.foresee(statement, name, state)
-        bearers = [row for state, statement in _BEARERS.items() for row in database.rows(statement, name, state)]
-        found += [row for row in bearers if row[1] in OPEN] or sorted(bearers)[-1:]
-    return found
-
-
-def _name_bounds(glob: str) -> tuple[str, str]:
-    literal = re.split(r"[*?\[]", glob)[0]
-    return literal, literal if literal == glob else literal + _LAST_CHARACTER
 
 
 def _matches(name: str, glob: str) -> bool:
@@ -93,9 +71,11 @@ def _matches(name: str, glob: str) -> bool:
 def read(database: Database, ids: Sequence[int], directory: str) -> Iterator[Task]:
     """Those of `ids`, which are in order, that exist. No transaction is left open between two of them."""
     for some in id_lists(ids):
+        edges_query = f"SELECT child, parent FROM edges WHERE child IN {some} ORDER BY child, parent"
         with database.read():
+            database.foresee(edges_query)
             rows = database.rows(f"SELECT {_COLUMNS} FROM tasks WHERE id IN {some} ORDER BY id")
-            edges = database.rows(f"SELECT child, parent FROM edges WHERE child IN {some} ORDER BY child, parent")
+            edges = database.rows(edges_query)
         parents = defaultdict(list)
         for child, parent in edges:
             parents[child].append(parent)

@@ -13,12 +13,13 @@ _NEXT_DUE = f"SELECT due_at FROM tasks WHERE {DELAYED} ORDER BY due_at LIMIT 1"
 def advance(database: Database, attempts: Attempts) -> tuple[bool, float | None]:
     """Release what is due. Returns whether a task can be claimed, and the seconds until the next timer."""
     with database.write():
-        lanes.foresee(database)
+        attempts.lanes.foresee_heads()
         due, now = database.value(_NEXT_DUE), database.now
         if due is not None and due <= now:
             database.run(_RELEASE_DUE, now)
+            lanes.note_ready(database)
             due = database.value(_NEXT_DUE)
-        heads = attempts.heads()
+        heads = attempts.lanes.heads()
         times = [head.throttle.rate_allows_at(now) for head in heads if head.throttle.obstacle(now) == "rate"]
         times += [] if due is None else [due]
         return attempts.choose(heads) is not None, max(0.0, min(times) - now) if times else None
