@@ -5,8 +5,8 @@ command line pays only for what a command needs.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
+TYPE_CHECKING = False  # importing `typing` would lengthen the moment in which Ctrl-C still gives a traceback
 if TYPE_CHECKING:
     from ptaskd.client import Client
     from ptaskd.errors import (

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from ptaskd.paths import open_private
+from ptaskd.paths import is_deleted, open_private
 
 
 class Bell:
@@ -23,6 +23,8 @@ class Bell:
         return self._descriptor
 
     def ring(self, message: str = "") -> None:
+        if self._descriptor is not None and is_deleted(self._descriptor):
+            self.close()
         try:  # noqa: SIM105 (this runs in every turn, and `suppress` is slow)
             os.write(self.fileno(), os.fsencode(message)[:1000] + b"\n" if message else b"\n")
         except (BlockingIOError, FileNotFoundError):

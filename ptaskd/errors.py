@@ -1,12 +1,18 @@
 """What can go wrong. A message names the cause and the remedy; a failed task is not an error."""
 
+import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 
 class PtaskdError(Exception):
     """An operation failed. The base of every error that ptaskd raises."""
 
     exit_code = 1
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(with_real_paths(each) if isinstance(each, str) else each for each in arguments))
 
 
 class UsageError(PtaskdError):
@@ -39,6 +45,10 @@ class StoreBusy(StoreError):
     """Another process kept the store or the FIFOs locked for longer than the caller can wait."""
 
 
+class StoreHeld(StoreBusy):
+    """A process that is suspended or stuck holds the lock. Waiting would not help."""
+
+
 class StoreAway(StoreError):
     """The store's server cannot be reached now. It may come back."""
 
@@ -60,5 +70,16 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
 def describe(error: Exception) -> str:
     """One sentence for an error of ours or of the operating system."""
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        return with_real_paths(f"{error.filename}: {error.strerror}") if error.filename else error.strerror
     return str(error)
+
+
+def with_real_paths(message: str) -> str:
+    """A pool reaches its files through a descriptor of its directory. Users know them by where that is now."""
+
+    def resolve(link: re.Match[str]) -> str:
+        with suppress(OSError):
+            return os.readlink(link[0]).removesuffix(" (deleted)")
+        return link[0]
+
+    return re.sub(r"/proc/self/fd/\d+(?=/)", resolve, message) if "/proc/self/fd/" in message else message

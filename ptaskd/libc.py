@@ -21,6 +21,7 @@ _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # the same on every architecture but Alpha and MIPS
 _MFD_CLOEXEC = 1
 EPOLLEXCLUSIVE = 1 << 28
+IN_ATTRIB, IN_MOVED_FROM, IN_DELETE, IN_MOVE_SELF = 0x4, 0x40, 0x200, 0x800
 
 _ATTRIBUTES = ctypes.create_string_buffer(_OPAQUE)
 _C.posix_spawnattr_init(_ATTRIBUTES)
@@ -89,6 +90,14 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
 
 def memfd_create(name: str) -> int:
     return _checked("memfd_create", _C.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def inotify_init() -> int:
+    return _checked("inotify_init1", _C.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+def inotify_add_watch(inotify: int, path: str, events: int) -> None:
+    _checked("inotify_add_watch", _C.inotify_add_watch(inotify, os.fsencode(path), events))
 
 
 def has(function: str) -> bool:

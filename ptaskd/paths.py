@@ -1,24 +1,29 @@
 """Where a pool keeps its files, how a command finds them, and who may own them."""
 
+import fcntl
 import os
 import stat
+import time
 from contextlib import suppress
 
 from ptaskd.errors import NotRunning, UsageError
 
 STATE = ".ptaskd"
 SETTINGS = "ptaskd.toml"
+_SECONDS_TO_REPAIR = 2.0
 
 
 class Paths:
-    """The files of the pool in one directory."""
+    """The files of the pool in one directory. After `pinned`, they stay right when that directory is moved."""
 
-    def __init__(self, directory: str | os.PathLike[str], base: str | None = None) -> None:
-        self.directory = os.path.realpath(directory)
-        self.base = base or self.directory
-        """Where tasks run, and handlers and modules are found. A batch keeps its files elsewhere."""
-        self.settings = os.path.join(self.directory, SETTINGS)
-        self.state = state = os.path.join(self.directory, STATE)
+    def __init__(self, directory: str | os.PathLike[str], base: str | None = None, pin: bool = False) -> None:
+        self._directory = os.path.realpath(directory)
+        self._base = base
+        self.descriptors = (os.open(self._directory, os.O_PATH | os.O_DIRECTORY),) if pin else ()
+        """What a forked process must keep open to use these paths."""
+        self.root = f"/proc/self/fd/{self.descriptors[0]}" if pin else self._directory
+        self.settings = os.path.join(self.root, SETTINGS)
+        self.state = state = os.path.join(self.root, STATE)
         self.pids = f"{state}/pids"
         self.slots = f"{state}/slots"
         self.fifos = f"{state}/fifos"
@@ -39,6 +44,44 @@ class Paths:
         self.batch_lock = f"{state}/batch.lock"
         self.supervisor_lock = f"{state}/supervisor.lock"
 
+    @property
+    def directory(self) -> str:
+        """The path by which users and tasks know the pool."""
+        return os.readlink(self.root).removesuffix(" (deleted)") if self.descriptors else self._directory
+
+    @property
+    def base(self) -> str:
+        """Where tasks run, and handlers and modules are found. A batch keeps its files elsewhere."""
+        return self._base or self.directory
+
+    @property
+    def subdirectories(self) -> tuple[str, ...]:
+        return self.pids, self.slots, self.fifos, self.spool, self.output
+
+    def pinned(self) -> "Paths":
+        """The same files, reached through a descriptor of the directory, which `close` gives back."""
+        return Paths(self.directory, self._base, pin=True)
+
+    def close(self) -> None:
+        descriptors, self.descriptors = self.descriptors, ()
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def following(self, path: str) -> str:
+        """`path` in a form that moves with the pool's directory, if it lies in there."""
+        inside = path.removeprefix(f"{self.directory}/")
+        return path if inside == path else os.path.join(self.root, inside)
+
+    def is_deleted(self) -> bool:
+        return any(map(is_deleted, self.descriptors))
+
+    def await_repair(self) -> None:
+        """A live pool whose files were deleted a moment ago is putting them back. Until then it would look stopped."""
+        deadline = time.monotonic() + _SECONDS_TO_REPAIR
+        needed = (f"{self.slots}/0", self.launch)
+        while not all(map(os.path.lexists, needed)) and _is_held(self.root) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
     def create(self) -> None:
         """Make the state directory, or check the one that is there."""
         if not os.path.isdir(self.directory):
@@ -47,7 +90,7 @@ class Paths:
             os.mkdir(self.state, 0o700)
         self.check()
         os.chmod(self.state, 0o700)
-        for directory in (self.pids, self.slots, self.fifos, self.spool, self.output):
+        for directory in self.subdirectories:
             os.makedirs(directory, 0o700, exist_ok=True)
         if not os.path.exists(ignore := f"{self.state}/.gitignore"):
             write_file(ignore, b"*\n")
@@ -61,6 +104,21 @@ class Paths:
         if not stat.S_ISDIR(status.st_mode):
             raise UsageError(f"{self.state} is a link or a file, not a directory; move it away")
         check_trusted(self.state, status)
+
+
+def _is_held(directory: str) -> bool:
+    """Whether a supervisor has its shared flock on a directory."""
+    with suppress(OSError):
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        finally:
+            os.close(descriptor)
+    return False
 
 
 def find_pool(start: str) -> Paths:
@@ -95,6 +153,10 @@ def check_trusted(path: str, status: os.stat_result) -> None:
 def open_private(path: str, flags: int) -> int:
     """Open a file of the pool, never through a link, and make it for its owner alone."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def is_deleted(descriptor: int) -> bool:
+    return os.fstat(descriptor).st_nlink == 0
 
 
 def write_file(path: str, content: bytes, *, durable: bool = False) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 
 from ptaskd import libc, location
 from ptaskd.errors import PtaskdError
-from ptaskd.paths import Paths, open_private, remove, write_file
+from ptaskd.paths import Paths, is_deleted, open_private, remove, write_file
 
 SUPERVISOR = 0
 STARTER = -1
@@ -51,7 +51,7 @@ class Slots:
         The flock beside the record lock passes to a child until that child executes its program.
         So a slot does not come free while a half-spawned task is still invisible.
         """
-        descriptor = inherited or open_private(self._path(index), os.O_RDWR | os.O_CREAT)
+        descriptor = inherited or open_private(self.path(index), os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if index in (SUPERVISOR, STARTER):
@@ -69,6 +69,18 @@ class Slots:
         with suppress(OSError):
             write_file(self._pid_file(index), b"%d\n" % os.getpid())
         return True
+
+    def restore(self, index: int) -> None:
+        """Take a slot of ours again, with its note, if its file was deleted."""
+        if (old := self.held.get(index)) is None or not is_deleted(old):
+            return
+        note = self.note(index)
+        if self.take(index):
+            os.close(old)
+            self.set_note(index, note)
+
+    def path(self, index: int) -> str:
+        return f"{self._paths.slots}/{index}"
 
     def release(self, index: int) -> None:
         self.remove_pid_file(index)
@@ -169,7 +181,7 @@ class Slots:
 
     def prepare(self, index: int) -> None:
         """Before a fork: from now on an order reaches the new worker, even if it has yet to take its slot."""
-        os.close(open_private(self._path(index), os.O_RDWR | os.O_CREAT))
+        os.close(open_private(self.path(index), os.O_RDWR | os.O_CREAT))
         self.set_order(index, {})
 
     def order(self, index: int) -> dict[str, Any]:
@@ -209,14 +221,11 @@ class Slots:
         if index in self.held:
             yield self.held[index]
             return
-        descriptor = open_private(self._path(index), os.O_RDWR)
+        descriptor = open_private(self.path(index), os.O_RDWR)
         try:
             yield descriptor
         finally:
             os.close(descriptor)
-
-    def _path(self, index: int) -> str:
-        return f"{self._paths.slots}/{index}"
 
     def _pid_file(self, index: int) -> str:
         name = {SUPERVISOR: "supervisor", STARTER: "starting"}.get(index, f"worker-{index}")

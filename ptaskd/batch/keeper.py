@@ -123,7 +123,7 @@ def _become_keeper(
         with open(os.devnull, "r+b", buffering=0) as null:
             os.dup2(null.fileno(), 0)
             os.dup2(null.fileno(), 1)
-        close_all_but([orders, tell, *messenger.descriptors])
+        close_all_but([orders, tell, *messenger.descriptors, *record.paths.descriptors])
         preload(record.settings)
         launcher = partial(BatchLauncher, pacer=pacer, temporary=record.temporary)
         pool = Pool(record.paths, record.settings, Log(record.paths.log), messenger, launcher)

@@ -36,6 +36,7 @@ class Record:
         with suppress(FileExistsError):
             os.makedirs(paths.directory)
         paths.create()
+        self.paths = paths = paths.pinned()
         cleanup.callback(os.close, lock := open_private(paths.batch_lock, os.O_RDWR | os.O_CREAT))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

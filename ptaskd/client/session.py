@@ -42,25 +42,48 @@ def collect(drafts: Iterable[Draft]) -> list[Draft]:
     return accepted
 
 
+def _relative_to(directory: str, drafts: Iterable[Draft]) -> Iterator[Draft]:
+    """A task that runs inside the pool's directory is stored without that path, so that it survives a move."""
+    given: Mapping[str, Any] = {}
+    stored: dict[str, Any] = {}
+    for kind, command, own, rejection, line in drafts:
+        if own is not given:
+            given, stored = own, dict(own)
+            if given.get("cwd") == directory:
+                del stored["cwd"]
+            elif "cwd" in given:
+                stored["cwd"] = given["cwd"].removeprefix(f"{directory}/")
+        yield Draft(kind, command, stored, rejection, line)
+
+
 class Session:
     """With `strict`, the settings file of a stopped pool must be good. Without, the last good one serves."""
 
     def __init__(self, paths: Paths, strict: bool = False) -> None:
+        paths.await_repair()
         if not os.path.lexists(paths.state) and os.path.exists(paths.settings):
             paths.create()
         paths.check()
-        self.paths = paths
-        self.slots = Slots(paths)
-        self.settings = self._current_settings(strict)
-        if self.settings.store is None and not os.path.lexists(paths.database) and self.slots.workers():
-            raise StoreError(f"{paths.database} is gone while the pool runs; put it back, or run 'ptaskd restart'")
-        self.store = Store(paths, self.settings)
+        self.paths = paths = paths.pinned()
+        try:
+            self.slots = Slots(paths)
+            self.settings = self._current_settings(strict)
+            if self.settings.store is None and not os.path.lexists(paths.database) and self.slots.workers():
+                raise StoreError(
+                    f"{paths.database} is gone while the pool runs; put it back, "
+                    "or run 'ptaskd restart' to begin with no tasks"
+                )
+            self.store = Store(paths, self.settings)
+        except BaseException:
+            paths.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.store.close()
+        self.paths.close()
 
     def is_up(self) -> bool:
         """Whether anything, on any host, could still end a task."""
@@ -87,7 +110,10 @@ class Session:
         """All are on disk before this returns."""
         self._refuse_finished_batch()
         environment = b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
-        return self.store.arrivals.submit(drafts, environment)
+        moves_with_pool = self.settings.store is None and not (Launch.load(self.paths) or Launch()).batch
+        return self.store.arrivals.submit(
+            _relative_to(self.paths.directory, drafts) if moves_with_pool else drafts, environment
+        )
 
     def select(self, selection: Selection) -> list[int]:
         return self.store.queries.select(self._checked(selection))

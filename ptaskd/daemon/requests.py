@@ -15,6 +15,7 @@ Unanswered = tuple[int, control.Message | None]
 
 class Requests:
     def __init__(self, paths: Paths, poller: select.epoll, inherited: int | None) -> None:
+        self._paths = paths
         self._poller = poller
         self._listener = socket.socket(fileno=inherited) if inherited else control.listen(paths)
         self._listener.setblocking(False)
@@ -25,6 +26,13 @@ class Requests:
 
     def fileno(self) -> int:
         return self._listener.fileno()
+
+    def listen_again(self) -> None:
+        """Make a new socket in place of one whose file was deleted."""
+        old, self._listener = self._listener, control.listen(self._paths)
+        self._poller.unregister(old)
+        old.close()
+        self._poller.register(self._listener, select.EPOLLIN)
 
     def collect(self, readable: list[int]) -> Iterator[tuple[socket.socket, control.Message]]:
         """The requests that have come in, each with the connection to answer on."""

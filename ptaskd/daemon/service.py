@@ -38,7 +38,7 @@ class Service:
     def __init__(
         self, paths: Paths, launch: Launch, echo: bool, lent: Sequence[int], handover: Handover | None = None
     ) -> None:
-        self._paths = paths
+        self._paths = paths = paths.pinned()
         self._launch = launch
         self._echo = echo
         self._lent = lent
@@ -51,6 +51,8 @@ class Service:
         self._intake = Intake(paths, self._settings, PATIENCE)
         self._supervisor = Supervisor(Pool(paths, self._settings, self._log), self._slots, self._intake)
         self._requests = Requests(paths, self._supervisor.poller, handover and handover.listener)
+        self._supervisor.repairs.keep(paths.control, self._requests.listen_again)
+        self._supervisor.repairs.keep(paths.launch, lambda: self._launch.save(paths))
         self._syncing: list[socket.socket] = []
         self._reloaders: list[socket.socket] = []
         self._reload_wanted = False

@@ -1,12 +1,14 @@
 """How a pool is, from what the kernel says of its slots. No pid file is believed."""
 
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 
+from ptaskd.bells import Bell
 from ptaskd.config import Settings
-from ptaskd.errors import StoreError
+from ptaskd.errors import StoreError, with_real_paths
+from ptaskd.flock import holder_of
 from ptaskd.overview import Status, WorkerStatus
 from ptaskd.paths import Paths
 from ptaskd.slots import SUPERVISOR, Slots
@@ -29,6 +31,7 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
     workers = [WorkerStatus(index, pid, tasks.get(index)) for index, pid in slots.workers().items()]
     if counts and (trouble := note.get("stuck") or note.get("trouble")):
         warnings.append(trouble)
+    warnings += [each for each in _stuck_holders(paths) if each not in warnings]
     if note.get("stopping"):
         warnings.append("the pool is stopping")
     if workers and supervisor is None:
@@ -47,6 +50,16 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
     )
 
 
+def _stuck_holders(paths: Paths) -> list[str]:
+    """An idle pool has not run into the lock yet, so its supervisor is woken to put this in the log."""
+    holders = {lock: holder_of(lock) for lock in (paths.store_lock, paths.queue_lock)}
+    complaints = [with_real_paths(holder.complaint(lock)) for lock, holder in holders.items() if holder.suspended]
+    with closing(Bell(paths.supervisor_bell)) as bell:
+        for complaint in complaints:
+            bell.ring(complaint)
+    return complaints
+
+
 def _frozen(pids: list[int]) -> list[str]:
     warnings = []
     for pid in pids:
@@ -58,7 +71,8 @@ def _frozen(pids: list[int]) -> list[str]:
 
 def _replaced_fifos(settings: Settings) -> list[str]:
     return [
-        f"{queue.fifo} was deleted or replaced, so lines written to it do not arrive; restart the pool"
+        f"{queue.fifo} was deleted or replaced, so lines written to it do not arrive; "
+        "move away any file in its place, and run 'ptaskd reload'"
         for queue in settings.queues.values()
         if not os.path.exists(queue.fifo) or os.path.isfile(queue.fifo)
     ]

@@ -27,6 +27,7 @@ class Launcher:
     def __init__(self, paths: Paths, settings: Settings) -> None:
         self._paths = paths
         self._settings = settings
+        self._pool_directory = paths.directory
         self._directory = os.fsencode(paths.base)
         self._shell = os.fsencode(settings.shell or command.default_shell())
         self._may_skip_shell = settings.shell is None and self._shell.endswith(b"/bash")
@@ -36,6 +37,23 @@ class Launcher:
 
     def start(self, claim: Claim) -> Child:
         """Raises CannotSpawn."""
+        self._follow_move()
+        try:
+            return self._start(claim)
+        except CannotSpawn:
+            if not self._follow_move():
+                raise
+            return self._start(claim)
+
+    def _follow_move(self) -> bool:
+        """Whether the pool's directory has moved since the last attempt."""
+        if (directory := self._paths.directory) == self._pool_directory:
+            return False
+        self._pool_directory, self._directory, self._surroundings = directory, os.fsencode(self._paths.base), None
+        self.drop_interpreter()
+        return True
+
+    def _start(self, claim: Claim) -> Child:
         if self._surroundings is None or not self._surroundings.suits(claim):
             self._surroundings = Surroundings(self._paths, self._settings, claim)
         place, entries = self._surroundings, attempt_variables(claim)

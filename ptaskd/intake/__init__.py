@@ -5,7 +5,7 @@ Any process of the pool may read, under the queue lock. Nobody waits for the sto
 
 import os
 import select
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Intake:
         self._settings = settings
         self._fifos: list[tuple[Fifo, list[Pipe]]] = []
         self._drafters = {name: Drafter(settings, {"queue": name}) for name in settings.queues}
+        self._patience = patience
         self.lock = Flock(paths.queue_lock, patience)
         self.pipes: dict[int, Pipe] = {}
 
@@ -75,8 +76,13 @@ class Intake:
             os.posix_fallocate(reserve.fileno(), 0, _RESERVE)
 
     def after_fork(self) -> None:
-        """A forked worker needs a lock of its own, and can wait for it without limit."""
-        self.lock = Flock(self._paths.queue_lock)
+        """A forked worker needs a lock of its own."""
+        self.lock = Flock(self._paths.queue_lock, self._patience)
+
+    def files(self) -> dict[str, Callable[[], None]]:
+        """The files that `open` made, each with a way to make it again."""
+        spools = {pipe.spool.path: pipe.spool.create for pipe in self.pipes.values()}
+        return spools | {fifo.path: fifo.restore for fifo, _ in self._fifos}
 
     def watch(self, poller: select.epoll) -> None:
         """Of all the processes that wait, a write wakes the one that called this first."""

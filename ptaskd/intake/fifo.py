@@ -15,18 +15,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from ptaskd.config import Queue
-from ptaskd.errors import UsageError
+from ptaskd.errors import UsageError, with_real_paths
 from ptaskd.paths import SETTINGS, Paths, check_trusted, remove
 
 
 class Fifo:
     def __init__(self, paths: Paths, queue: Queue) -> None:
         self._queue = queue
-        self.path = queue.fifo
+        self.path = paths.following(queue.fifo)
         directory, name = os.path.split(self.path)
         if not os.path.isdir(directory):
             raise UsageError(f"the FIFO cannot be made in {directory}; make that directory first")
-        beside_state = directory == paths.directory and os.stat(directory).st_dev == os.stat(paths.state).st_dev
+        beside_state = directory == paths.root and os.stat(directory).st_dev == os.stat(paths.state).st_dev
         stem = f"{paths.fifos}/{queue.name}" if beside_state else f"{directory}/.{name}"
         self.inodes = (f"{stem}.a", f"{stem}.b")
 
@@ -40,7 +40,8 @@ class Fifo:
             if stat.S_ISREG(status.st_mode):
                 raise UsageError(
                     f"{path} is a regular file, written while there was no pool; "
-                    f"move it away, start, then pass it to 'ptaskd submit --file' (mv {shlex.quote(path)} early.txt)"
+                    f"move it away, start, then pass it to 'ptaskd submit --file' "
+                    f"(mv {shlex.quote(with_real_paths(path))} early.txt)"
                 )
             if not stat.S_ISFIFO(status.st_mode):
                 raise UsageError(f"{path} is a link, a directory or a device, not a FIFO; move it away")
@@ -63,6 +64,12 @@ class Fifo:
             os.chmod(inode, self._queue.fifo_mode)
         with suppress(FileExistsError):
             os.link(self.inodes[0], self.path)
+
+    def restore(self) -> None:
+        """Give the public path back to an inode that the pool reads."""
+        for inode in self.inodes:
+            with suppress(FileNotFoundError, FileExistsError):
+                os.link(inode, self.path)
 
     def public(self) -> int | None:
         """Which of the two inodes the public path names."""

@@ -109,6 +109,19 @@ class Crew:
                 self.live[index] = order
                 send_through(pidfd, NUDGE, signal.SIGCONT)
 
+    def restore_slot(self, index: int) -> None:
+        """Make a slot's file anew, and have its worker take it."""
+        self._slots.prepare(index)
+        self._slots.set_order(index, self.live.get(index, {}))
+        for pidfd, its_index in self._by_pidfd.items():
+            if its_index == index:
+                send_through(pidfd, NUDGE)
+
+    def terminate(self) -> None:
+        """Send all workers away when no order can reach them."""
+        for pidfd in self._by_pidfd:
+            send_through(pidfd, signal.SIGTERM, signal.SIGCONT)
+
     def stop(self, grace: float | None) -> float | None:
         """Send all workers away; call it until none is live. Returns the seconds until it wants the next call."""
         self.order(LEAVE if grace is None else {"grace": grace})

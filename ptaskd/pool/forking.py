@@ -69,7 +69,7 @@ def _become_worker(pool: Pool, intake: Intake, index: int, lifeline: int, report
             os.setsid()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            close_all_but([lifeline, report, *intake.pipes, *pool.observer.descriptors])
+            close_all_but([lifeline, report, *intake.pipes, *pool.paths.descriptors, *pool.observer.descriptors])
             pool.log.after_fork()
             intake.after_fork()
             if not (slots := Slots(pool.paths)).take(index):

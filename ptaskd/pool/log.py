@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 
+from ptaskd.errors import with_real_paths
 from ptaskd.paths import open_private
 from ptaskd.task import printable
 
@@ -31,7 +32,7 @@ class Log:
         if (second := int(time.time())) != self._second:
             self._second, self._stamp = second, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
             self.close()  # so that every process follows a rotation within a second
-        message = printable(message)
+        message = printable(with_real_paths(message))
         line = f"{self._stamp} {message}\n".encode()
         if self._echo:
             with suppress(OSError):

@@ -4,10 +4,11 @@ import os
 import select
 import signal
 import time
+from contextlib import suppress
 
 from ptaskd import libc
 from ptaskd.bells import Bell
-from ptaskd.errors import describe
+from ptaskd.errors import StoreBusy, StoreHeld, describe
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.output import STREAMS, Capture, directory_of
 from ptaskd.intake import Intake
@@ -85,8 +86,9 @@ class Post:
             self.wait(0)
 
     def knock(self, trouble: Exception | None = None) -> None:
-        """Leave the rest to the supervisor."""
-        self._supervisor_bell.ring(describe(trouble) if trouble else "")
+        """Leave the rest to the supervisor. A lock whose holder is at work is no trouble."""
+        is_passing = isinstance(trouble, StoreBusy) and not isinstance(trouble, StoreHeld)
+        self._supervisor_bell.ring(describe(trouble) if trouble and not is_passing else "")
 
     def note_spawn(self, claim: Claim) -> None:
         self._notes.spawning(claim.token)
@@ -129,7 +131,7 @@ class Post:
     def _drain(self, pipes: list[int]) -> None:
         try:
             grew, more = self._intake.drain(pipes)
-        except OSError as error:
+        except (OSError, StoreBusy) as error:
             self.knock(error)
             return
         self.has_lines |= grew
@@ -137,7 +139,10 @@ class Post:
             self.knock()
 
     def _take_signals(self) -> None:
-        caught, order = self._signals.take(), self._slots.order(self.index)
+        caught = self._signals.take()
+        with suppress(OSError):
+            self._slots.restore(self.index)
+        order = self._slots.order(self.index)
         self.nudged |= NUDGE in caught
         if caught & _TERMINATING and "grace" not in order:
             self.terminated, order = True, {"grace": self._pool.settings.grace}

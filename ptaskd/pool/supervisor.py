@@ -10,10 +10,11 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from ptaskd import libc
 from ptaskd.bells import Bell
-from ptaskd.errors import PtaskdError, StoreBusy, describe
+from ptaskd.errors import PtaskdError, StoreBusy, StoreHeld, describe
 from ptaskd.gates import closed_gate
 from ptaskd.intake import Intake
 from ptaskd.pool import reading
@@ -22,6 +23,7 @@ from ptaskd.pool.crew import LEAVE, Crew
 from ptaskd.pool.forking import CannotBoot, fork_worker
 from ptaskd.pool.hook import Hook
 from ptaskd.pool.log import WARNING
+from ptaskd.pool.repair import Repairs
 from ptaskd.pool.signals import Signals
 from ptaskd.pool.trouble import Trouble
 from ptaskd.pool.upkeep import Upkeep
@@ -48,6 +50,7 @@ class Supervisor:
         self.poller = select.epoll()
         self.crew = Crew(pool, slots, self.poller)
         self.trouble = Trouble(pool.log)
+        self.repairs = Repairs(pool.paths, pool.log, self.poller)
         self.stopping = False
         self.caught_up = False
         """Every whole line that was written before the last step began is a task."""
@@ -74,6 +77,7 @@ class Supervisor:
         self._intake.watch(self.poller)
         self._slots.remove_stale_pid_files()
         self.crew.find_workers()
+        self._keep_files()
         self.crew.order(LEAVE)
         with suppress(StoreBusy):
             self.crew.recover(self.store)
@@ -115,7 +119,15 @@ class Supervisor:
         readable = self._sleep(time.monotonic() + min(timeouts) if timeouts else None)
         self._notice(readable)
         self.caught_up = False
-        duties = (self._listen, self._read, self._recover, self._staff, self._keep_lease, self._dispatch)
+        duties = (
+            self.repairs.tend,
+            self._listen,
+            self._read,
+            self._recover,
+            self._staff,
+            self._keep_lease,
+            self._dispatch,
+        )
         waits = [self._do(duty) for duty in (*duties, self._hook.tend, self._upkeep.prune, self._upkeep.sync)]
         waits.append(self.trouble.review())
         self._timeout = min([_LONGEST_TIMER, *found]) if (found := [w for w in waits if w is not None]) else None
@@ -129,6 +141,39 @@ class Supervisor:
         self.poller.close()
         self._reap()
         reading.leave(self.pool.paths, self._intake, self._slots, SUPERVISOR, self._complain)
+        self.repairs.close()
+
+    def _keep_files(self) -> None:
+        paths, repairs = self.pool.paths, self.repairs
+        repairs.keep(self._slots.path(SUPERVISOR), partial(self._slots.restore, SUPERVISOR))
+        for index in self.crew.live:
+            self._keep_slot(index)
+        repairs.keep(paths.supervisor_bell, self._restore_bell)
+        repairs.keep(paths.worker_bell, self._restore_worker_bell)
+        for path, restore in self._intake.files().items():
+            repairs.keep(path, restore)
+        if self.pool.settings.store is None:
+            repairs.keep(paths.database, None)
+        repairs.on_move, repairs.on_loss = partial(self.crew.order, LEAVE), self._stop_without_files
+        repairs.start()
+
+    def _keep_slot(self, index: int) -> None:
+        self.repairs.keep(self._slots.path(index), partial(self.crew.restore_slot, index))
+
+    def _restore_bell(self) -> None:
+        self.poller.unregister(self._bell)
+        self._bell.close()
+        self._bell.install()
+        self.poller.register(self._bell, select.EPOLLIN)
+
+    def _restore_worker_bell(self) -> None:
+        """Each worker listens to the old one, so it is replaced when it comes free."""
+        self._worker_bell.install()
+        self.crew.order(LEAVE)
+
+    def _stop_without_files(self) -> None:
+        self.stop(self.pool.settings.grace)
+        self.crew.terminate()
 
     def _sleep(self, until: float | None) -> list[int]:
         """A writer that leaves wakes every reader. If a worker has taken its lines, we stay out of that one's way."""
@@ -143,9 +188,9 @@ class Supervisor:
     def _do(self, duty: Callable[[], float | None]) -> float | None:
         try:
             return duty()
-        except StoreBusy:
-            return 0.01
         except (PtaskdError, OSError) as error:
+            if isinstance(error, StoreBusy) and not isinstance(error, StoreHeld):
+                return 0.01
             self.trouble.report(describe(error))
             return _RETRY_AFTER
 
@@ -158,6 +203,7 @@ class Supervisor:
             if (index := self.crew.notice(descriptor)) and index in self._forked_at:
                 self._note_death(index)
         self._reap()
+        self.repairs.notice(readable)
         if self._bell.fileno() in readable:
             self._upkeep.note_activity()
             for message in filter(None, self._bell.answer()):
@@ -218,6 +264,7 @@ class Supervisor:
                 self._fork_at = time.monotonic() + _RETRY_AFTER
                 raise
             self._forked_at[index] = time.monotonic()
+            self._keep_slot(index)
             self._intake.watch(self.poller)  # again, so that idle workers are woken before the supervisor
 
     def _dispatch(self) -> float | None:

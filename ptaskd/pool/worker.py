@@ -4,7 +4,7 @@ One turn is one transaction: record the last result, take in new lines, claim th
 is committed before its attempt is spawned, and nothing sleeps or runs a task inside a turn.
 """
 
-from ptaskd.errors import PtaskdError
+from ptaskd.errors import PtaskdError, StoreBusy
 from ptaskd.gates import closed_gate
 from ptaskd.intake import Intake
 from ptaskd.pool import reading
@@ -16,6 +16,8 @@ from ptaskd.store import Store
 from ptaskd.task import Claim, Outcome
 
 _RETRY_AFTER = 0.5
+_PATIENCE = 0.5
+"""How long a result waits for the lock before it is also kept in the slot. A server evicts a stuck holder itself."""
 
 Result = tuple[Claim, Outcome]
 
@@ -25,7 +27,7 @@ class Worker:
         self._pool = pool
         self._post = post
         self._intake = intake
-        self._store = Store(pool.paths, pool.settings, create=False)
+        self._store = Store(pool.paths, pool.settings, None if pool.settings.store else _PATIENCE, create=False)
         self._vigil = Vigil(pool, post, self._store)
         self._in_doubt = self._too_late = False
 
@@ -95,5 +97,8 @@ class Worker:
         if result:
             self._post.note_outcome(*result)
         self._post.knock(error)
-        self._post.rest(_RETRY_AFTER)
+        if type(error) is StoreBusy:
+            self._post.wait(0)
+        else:
+            self._post.rest(_RETRY_AFTER)
         return self._post.grace is None

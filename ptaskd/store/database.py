@@ -4,6 +4,7 @@ Writers take turns: a writing transaction sees no change but its own. So the sta
 store are the same for every engine, and none of them has a race to think about.
 """
 
+import signal
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -22,6 +23,7 @@ KNOCK_INTERVAL = 0.4
 """A process that commits tells the supervisor at most this often, in seconds, so that it syncs."""
 
 _CHUNK = 500
+_SUSPENDING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 
 
 class Access(Enum):
@@ -63,6 +65,7 @@ class Database(ABC):
         self._supervisor_bell = Bell(paths.supervisor_bell)
         self._knocked = 0.0
         self._depth = 0
+        self._blocked: set[signal.Signals] = set()
         self._mode = Access.READ
 
     @property
@@ -123,7 +126,12 @@ class Database(ABC):
 
     def __enter__(self) -> None:
         if not self._depth:
-            self._begin(self._mode)
+            self._put_off_suspension()
+            try:
+                self._begin(self._mode)
+            except BaseException:
+                self._allow_suspension()
+                raise
         self._depth += 1
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -144,6 +152,7 @@ class Database(ABC):
             self.pending.clear()
             self.wake_worker = self.wake_supervisor = False
             self.work_left = None
+            self._allow_suspension()
 
     def value(self, statement: str, *parameters: object) -> Any:
         """The first column of the first row, or None."""
@@ -156,6 +165,16 @@ class Database(ABC):
     def counter(self, queue: str, name: str) -> int:
         stored = self.value("SELECT value FROM counters WHERE queue = ? AND name = ?", queue, name)
         return int(stored or 0) + self.pending.get((queue, name), 0)
+
+    def _put_off_suspension(self) -> None:
+        """Ctrl-Z waits for the end of a write, or the whole pool would wait for `fg`."""
+        if self._mode is not Access.READ:
+            self._blocked = _SUSPENDING - signal.pthread_sigmask(signal.SIG_BLOCK, _SUSPENDING)
+
+    def _allow_suspension(self) -> None:
+        if blocked := self._blocked:
+            self._blocked = set()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
 
     def _add_up_counters(self) -> None:
         values: list[object] = []

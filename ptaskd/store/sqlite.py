@@ -59,6 +59,7 @@ class SQLite(Database):
         self._connection: sqlite3.Connection | None = None
         self._active = self._writing = self._durable = False
         self._now = 0.0
+        self._log_at_open: list[int | None] = []
 
     @property
     def now(self) -> float:
@@ -86,6 +87,8 @@ class SQLite(Database):
         write, durable = access is not Access.READ, access is Access.DURABLE
         _IN_TRANSACTION.acquire()
         try:
+            if self._connection is not None and self._log_identity() != self._log_at_open:
+                self._leave_deleted_log()
             if self._connection is None:
                 self._open()
             if write:
@@ -171,6 +174,18 @@ class SQLite(Database):
             self.close()
             raise
 
+    def _log_identity(self) -> list[int | None]:
+        """The inodes of the write-ahead log and its index. All connections must share the same two."""
+        return [_inode(f"{self._path}-wal"), _inode(f"{self._path}-shm")]
+
+    def _leave_deleted_log(self) -> None:
+        """Commits to a deleted log would be lost with the last connection, so they move into the store first."""
+        log, index = self._log_identity()
+        if log in (None, self._log_at_open[0]) and index in (None, self._log_at_open[1]):
+            with self._turn:
+                self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.close()
+
     def _create(self) -> None:
         """The file appears with its tables in it. So an empty file is a damaged store, never a new one."""
         draft = f"{self._path}.new"
@@ -199,9 +214,13 @@ class SQLite(Database):
             raise self._damaged("it is cut short")
         try:
             connection = sqlite3.connect(
-                self._path, timeout=_BUSY_MILLISECONDS / 1000, isolation_level=None, check_same_thread=False
+                os.path.realpath(self._path),
+                timeout=_BUSY_MILLISECONDS / 1000,
+                isolation_level=None,
+                check_same_thread=False,
             )
             connection.executescript(_EACH_CONNECTION)
+            self._log_at_open = self._log_identity()
         except sqlite3.Error as error:
             raise self._explain(error) from None
         self._connection = connection
@@ -214,7 +233,7 @@ class SQLite(Database):
             return self._damaged(str(error))
         if code == sqlite3.SQLITE_BUSY:
             return StoreBusy(f"another program keeps {self._path} locked; close it")
-        if code == sqlite3.SQLITE_CANTOPEN and len(os.fsencode(self._path)) > _LONGEST_PATH:
+        if code == sqlite3.SQLITE_CANTOPEN and len(os.fsencode(os.path.realpath(self._path))) > _LONGEST_PATH:
             return StoreError(
                 f"SQLite cannot open {self._path}, which is longer than {_LONGEST_PATH} bytes; "
                 "use a directory with a shorter path"
@@ -228,3 +247,10 @@ class SQLite(Database):
             f"{self._path} is damaged ({symptom}); restore it from a backup, "
             "or move it and its -wal file away to begin with an empty store"
         )
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return None
