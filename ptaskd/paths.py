@@ -19,7 +19,7 @@ class Paths:
     def __init__(self, directory: str | os.PathLike[str], base: str | None = None, pin: bool = False) -> None:
         self._directory = os.path.realpath(directory)
         self._base = base
-        self.descriptors = (os.open(self._directory, os.O_PATH | os.O_DIRECTORY),) if pin else ()
+        self.descriptors: tuple[int, ...] = (os.open(self._directory, os.O_PATH | os.O_DIRECTORY),) if pin else ()
         """What a forked process must keep open to use these paths."""
         self.root = f"/proc/self/fd/{self.descriptors[0]}" if pin else self._directory
         self.settings = os.path.join(self.root, SETTINGS)
@@ -78,7 +78,7 @@ class Paths:
     def await_repair(self) -> None:
         """A live pool whose files were deleted a moment ago is putting them back. Until then it would look stopped."""
         deadline = time.monotonic() + _SECONDS_TO_REPAIR
-        needed = (f"{self.slots}/0", self.launch)
+        needed = (f"{self.slots}/0", self.launch, self.batch_lock if os.path.lexists(self.batch_lock) else self.control)
         while not all(map(os.path.lexists, needed)) and _is_held(self.root) and time.monotonic() < deadline:
             time.sleep(0.01)
 
@@ -128,6 +128,7 @@ def find_pool(start: str) -> Paths:
     without ever running a pool.
     """
     directory = start = os.path.realpath(start)
+    Paths(start).await_repair()
     while True:
         with suppress(OSError):
             if os.lstat(os.path.join(directory, STATE)).st_uid == os.geteuid():

@@ -32,10 +32,9 @@ def write_lines(lines: Iterable[str]) -> None:
 def pool_paths(here: bool = False) -> Paths:
     """The pool that is named, or else the nearest; with `here`, the current directory's."""
     named = click.get_current_context().find_root().params.get("directory") or os.environ.get("PTASKD_DIR")
-    if not named:
-        return Paths(".") if here else find_pool(os.getcwd())
-    paths = Paths(named)
-    if os.geteuid() == 0 and os.path.isdir(paths.directory):
+    paths = Paths(named or ".") if named or here else find_pool(os.getcwd())
+    paths.await_repair()
+    if named and os.geteuid() == 0 and os.path.isdir(paths.directory):
         owner = os.lstat(paths.state if os.path.lexists(paths.state) else paths.directory)
         if owner.st_uid != 0:
             invocation.become(owner.st_uid, owner.st_gid)

@@ -15,7 +15,7 @@ from ptaskd.flock import try_lock
 from ptaskd.paths import Paths, is_deleted
 from ptaskd.pool.log import ERROR, WARNING, Log
 
-_QUIET = 0.03
+_QUIET = 0.2
 """How long deletions must have ceased. An `rm -r` that found new files behind it would fail."""
 _RETRY_LOCK_AFTER = 5.0
 _LOSES_A_FILE = libc.IN_DELETE | libc.IN_MOVED_FROM

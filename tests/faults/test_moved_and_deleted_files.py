@@ -18,7 +18,7 @@ def move(pool, name="moved"):
 def delete(pool, pattern):
     found = list(pool.directory.glob(pattern))
     assert found
-    subprocess.run(["rm", "-rf", *found], check=True)
+    until(lambda: subprocess.run(["rm", "-rf", *found]).returncode == 0)  # the pool may just be writing a file there
 
 
 def test_lines_and_output_survive_a_move(pool, gate):
