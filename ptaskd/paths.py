@@ -19,7 +19,7 @@ class Paths:
     def __init__(self, directory: str | os.PathLike[str], base: str | None = None, pin: bool = False) -> None:
         self._directory = os.path.realpath(directory)
         self._base = base
-        self.descriptors: tuple[int, ...] = (os.open(self._directory, os.O_PATH | os.O_DIRECTORY),) if pin else ()
+        self.descriptors = [os.open(self._directory, os.O_PATH | os.O_DIRECTORY)] if pin else []
         """What a forked process must keep open to use these paths."""
         self.root = f"/proc/self/fd/{self.descriptors[0]}" if pin else self._directory
         self.settings = os.path.join(self.root, SETTINGS)
@@ -63,7 +63,7 @@ class Paths:
         return Paths(self.directory, self._base, pin=True)
 
     def close(self) -> None:
-        descriptors, self.descriptors = self.descriptors, ()
+        descriptors, self.descriptors = self.descriptors, []
         for descriptor in descriptors:
             os.close(descriptor)
 

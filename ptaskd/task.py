@@ -113,6 +113,7 @@ class Output(NamedTuple):
     task_open: bool
     stdout: bytes | None
     stderr: bytes | None
+    interrupted: bool
 
 
 class Logs(NamedTuple):

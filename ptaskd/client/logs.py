@@ -65,7 +65,9 @@ class _Recording:
     def read(self, output: Output) -> Iterator[Piece]:
         tail, self._tail = self._tail, None
         for stream, reader, inline in zip(STREAMS, self._readers, (output.stdout, output.stderr), strict=True):
-            if inline is None or (self._excerpts and reader.segments()):
+            if inline is None and output.attempt_ended and not output.interrupted and not reader.segments():
+                yield "stderr", f"[ptaskd: the file with the {stream} of task {output.task} is gone]\n".encode()
+            elif inline is None or (self._excerpts and reader.segments()):
                 if tail is not None:
                     reader.skip_to_last_lines(tail)
                 yield from ((stream, block) for block in reader.read())

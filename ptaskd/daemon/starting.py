@@ -18,6 +18,7 @@ from ptaskd.daemon.preparing import Wishes
 from ptaskd.daemon.service import Service
 from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.paths import Paths
+from ptaskd.pool import reading
 from ptaskd.pool.forking import close_all_but
 from ptaskd.pool.log import ERROR, Log
 from ptaskd.pool.recovery import refuse_unseen_attempts
@@ -102,6 +103,8 @@ def _serve(paths: Paths, wishes: Wishes, echo: bool, ready: Report) -> bool:
         starting.enter_context(_as_starter(paths, slots))
         with supervisor_lock(paths):
             launch, notices = preparing.for_start(paths, wishes)
+            if launch.settings(paths).store and not slots.workers():
+                reading.branch(paths, launch)
             service = Service(paths, launch, echo, wishes.lent)
             service.start()
             starting.close()

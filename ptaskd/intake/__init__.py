@@ -122,6 +122,14 @@ class Intake:
             with self.lock:
                 spool.reclaim(stream, position)
 
+    def branch(self, committed: Positions) -> None:
+        """Give each spool a stream that no copy of this directory has. No other process may be reading."""
+        for spool in self._all_spools():
+            if os.path.exists(spool.path):
+                position = committed(spool.stream())
+                with self.lock:
+                    spool.branch(position)
+
     def sync(self) -> None:
         for spool in self._all_spools():
             if spool.has_content():

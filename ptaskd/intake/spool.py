@@ -116,6 +116,13 @@ class Spool:
             if offset > _HEADER and rest <= 4 * LONGEST:
                 self._replace(stream, position, os.pread(file, max(rest, 0), offset))
 
+    def branch(self, committed: int) -> None:
+        """Make the bytes from `committed` on a new stream. The store must have synced that position."""
+        with self._open() as file:
+            offset = _HEADER + max(0, committed - self._header(file)[1])
+            rest = os.pread(file, max(0, os.lseek(file, 0, os.SEEK_END) - offset), offset)
+        self._replace(os.urandom(8).hex(), 0, rest)
+
     def has_content(self) -> bool:
         try:
             return os.stat(self.path).st_size > _HEADER

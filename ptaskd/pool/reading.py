@@ -44,6 +44,17 @@ def catch_up(paths: Paths, launch: Launch, create: bool = True) -> None:
         intake.lock.close()
 
 
+def branch(paths: Paths, launch: Launch) -> None:
+    """After `catch_up`, while no worker lives. A copy of this directory must not share positions in a shared store."""
+    settings = launch.settings(paths)
+    intake = Intake(paths, settings)
+    try:
+        with Store(paths, settings) as store:
+            intake.branch(store.arrivals.position)
+    finally:
+        intake.lock.close()
+
+
 def leave(paths: Paths, intake: Intake, slots: Slots, index: int, complain: Callable[[str], None]) -> None:
     """Give up a slot and the FIFOs. The last process of a pool first saves all that they hold.
 

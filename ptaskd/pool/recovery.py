@@ -5,6 +5,7 @@ queued again. So two attempts of a task never run at once.
 """
 
 from ptaskd.errors import PtaskdError
+from ptaskd.execution.output import STREAMS, Reader, directory_of
 from ptaskd.location import INITIAL_PID_NAMESPACE
 from ptaskd.paths import Paths
 from ptaskd.pool import notes
@@ -58,7 +59,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
         known = note if note and note.token == claim.token else None
         if not known and not _end_by_token(pool, claim):
             return False
-        outcome = (known and known.outcome) or _CRASH
+        outcome = _with_empty_streams(pool.paths, claim, known.outcome) if known and known.outcome else _CRASH
         with store.turn():
             state = store.attempts.finish(claim, outcome)
             pool.observer.recording(store, state)
@@ -70,6 +71,13 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
     slots.set_note(index, {})
     slots.remove_pid_file(index)
     return True
+
+
+def _with_empty_streams(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome:
+    """A note holds no output. A stream that has no file either was empty."""
+    directory = directory_of(paths, claim.id, claim.token)
+    stdout, stderr = (None if Reader(directory, stream).segments() else b"" for stream in STREAMS)
+    return outcome._replace(stdout=stdout, stderr=stderr)
 
 
 def _end_by_token(pool: Pool, claim: Claim) -> bool:

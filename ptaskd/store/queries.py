@@ -100,14 +100,15 @@ class Queries:
             [some] = id_lists(ids[start : start + 32])
             with self._database.read():
                 rows = self._database.rows(
-                    f"""SELECT id, ending, attempts, tasks.token, attempts.token, stdout, stderr
+                    f"""SELECT id, ending, attempts, tasks.token, attempts.token, stdout, stderr, attempts.reason
                         FROM tasks LEFT JOIN attempts ON task = id AND number = coalesce(?, attempts)
                         WHERE id IN {some} ORDER BY id""",
                     attempt,
                 )
-            for task, ending, attempts, latest, recorded, stdout, stderr in rows:
+            for task, ending, attempts, latest, recorded, stdout, stderr, reason in rows:
                 token = recorded or (latest if attempt in (None, attempts) else None)
-                yield Output(task, attempt or attempts, token, recorded is not None, not ending, stdout, stderr)
+                ended, interrupted = recorded is not None, reason == Reason.INTERRUPTED
+                yield Output(task, attempt or attempts, token, ended, not ending, stdout, stderr, interrupted)
 
     def _among(self, ids: Sequence[int], condition: str) -> list[int]:
         with self._database.read():

@@ -140,3 +140,10 @@ def test_a_pool_whose_directory_is_deleted_ends_itself(pool, gate):
     move(pool)
     until(lambda: subprocess.run(["rm", "-rf", pool.directory]).returncode == 0)
     until(lambda: not pool.processes(), "the pool to end")
+
+
+def test_logs_says_which_output_is_gone(pool):
+    pool.start()
+    pool.finish("seq 100000", "true")
+    delete(pool, ".ptaskd/output")
+    assert pool.run("logs", "--all").stderr == "[ptaskd: the file with the stdout of task 1 is gone]\n"

@@ -100,6 +100,18 @@ def test_a_pool_on_a_copy_leaves_the_original_alone(pool, make_pool, gate, copy,
         assert not is_alive(shell)
 
 
+def test_a_copy_that_joins_the_store_as_another_host_loses_no_line_of_either(host, make_pool):
+    original, copy = host("original"), make_pool("copy")
+    original.finish("echo first")
+    copy_directory(original, copy)
+    copy.configure((original / "ptaskd.toml").read_text().replace('host = "original"', 'host = "copy"'))
+    copy.start(workers=1)
+    for number in range(3):
+        original.finish(f"echo original {number}")
+        copy.finish(f"echo copy {number}")
+    assert [each.state for each in original.client.list()] == ["succeeded"] * 7
+
+
 def test_a_batch_on_a_copied_record_leaves_the_original_alone(batch, gate):
     (batch / "lines").write_text(f"[ -e copy ] || {gate.command}\n")
     with batch.spawn("run", "lines", "--record", "record") as original:
