@@ -1,13 +1,17 @@
 """The `ptaskd` command, and `python -m ptaskd`."""
 
 import gc
-import signal
 
 
 def main() -> None:
     """Until a command begins, Ctrl-C simply ends the process, and the collector is off: imports make no garbage."""
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        import signal
+
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     gc.disable()
     from ptaskd.cli.main import main as run
 

@@ -1,5 +1,6 @@
 """submit."""
 
+import gc
 import os
 import stat
 import sys
@@ -57,7 +58,10 @@ def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait:
         if file is None:
             drafts = collect([maker.draft(line[0] if line else argv)])
         else:
+            gc.disable()  # it would pass over all the drafts again and again, and find no garbage
             drafts = collect(draft for some in lines.read(maker, file, null) for draft in some)
+            gc.freeze()
+            gc.enable()
         if not wait:
             write_lines(map(str, pool.submit(drafts)))
             _explain_delay(pool, drafts)

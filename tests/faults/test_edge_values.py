@@ -52,3 +52,9 @@ def test_half_of_a_character_is_refused(pool, given):
     pool.configure("")
     with pytest.raises(ptaskd.UsageError, match="half of a character"):
         pool.client.submit("true", **given)
+
+
+def test_a_directory_too_deep_for_sqlite_is_refused(pool):
+    deep = pool.directory.joinpath(*["d" * 200] * 3)
+    deep.mkdir(parents=True)
+    assert "shorter" in pool.run("-C", deep, "start", code=1).stderr
