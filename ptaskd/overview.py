@@ -39,7 +39,7 @@ class Host(NamedTuple):
 
 class WorkerStatus(NamedTuple):
     slot: int
-    pid: int
+    pid: int | None
     task: Task | None
 
 
@@ -54,17 +54,20 @@ class Status(NamedTuple):
     paused: list[str] | None
     hosts: list[Host] | None
     warnings: list[str]
+    out_of_reach: bool = False
+    """The supervisor runs in another PID namespace or on another machine, so the PIDs are None."""
 
     @property
     def running(self) -> bool:
-        return self.supervisor_pid is not None
+        return self.supervisor_pid is not None or self.out_of_reach
 
     def to_json(self) -> dict[str, Any]:
         """The object that `status --json` prints."""
         workers = [{"index": slot, "pid": pid, "task_id": task and task.id} for slot, pid, task in self.workers]
         hosts = None if self.hosts is None else [host._asdict() for host in self.hosts]
         counts = self.counts or dict.fromkeys(State)
-        return {"running": self.running, **self._asdict(), "workers": workers, "counts": counts, "hosts": hosts}
+        fields = {name: value for name, value in self._asdict().items() if name != "out_of_reach"}
+        return {"running": self.running, **fields, "workers": workers, "counts": counts, "hosts": hosts}
 
 
 class Usage(NamedTuple):

@@ -11,7 +11,7 @@ from ptaskd.errors import StoreError, with_real_paths
 from ptaskd.flock import holder_of
 from ptaskd.overview import Status, WorkerStatus
 from ptaskd.paths import Paths
-from ptaskd.slots import SUPERVISOR, Slots
+from ptaskd.slots import OUT_OF_REACH, SUPERVISOR, Slots
 from ptaskd.store import Store
 from ptaskd.task import DEFAULT_QUEUE
 
@@ -19,7 +19,7 @@ from ptaskd.task import DEFAULT_QUEUE
 def status(paths: Paths, settings: Settings, store: Store) -> Status:
     slots = Slots(paths)
     supervisor, warnings = slots.holder(SUPERVISOR), []
-    note = slots.note(SUPERVISOR) if supervisor else {}
+    note = slots.note(SUPERVISOR) if supervisor is not None else {}
     try:
         with store.snapshot():
             counts, running, hosts = store.figures.counts(), store.queries.running(), store.hosts.all()
@@ -28,7 +28,7 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
         counts, running, hosts, paused = None, [], None, None
         warnings.append(str(error))
     tasks = {task.worker: task for task in running if task.host == settings.host}
-    workers = [WorkerStatus(index, pid, tasks.get(index)) for index, pid in slots.workers().items()]
+    workers = [WorkerStatus(index, pid or None, tasks.get(index)) for index, pid in slots.workers().items()]
     if counts and (trouble := note.get("stuck") or note.get("trouble")):
         warnings.append(trouble)
     warnings += [each for each in _stuck_holders(paths) if each not in warnings]
@@ -36,10 +36,12 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
         warnings.append("the pool is stopping")
     if workers and supervisor is None:
         warnings.append("the supervisor is gone, and these workers leave after their tasks; run 'ptaskd start'")
+    if supervisor == OUT_OF_REACH:
+        warnings.append("the pool runs in another PID namespace or on another machine, so its PIDs are unknown here")
     if supervisor:
-        warnings += _frozen([supervisor, *(worker.pid for worker in workers)]) + _replaced_fifos(settings)
+        warnings += _frozen([supervisor, *(worker.pid for worker in workers if worker.pid)]) + _replaced_fifos(settings)
     return Status(
-        supervisor_pid=supervisor,
+        supervisor_pid=supervisor or None,
         workers=workers,
         workers_wanted=note.get("wanted") or settings.workers,
         fifo=settings.queues[DEFAULT_QUEUE].fifo,
@@ -47,6 +49,7 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
         paused=paused,
         hosts=hosts,
         warnings=warnings,
+        out_of_reach=supervisor == OUT_OF_REACH,
     )
 
 

@@ -24,6 +24,8 @@ class Meter:
         self._spent, self._read_at = {}, time.monotonic()
         usage = {}
         for slot, pid, _ in workers:
+            if pid is None:
+                continue
             spent, cpu, memory = _totals(pid, children)
             self._spent[pid] = spent
             usage[slot] = Usage(max(0.0, spent - before[pid]) / elapsed if pid in before else cpu, memory)

@@ -9,7 +9,7 @@ from ptaskd.task import printable
 
 def status_lines(status: Status, width: int | None, colour: bool) -> Iterator[str]:
     for slot, pid, task in status.workers:
-        line = f"Worker {slot} active, PID {pid}"
+        line = f"Worker {slot} active, PID {pid or 'unknown'}"
         yield text.clip(f"{line}, task {task.id}: {text.label_of(task)}" if task else line, width)
     for host in status.hosts or ():
         how = f"{host.running} of {text.plural(host.workers, 'worker')} busy" if host.alive else "down"

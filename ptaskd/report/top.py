@@ -106,7 +106,8 @@ def _throughput(glance: Glance, width: int) -> Text:
 def _workers(glance: Glance) -> Section:
     """Busy workers come first, so that they are the last to be cut."""
     rows, no_task = [], "idle" if glance.status.counts else "unknown"
-    for slot, pid, task in sorted(glance.status.workers, key=lambda worker: worker.task is None):
+    for slot, known_pid, task in sorted(glance.status.workers, key=lambda worker: worker.task is None):
+        pid = known_pid or "?"
         cpu, memory = glance.usage.get(slot, Usage(0, 0))
         if task:
             cells = (slot, pid, task.id, f"{cpu:.0%}", show_size(memory), text.run_time(task), text.label_of(task))

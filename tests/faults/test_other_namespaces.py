@@ -130,3 +130,17 @@ def test_where_locks_may_not_reach_another_machine_its_record_decides(pool, monk
     assert json.loads(record.read_text())["name"] == "elsewhere"
     with pytest.raises(PtaskdError, match=f"machine elsewhere; .* if that machine is down, delete {record}"):
         slots.refuse_other_machine()
+
+
+def test_status_from_a_container_shows_no_pid(pool, shell):
+    status = json.loads(run(pool, CONTAINER, "ptaskd status --json").stdout)
+    assert (status["running"], status["supervisor_pid"]) == (True, None)
+    assert status["workers"] == [{"index": 1, "pid": None, "task_id": 1}]
+    assert "PID unknown" in run(pool, CONTAINER, "ptaskd status").stdout
+
+
+@pytest.mark.parametrize("command", ["submit true", "cancel 1", "pause", "status"])
+def test_another_machine_does_not_open_the_store_while_the_pool_runs(pool, shell, command):
+    done = on_machine(pool, "elsewhere", f"ptaskd {command}")
+    assert (done.returncode, "runs on the machine" in done.stderr) == (1, True)
+    assert [each.state for each in pool.client.list()] == ["running"]

@@ -175,3 +175,19 @@ def test_a_wait_behind_a_task_that_reserves_the_waiters_resource_fails():
     situation = Situation(waits, waiters, {3: small}, [large, small], [Machine("a", 3, {"gpu": 2})], {})
     assert "task 2 is ahead of it" in explain(situation, "key")
     assert explain(situation._replace(first_with_needs=[small]), "key") is None
+
+
+def test_a_failure_that_is_retried_with_success_and_then_pruned_is_no_failure(pool):
+    pool.start()
+    client = pool.client
+    client.submit("false", wait=True)
+    client.submit("true", delay="1h")
+
+    def mend_and_prune():
+        client.edit(1, 2, command="true", delay=0)
+        client.retry(1)
+        client.wait(1, 2)
+        assert client.prune(1) == [1]
+
+    verdict = wait_with(pool, (1, 2), mend_and_prune)
+    assert (verdict.failed, verdict.pruned) == (0, 0)
