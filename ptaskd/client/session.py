@@ -64,11 +64,12 @@ class Session:
         if not os.path.lexists(paths.state) and os.path.exists(paths.settings):
             paths.create()
         paths.check()
-<<<<<<< ours
         self.paths = paths = paths.pinned()
         try:
             self.slots = Slots(paths)
             self.settings = self._current_settings(strict)
+            if self.settings.store is None:  # even a reader can damage a SQLite store that another machine has open
+                self.slots.refuse_other_machine()
             if self.settings.store is None and not os.path.lexists(paths.database) and self.slots.workers():
                 raise StoreError(
                     f"{paths.database} is gone while the pool runs; put it back, "
@@ -78,16 +79,6 @@ class Session:
         except BaseException:
             paths.close()
             raise
-=======
-        self.paths = paths
-        self.slots = Slots(paths)
-        self.settings = self._current_settings(strict)
-        if self.settings.store is None:  # even a reader can damage a SQLite store that another machine has open
-            self.slots.refuse_other_machine()
-        if self.settings.store is None and not os.path.lexists(paths.database) and self.slots.workers():
-            raise StoreError(f"{paths.database} is gone while the pool runs; put it back, or run 'ptaskd restart'")
-        self.store = Store(paths, self.settings)
->>>>>>> theirs
 
     def __enter__(self) -> Self:
         return self
