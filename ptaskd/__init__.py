@@ -4,9 +4,7 @@ The names in `__all__` are the whole public surface. They load on first use, so 
 command line pays only for what a command needs.
 """
 
-from importlib import import_module
-
-TYPE_CHECKING = False  # importing `typing` would lengthen the moment in which Ctrl-C still gives a traceback
+TYPE_CHECKING = False  # this file imports nothing, since Ctrl-C would show a traceback until `__main__` has begun
 if TYPE_CHECKING:
     from ptaskd.client import Client
     from ptaskd.errors import (
@@ -37,6 +35,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    from importlib import import_module
+
     if name in __all__:
         for module in ("errors", "task", "client"):
             if found := getattr(import_module(f"ptaskd.{module}"), name, None):

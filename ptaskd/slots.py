@@ -93,7 +93,7 @@ class Slots:
         if (other := location.other_machine(self._paths)) is None:
             return
         refusal = f"the pool in {self._paths.directory} runs on the machine {other.name}; run the command there"
-        if self._in_use() or self.holder(STARTER) is not None:
+        if self.in_use() or self.holder(STARTER) is not None:
             raise PtaskdError(refusal)
         from ptaskd.mounts import network_filesystem
 
@@ -105,7 +105,7 @@ class Slots:
 
     def remove_stale_pid_files(self) -> None:
         """Leave only those of the slots that are held. No worker may be starting meanwhile."""
-        held = [self._pid_file(index) for index in self._in_use()]
+        held = [self._pid_file(index) for index in self.in_use()]
         with suppress(FileNotFoundError):
             for path in {entry.path for entry in os.scandir(self._paths.pids) if not entry.is_dir()} - {*held}:
                 remove(path)
@@ -141,7 +141,7 @@ class Slots:
 
     def readers(self) -> list[int]:
         """The slots whose holders have the FIFOs open. The answer stands while the queue lock is held."""
-        return [index for index in self._in_use() if self.note(index).get("has_shut") != self.holder(index)]
+        return [index for index in self.in_use() if self.note(index).get("has_shut") != self.holder(index)]
 
     def stop_reading(self, index: int) -> None:
         """Say that this process has shut the FIFOs, so that no later one counts on it to save their bytes."""
@@ -200,7 +200,7 @@ class Slots:
         """As `set_note`, for a worker that has the JSON ready."""
         self._write(index, _NOTE, note)
 
-    def _in_use(self) -> list[int]:
+    def in_use(self) -> list[int]:
         return [index for index in (SUPERVISOR, *self.indexes()) if self.holder(index) is not None]
 
     def _read(self, index: int, start: int, end: int) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class Session:
             self.settings = self._current_settings(strict)
             if self.settings.store is None:  # even a reader can damage a SQLite store that another machine has open
                 self.slots.refuse_other_machine()
-            if self.settings.store is None and not os.path.lexists(paths.database) and self.slots.workers():
+            if self.settings.store is None and not os.path.lexists(paths.database) and self.slots.in_use():
                 raise StoreError(
                     f"{paths.database} is gone while the pool runs; put it back, "
                     "or run 'ptaskd restart' to begin with no tasks"

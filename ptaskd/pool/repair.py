@@ -17,7 +17,7 @@ from ptaskd.pool.log import ERROR, WARNING, Log
 
 _QUIET = 0.2
 """How long deletions must have ceased. An `rm -r` that found new files behind it would fail."""
-_RETRY_LOCK_AFTER = 5.0
+_RETRY_AFTER = 1.0
 _LOSES_A_FILE = libc.IN_DELETE | libc.IN_MOVED_FROM
 _LOSES_ITS_NAME = libc.IN_ATTRIB | libc.IN_MOVE_SELF
 
@@ -34,7 +34,7 @@ class Repairs:
         self._events: int | None = None
         self._locks: dict[str, int] = {}
         self._location = paths.directory
-        self._due_at: float | None = None
+        self.due_at: float | None = None
         self.on_move: Callable[[], None] = lambda: None
         self.on_loss: Callable[[], None] = lambda: None
         """Called once the pool's directory itself is gone."""
@@ -55,21 +55,23 @@ class Repairs:
             )
         self._watch()
 
-    def notice(self, readable: list[int]) -> None:
-        if self._events is not None and self._events in readable:
-            os.read(self._events, 1 << 16)
-            self._due_at = time.monotonic() + _QUIET
+    def notice(self, readable: list[int]) -> bool:
+        """Whether a file has been deleted or moved. If so, `tend` is soon due."""
+        if self._events is None or self._events not in readable:
+            return False
+        os.read(self._events, 1 << 16)
+        self.due_at = time.monotonic() + _QUIET
+        return True
 
-    def tend(self) -> float | None:
-        """Returns the seconds until it is next due."""
-        if self._due_at is not None and time.monotonic() >= self._due_at:
+    def tend(self) -> None:
+        if self.due_at is not None and time.monotonic() >= self.due_at:
+            self.due_at = time.monotonic() + _RETRY_AFTER
             if self._paths.is_deleted():
                 self._log.write(f"{self._location} was deleted, with the pool's tasks; the pool stops", ERROR)
-                self._due_at = None
+                self.due_at = None
                 self.on_loss()
             else:
                 self._restore()
-        return self._due_at and max(0.0, self._due_at - time.monotonic())
 
     def close(self) -> None:
         for descriptor in (*self._locks.values(), self._events):
@@ -107,7 +109,7 @@ class Repairs:
                 with suppress(OSError):
                     libc.inotify_add_watch(self._events, path, events)
         locked = [self._lock(directory) for directory in (paths.root, paths.state)]
-        self._due_at = None if all(locked) else time.monotonic() + _RETRY_LOCK_AFTER
+        self.due_at = None if all(locked) else time.monotonic() + _RETRY_AFTER
 
     def _lock(self, directory: str) -> bool:
         """False if another process has locked it for itself."""

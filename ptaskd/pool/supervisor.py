@@ -178,8 +178,11 @@ class Supervisor:
     def _sleep(self, until: float | None) -> list[int]:
         """A writer that leaves wakes every reader. If a worker has taken its lines, we stay out of that one's way."""
         while True:
-            timeout = None if until is None else max(0.0, until - time.monotonic())
+            wake_at = min((each for each in (until, self.repairs.due_at) if each is not None), default=None)
+            timeout = None if wake_at is None else max(0.0, wake_at - time.monotonic())
             readable = [descriptor for descriptor, _ in self.poller.poll(timeout)]
+            if self.repairs.notice(readable) and len(readable) == 1 and timeout != 0:
+                continue  # a step now would make lock files anew, in the way of an `rm -r`
             if timeout == 0 or not readable or not self._intake.pipes.keys() >= set(readable):
                 return readable
             if self._do(lambda: 0 if any(self._spool()) else None) is not None:
@@ -203,7 +206,6 @@ class Supervisor:
             if (index := self.crew.notice(descriptor)) and index in self._forked_at:
                 self._note_death(index)
         self._reap()
-        self.repairs.notice(readable)
         if self._bell.fileno() in readable:
             self._upkeep.note_activity()
             for message in filter(None, self._bell.answer()):

@@ -59,8 +59,6 @@ class Database(ABC):
         """Of a shared store: a boot time from just before the latest transaction read the clock."""
         self.foreseen: dict[tuple[str, Row], list[Row]] = {}
         """Answers that came ahead of their questions. Any write puts an empty one in its place."""
-        self.last_lanes: list[str] = []
-        """The lanes that had ready tasks at the last look, as a guess at the next."""
         self._worker_bell = Bell(paths.worker_bell)
         self._supervisor_bell = Bell(paths.supervisor_bell)
         self._knocked = 0.0

@@ -126,7 +126,6 @@ def test_a_deleted_state_directory_is_named_and_the_pool_can_be_stopped(pool):
     delete(pool, ".ptaskd")
     until(lambda: holder(pool, 0) == supervisor and (pool / ".ptaskd/launch.json").exists())
     until(lambda: "tasks.db is missing" in pool.log())
-    until(lambda: workers_of(pool))
     assert f"{pool.directory}/.ptaskd/tasks.db is gone" in pool.run("list", code=1).stderr
     pool.run("restart")
     assert not is_alive(supervisor) and len(pool.finish("true")) == 1
