@@ -93,7 +93,11 @@ def reclaim_from_silent_hosts(pool: Pool, store: Store) -> None:
         lost = [
             (host, claim) for host, before in store.hosts.silent() for claim in store.attempts.running(host, before)
         ]
-        for host, claim in lost:
-            store.attempts.finish(claim, Outcome(Reason.INTERRUPTED, f"host {host} was silent for its whole lease"))
+        store.attempts.finish_all(
+            [
+                (claim, Outcome(Reason.INTERRUPTED, f"host {host} was silent for its whole lease"))
+                for host, claim in lost
+            ]
+        )
     for host, claim in lost:
         pool.log.write(f"task {claim.id} attempt {claim.attempt} is given up: host {host} is silent", WARNING)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ptaskd.config import Runner, Settings
-from ptaskd.errors import UsageError, suggestion
+from ptaskd.errors import UsageError
 from ptaskd.overview import Host
 from ptaskd.paths import SETTINGS
 from ptaskd.process import machine_id
@@ -127,25 +127,6 @@ class Hosts:
         others = self._database.rows("SELECT resources FROM hosts") if self._database.shared else []
         return [self._amounts, *(json.loads(resources) for (resources,) in others)]
 
-    def check_needs(self, needs: Mapping[str, int]) -> None:
-        """Refuse needs that no host could ever meet."""
-        if _meets(self._amounts, needs):
-            return
-        others = self._database.rows("SELECT resources FROM hosts") if self._database.shared else []
-        everywhere = [self._amounts, *(json.loads(resources) for (resources,) in others)]
-        if any(_meets(amounts, needs) for amounts in everywhere):
-            return
-        for name, count in needs.items():
-            if not (most := max(amounts.get(name, 0) for amounts in everywhere)):
-                known = {each for amounts in everywhere for each in amounts}
-                raise UsageError(
-                    f"needs: there is no resource {name!r} ({suggestion(name, known)}); "
-                    f"to make one, add [resources.{name}] to {SETTINGS} and reload"
-                )
-            if count > most:
-                raise UsageError(f"needs: {name}={count} is more than exists; ask for at most {most}")
-        raise UsageError("needs: no one host has all of these resources; ask for less")
-
     def _take_name(self) -> str:
         """Make this pool the owner of its host's name, unless another holds its lease. Returns the pool's label."""
         label = self._label
@@ -189,7 +170,3 @@ def _inode_of(directory: str) -> str:
     with suppress(OSError):
         return f"{os.statvfs(directory).f_fsid:x}:{os.stat(directory).st_ino}"
     return directory
-
-
-def _meets(amounts: Mapping[str, int], needs: Mapping[str, int]) -> bool:
-    return all(count <= amounts.get(name, 0) for name, count in needs.items())
