@@ -12,6 +12,7 @@ from ptaskd.config import Launch, Settings
 from ptaskd.daemon.detaching import SECONDS_TO_UNWIND
 from ptaskd.daemon.starting import SECONDS_OF_SILENCE, Say, start_lock
 from ptaskd.errors import NotRunning, PtaskdError, UsageError, describe
+from ptaskd.flock import holder_of
 from ptaskd.paths import Paths
 from ptaskd.pool import notes
 from ptaskd.pool.context import Pool
@@ -188,7 +189,7 @@ def _clear_remains(paths: Paths, settings: Settings, slots: Slots, grace: float 
                 crew.find_workers()
                 found |= bool(crew.live) or any(map(crew.has_remains, crew.vacated))
                 crew.stop(grace)
-                if _recover(crew, slots, store, say) and not crew.live:
+                if _recover(paths, crew, slots, store, say) and not crew.live:
                     slots.remove_stale_pid_files()
                     location.forget_machine(paths)
                     return found
@@ -196,7 +197,7 @@ def _clear_remains(paths: Paths, settings: Settings, slots: Slots, grace: float 
                 crew.notice(descriptor)
 
 
-def _recover(crew: Crew, slots: Slots, store: Store, say: Say) -> bool:
+def _recover(paths: Paths, crew: Crew, slots: Slots, store: Store, say: Say) -> bool:
     """Whether dead workers have left no process. Those are ended without the store; a start records the rest."""
     try:
         crew.recover(store)
@@ -204,6 +205,8 @@ def _recover(crew: Crew, slots: Slots, store: Store, say: Say) -> bool:
         if any(map(crew.has_remains, crew.vacated)):
             return False
         if not crew.live and any((note := notes.read(slots, index)) and note.outcome for index in crew.vacated):
-            say(f"the last results are kept, and the next start records them: {describe(error)}")
+            holder = holder_of(paths.store_lock)
+            why = holder.complaint(paths.store_lock) if holder.suspended else describe(error)
+            say(f"the last results are kept, and the next start records them: {why}")
         return True
     return not crew.vacated
