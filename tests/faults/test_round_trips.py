@@ -1,8 +1,12 @@
 """No operation waits for a PostgreSQL server once for each task. Round trips are counted, not timed."""
 
+from types import SimpleNamespace
+
 import pytest
+from harness import until
 from stores import CRASH, FAILURE, add, counts, draft, only, run_next, show
 
+from ptaskd.pool.recovery import reclaim_from_silent_hosts
 from ptaskd.task import Selection
 
 MANY = 300
@@ -109,3 +113,14 @@ def test_recording_many_attempts(far, few_trips):
     states = few_trips(far.attempts.finish_all, [(claim, CRASH) for claim in [*claims, claims[0]]])
     assert states == ["failed", "queued"] * 20 + [None]
     assert counts(far) == {"failed": 40, "queued": 40}
+
+
+def test_reclaiming_from_a_silent_host(far, few_trips, open_store, url):
+    silent, logged = open_store("silent", store=url, host="silent", lease=1), []
+    silent.hosts.join()
+    silent.arrivals.submit([draft()] * 40)
+    assert all(silent.attempts.claim(worker) for worker in range(40))
+    until(lambda: any(len(far.attempts.running(*each)) == 40 for each in far.hosts.silent()))
+    pool = SimpleNamespace(log=SimpleNamespace(write=lambda message, level: logged.append(message)))
+    few_trips(reclaim_from_silent_hosts, pool, far)
+    assert (counts(far), len(logged)) == ({"queued": 40}, 40)
