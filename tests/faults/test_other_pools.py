@@ -76,6 +76,20 @@ def test_a_renamed_pool_that_died_is_the_same_host_and_a_new_one_at_its_old_path
     assert not is_alive(shell)
 
 
+def test_a_pool_that_is_renamed_while_it_runs_keeps_its_host_name(host, make_pool, gate):
+    old, new = host("old", workers=2, lease=3600), make_pool("new")
+    old.write(gate.command)
+    gate.wait_until_reached()
+    os.rename(old.directory, new.directory)
+    try:
+        new.run("reload")
+        assert_runs_once(new, gate)
+    finally:
+        new.run("stop")
+    assert [each["alive"] for each in new.status()["hosts"]] == [False]
+    new.start(workers=1)
+
+
 @pytest.mark.parametrize("copy", [copy_store, copy_directory])
 @pytest.mark.parametrize("original", ["live", "dead", "of the first release"])
 def test_a_pool_on_a_copy_leaves_the_original_alone(pool, make_pool, gate, copy, original):
