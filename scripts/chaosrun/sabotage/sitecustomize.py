@@ -76,11 +76,11 @@ def ignore_limits(real, self, now):
 
 @sabotage("resources", "ptaskd.schedule.grant")
 def forget_what_is_held(real, needs, resources, held):
-    return real(needs, resources, [])
+    return real(needs, resources, {})
 
 
-@sabotage("order", "ptaskd.store.graph.resolve")
-def ignore_parents(real, database, options):
+@sabotage("order", "ptaskd.store.parents.ParentFinder.find")
+def ignore_parents(real, self, options):
     return {}
 
 
