@@ -14,16 +14,15 @@ Parents = dict[int, tuple[str, bool]]
 
 _EDGES_TO = """SELECT parent, child, needs_success, (SELECT state FROM tasks WHERE id = parent)
                FROM edges WHERE child IN {ids} ORDER BY child, parent"""
-# No planner can turn a left join around. Given `parent = task`, one that has sampled a wide fan would expect
-# every edge to match, and scan them all at each step.
-_EDGES_BELOW = """
+# No planner can turn a left join around. The range is for one that has sampled a wide fan: from the equality
+# alone it would expect every edge to match, and scan them all at each step.
+_EDGES_FROM_REACHED = "reached LEFT JOIN edges ON parent = task AND parent BETWEEN task AND task"
+_EDGES_BELOW = f"""
     WITH RECURSIVE reached (task) AS (
-        SELECT id FROM tasks WHERE id IN ({roots}) AND has_dependents = 1
+        SELECT id FROM tasks WHERE id IN ({{roots}}) AND has_dependents = 1
         UNION
-        SELECT (SELECT child FROM tasks WHERE id = child AND {condition})
-        FROM reached LEFT JOIN edges ON parent BETWEEN task AND task)
-    SELECT task, (SELECT child FROM tasks WHERE id = child AND {condition})
-    FROM reached LEFT JOIN edges ON parent BETWEEN task AND task"""
+        SELECT (SELECT child FROM tasks WHERE id = child AND {{condition}}) FROM {_EDGES_FROM_REACHED})
+    SELECT task, (SELECT child FROM tasks WHERE id = child AND {{condition}}) FROM {_EDGES_FROM_REACHED}"""
 
 
 class Edge(NamedTuple):
