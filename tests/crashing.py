@@ -27,7 +27,7 @@ class Fuse:
         self._directory = Path(directory)
         self._left = self._counted = self._changes = 0
         self.dormant = False
-        """Count nothing before the first lock. So the forks of detaching pass the fuse on to the daemon."""
+        """Count nothing before the daemon changes directory. So the forks of detaching pass the fuse on to it."""
         signal.signal(ARM, lambda *_: self.arm())
         os.register_at_fork(after_in_child=lambda: self._counted and sys.setprofile(None))
 
@@ -39,7 +39,7 @@ class Fuse:
         sys.setprofile(self._count if self._left else None)
 
     def _count(self, frame, event, function):
-        if event == "c_return" and function.__name__ == "flock":
+        if event == "c_return" and function.__name__ == "chdir":
             self.dormant = False
         signalled = event == "return" and frame.f_code.co_name == "pidfd_send_signal"  # ctypes makes no c_return
         if self.dormant or not (signalled or (event == "c_return" and self._is_step(function))):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from ptaskd import libc
+from ptaskd import libc, location
 from ptaskd.bells import Bell
 from ptaskd.errors import PtaskdError, StoreBusy, StoreHeld, describe
 from ptaskd.gates import closed_gate
@@ -150,6 +150,7 @@ class Supervisor:
             self._keep_slot(index)
         repairs.keep(paths.supervisor_bell, self._restore_bell)
         repairs.keep(paths.worker_bell, self._restore_worker_bell)
+        repairs.keep(location.record_path(paths), partial(location.record_machine, paths))
         for path, restore in self._intake.files().items():
             repairs.keep(path, restore)
         if self.pool.settings.store is None:

@@ -74,7 +74,7 @@ class Link:
         """Learn the true `backend`. Returns whether it differs from what was believed."""
         believed = self.backend
         [[(self.backend,)]] = self.exchange([("SELECT pg_backend_pid()", ())])
-        return self.backend != believed
+        return bool(self.backend != believed)
 
     def is_usable(self) -> bool:
         """False in a forked child, and once the server has hung up. Takes in what has arrived meanwhile."""
