@@ -7,15 +7,8 @@ command line pays only for what a command needs.
 TYPE_CHECKING = False  # this file imports nothing, since Ctrl-C would show a traceback until `__main__` has begun
 if TYPE_CHECKING:
     from ptaskd.client import Client
-    from ptaskd.errors import (
-        NoSuchTask,
-        NotRunning,
-        PtaskdError,
-        StoreError,
-        UsageError,
-        WaitTimeout,
-    )
-    from ptaskd.task import Attempt, Logs, Reason, State, Task
+    from ptaskd.errors import NoSuchTask, NotRunning, PtaskdError, StoreError, UsageError, WaitTimeout
+    from ptaskd.model.task import Attempt, Logs, Reason, State, Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,7 +31,7 @@ def __getattr__(name: str) -> object:
     from importlib import import_module
 
     if name in __all__:
-        for module in ("errors", "task", "client"):
+        for module in ("errors", "model.task", "client"):
             if found := getattr(import_module(f"ptaskd.{module}"), name, None):
                 return found
     raise AttributeError(f"module 'ptaskd' has no attribute {name!r}")

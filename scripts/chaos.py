@@ -42,7 +42,7 @@ def main() -> int:
     with Run(root, arguments.seed, arguments.postgres, arguments.sabotage) as run:
         violations = run.perform(arguments.tasks, arguments.plan)
     print("faults:", ", ".join(f"{count} {name}" for name, count in sorted(run.done.items())))
-    print(", ".join(f"{count:,} {name}" for name, count in run.figures.items()), f"in {time.monotonic() - began:.0f} s")
+    print(", ".join(f"{count:,} {name}" for name, count in run.stats.items()), f"in {time.monotonic() - began:.0f} s")
     kinds = Counter(violation.kind for violation in violations)
     for kind, count in kinds.items():
         print(f"VIOLATION {kind}: {count}")

@@ -5,7 +5,7 @@ then says of them. A forked keeper supervises the same workers as in a daemon, a
 just long enough to end the tasks and clean up, however the front goes.
 """
 
-from ptaskd.batch.running import run
-from ptaskd.batch.wishes import Result, Wishes
+from ptaskd.batch.options import Result, RunOptions
+from ptaskd.batch.run import run
 
-__all__ = ["Result", "Wishes", "run"]
+__all__ = ["Result", "RunOptions", "run"]

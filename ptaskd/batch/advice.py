@@ -5,7 +5,7 @@ from typing import Any
 
 from ptaskd.errors import UsageError
 from ptaskd.intake.drafts import Drafter
-from ptaskd.task import DEFAULT_QUEUE, Draft
+from ptaskd.model.task import DEFAULT_QUEUE, Draft
 
 
 class BatchDrafter(Drafter):

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from ptaskd.execution.output import STREAMS
+from ptaskd.model.task import printable
 from ptaskd.report.progress import Bar
-from ptaskd.task import printable
 
 
 def say(message: str) -> None:

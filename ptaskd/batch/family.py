@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import psutil
 
-from ptaskd import libc
-from ptaskd.process import Process, all_pids
+from ptaskd.system import libc
+from ptaskd.system.process import Process, all_pids
 
 _MOST_ROUNDS = 50
 

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ptaskd.config import Launch
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Launch
 from ptaskd.errors import UsageError
-from ptaskd.paths import Paths, write_file
+from ptaskd.model.task import Draft
 from ptaskd.store import Store
-from ptaskd.task import Draft
+from ptaskd.system.files import write_file
 
 
 class Run(NamedTuple):

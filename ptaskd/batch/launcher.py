@@ -2,14 +2,14 @@
 
 import os
 
-from ptaskd.batch.berth import start_subshell
-from ptaskd.batch.pacing import SEGMENT_SIZE, PacedCapture, Pacer
-from ptaskd.config import Settings
+from ptaskd.batch.backpressure import SEGMENT_SIZE, PacedCapture, Pacer
+from ptaskd.batch.subshell import start_subshell
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
 from ptaskd.execution.child import CannotSpawn, Child
 from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import Capture
-from ptaskd.paths import Paths
-from ptaskd.task import Claim, Kind
+from ptaskd.model.task import Claim, Kind
 
 
 class BatchLauncher(Launcher):

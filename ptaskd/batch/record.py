@@ -7,24 +7,25 @@ import tempfile
 from contextlib import ExitStack, suppress
 
 from ptaskd.batch.history import History
-from ptaskd.batch.wishes import Wishes
-from ptaskd.config import Launch, Settings
+from ptaskd.batch.options import RunOptions
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Launch, Settings
 from ptaskd.errors import UsageError
-from ptaskd.paths import Paths, open_private, write_file
+from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Selection
 from ptaskd.store import Store
-from ptaskd.task import DEFAULT_QUEUE, OPEN, Selection
+from ptaskd.system.files import open_private, write_file
 
 
 class Record:
     """One batch at a time may use it. No `ptaskd.toml` counts, neither here nor around the caller."""
 
-    def __init__(self, wishes: Wishes, cleanup: ExitStack) -> None:
-        if wishes.record is not None and (not wishes.record or os.path.isfile(wishes.record)):
-            raise UsageError(f"--record takes a directory, which {wishes.record!r} is not; name one, new or used")
-        self.temporary = wishes.record is None
-        self.paths = paths = Paths(wishes.record or tempfile.mkdtemp(prefix="ptaskd-"), base=os.getcwd())
+    def __init__(self, run_options: RunOptions, cleanup: ExitStack) -> None:
+        if run_options.record is not None and (not run_options.record or os.path.isfile(run_options.record)):
+            raise UsageError(f"--record takes a directory, which {run_options.record!r} is not; name one, new or used")
+        self.temporary = run_options.record is None
+        self.paths = paths = Paths(run_options.record or tempfile.mkdtemp(prefix="ptaskd-"), base=os.getcwd())
         cleanup.callback(self.discard)
-        self._launch = Launch(wishes.flags, batch=True)
+        self._launch = Launch(run_options.flags, batch=True)
         self.settings = self._launch.settings(paths)._replace(max_output=None)
         earlier = Launch.load(paths)
         if os.path.exists(paths.database) and not (earlier and earlier.batch):
@@ -50,7 +51,7 @@ class Record:
     @staticmethod
     def take_over(store: Store, settings: Settings) -> None:
         """What an earlier run left open is cancelled: the input alone says what is to run now."""
-        with store.turn():
+        with store.transaction():
             store.join()
             store.changes.cancel(Selection(states=OPEN))
             store.changes.set_paused([DEFAULT_QUEUE], False)

@@ -14,18 +14,19 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 
-from ptaskd import libc, options
 from ptaskd.batch.console import Console
 from ptaskd.batch.family import find_in_group, is_in_group
-from ptaskd.batch.opening import Input
+from ptaskd.batch.input import Input
 from ptaskd.batch.source import Admit, Source
 from ptaskd.errors import UsageError
 from ptaskd.execution.attempt import drain_in_background
 from ptaskd.execution.child import outcome_of
 from ptaskd.execution.command import default_shell
 from ptaskd.intake.drafts import Drafter
-from ptaskd.process import TOKEN_VARIABLE, Process
-from ptaskd.task import MAX_LINE, Draft, Kind
+from ptaskd.model import options
+from ptaskd.model.task import MAX_LINE, Draft, Kind
+from ptaskd.system import libc
+from ptaskd.system.process import TOKEN_VARIABLE, Process
 
 PARKED_AHEAD = 128
 """How many calls may be parked, beyond one for each worker."""
@@ -89,7 +90,7 @@ class Script(Source):
         self._reap()
         if self._status is not None and not self.done:
             self.done = not self._could_still_call()
-            self.patience = None if self.done else 0.05
+            self.timeout = None if self.done else 0.05
             if self.done and not (self._got_going or self._stopped or self._status):
                 self._console.write("stderr", _LEFT_EARLY, author=_LEFT_EARLY)
 
@@ -197,8 +198,8 @@ class Script(Source):
         """What the script left in the background stays, as under a shell, and may go on writing."""
         self._writers.close()
         held, deadline = list(self._outputs), time.monotonic() + _LINGER
-        while held and (patience := deadline - time.monotonic()) > 0:
-            for descriptor in select.select(held, [], [], patience)[0]:
+        while held and (timeout := deadline - time.monotonic()) > 0:
+            for descriptor in select.select(held, [], [], timeout)[0]:
                 self._console.write(self._outputs[descriptor], data := os.read(descriptor, 1 << 16), author=self)
                 if not data:
                     held.remove(descriptor)

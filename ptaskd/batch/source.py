@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 from ptaskd.batch.advice import reword_rejection
-from ptaskd.batch.opening import DEFINITION, Input
+from ptaskd.batch.input import DEFINITION, Input
 from ptaskd.intake import lines
 from ptaskd.intake.drafts import Drafter
-from ptaskd.task import Draft
+from ptaskd.model.task import Draft
 
 Admit = Callable[[list[Draft]], Sequence[int]]
 """Makes tasks of drafts, leaving out those that are to be skipped. Returns the new ids."""
@@ -18,12 +18,12 @@ READ_AHEAD = 10_000
 
 
 class Source(ABC):
-    """The front waits for its `descriptors`, for `patience` seconds at most, and then lets it `attend`."""
+    """The front waits for its `descriptors`, for `timeout` seconds at most, and then lets it `attend`."""
 
     done = False
     """It will offer nothing more."""
     complaint: str | None = None
-    patience: float | None = None
+    timeout: float | None = None
     groups: Collection[int] = ()
     """The process groups that `terminate` reaches."""
 

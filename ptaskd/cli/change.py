@@ -5,17 +5,8 @@ from typing import Any
 import click
 
 from ptaskd.cli.inspect import write_table
-from ptaskd.cli.shared import (
-    Duration,
-    complete,
-    given,
-    say,
-    selection,
-    selection_options,
-    session,
-    task_options,
-)
-from ptaskd.client.selecting import required
+from ptaskd.cli.shared import Duration, complete, given, say, selection, selection_options, session, task_options
+from ptaskd.client.selection import required
 from ptaskd.client.session import Session
 from ptaskd.report.text import plural
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
+from ptaskd.config.paths import Paths
 from ptaskd.errors import PtaskdError
-from ptaskd.paths import Paths
+from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, State
 from ptaskd.report import text
-from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, State
 
 if TYPE_CHECKING:
     from ptaskd.store import Store
@@ -48,7 +48,7 @@ def candidates(what: str, locate: Callable[[], Paths], context: click.Context, i
         (paths := locate()).check()  # a session would make the state directory
         with Session(paths, strict=False) as pool:
             if what == "queues":
-                found = dict.fromkeys([*pool.settings.queues, *(each.name for each in pool.store.figures.queues())])
+                found = dict.fromkeys([*pool.settings.queues, *(each.name for each in pool.store.stats.queues())])
             elif what == "ids":
                 found = _ids(pool.store, _STATES_FOR.get(context.command.name or "", tuple(State)))
     return [CompletionItem(value, help=meaning) for value, meaning in found.items() if value.startswith(incomplete)]

@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from ptaskd.cli.shared import complete, json_option, say, selection, selection_options, session, write_lines
-from ptaskd.client import selecting
+from ptaskd.client import selection as selecting
+from ptaskd.model.task import Selection, Task
 from ptaskd.report import text
 from ptaskd.report.details import details
 from ptaskd.report.table import table
-from ptaskd.task import Selection, Task
 
 _QUEUED_SHOWN, _ENDED_SHOWN = 50, 20
 
@@ -40,7 +40,7 @@ def list_tasks(as_json: bool, **flags: Any) -> None:
         else:
             with pool.store.snapshot():
                 tasks = pool.store.queries.running() + pool.store.queries.lately(_QUEUED_SHOWN, _ENDED_SHOWN)
-                hidden = sum(pool.store.figures.counts().values()) - len(tasks)
+                hidden = sum(pool.store.stats.counts().values()) - len(tasks)
             write_table(sorted(tasks, key=lambda task: task.id), max((task.id for task in tasks), default=0))
             if hidden:
                 sys.stdout.flush()

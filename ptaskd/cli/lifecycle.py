@@ -5,14 +5,15 @@ from typing import Any
 
 import click
 
-from ptaskd import control, requirements
 from ptaskd.cli.shared import Duration, given, pool_paths, runner_options, say, stack, task_options
-from ptaskd.config import Launch, parse_settings
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Launch, parse_settings
 from ptaskd.errors import NotRunning, PtaskdError, UsageError
-from ptaskd.paths import Paths
+from ptaskd.ipc import control
+from ptaskd.ipc.slots import OUT_OF_REACH, SUPERVISOR, Slots
+from ptaskd.model.task import DEFAULT_QUEUE
+from ptaskd.pool import requirements
 from ptaskd.report.text import plural
-from ptaskd.slots import OUT_OF_REACH, SUPERVISOR, Slots
-from ptaskd.task import DEFAULT_QUEUE
 
 _stop_options = stack(
     click.option("--grace", metavar="D", type=Duration(), help="The time between TERM and KILL. [default: 10s]"),
@@ -34,13 +35,13 @@ def start(foreground: bool, no_handler: bool, **flags: Any) -> None:
       ptaskd start -n 4
       ptaskd start --handler 'gzip --'
     """
-    from ptaskd.daemon.starting import lent_fifos
+    from ptaskd.daemon.start import activated_fifos
 
     paths, flags = pool_paths(here=True), given(flags)
     parse_settings(paths, {}, flags)
     for warning in requirements.check(paths.directory):
         say(warning)
-    if not _start(paths, flags, no_handler, None, foreground, lent_fifos()):
+    if not _start(paths, flags, no_handler, None, foreground, activated_fifos()):
         ignored = [f"--{name.replace('_', '-')}" for name in given(flags | {"no_handler": no_handler})]
         ignored += ["--foreground"] * foreground
         say(f"already started in {paths.directory}" + (f"; ignored {', '.join(ignored)}" if ignored else ""))
@@ -56,7 +57,7 @@ def stop(grace: float | None, drain: bool) -> None:
       ptaskd stop
       ptaskd stop --drain
     """
-    from ptaskd.daemon import stopping
+    from ptaskd.daemon import stop as stopping
 
     try:
         (paths := pool_paths()).check()
@@ -80,10 +81,10 @@ def restart(grace: float | None, drain: bool) -> None:
     Example:
       ptaskd restart --drain
     """
-    from ptaskd.config import read_settings_file
-    from ptaskd.daemon import stopping
+    from ptaskd.config.settings import read_settings_file
+    from ptaskd.daemon import stop as stopping
     from ptaskd.execution.check import check_runners
-    from ptaskd.pool.forking import allow_descriptors
+    from ptaskd.pool.worker.boot import allow_descriptors
 
     (paths := pool_paths()).check()
     for warning in requirements.check(paths.directory):
@@ -162,7 +163,7 @@ def _own_slot(paths: Paths, command: str) -> int | None:
 def _take_environment_of(worker: int | None) -> None:
     """A pool that a task restarts keeps its own environment, and does not pass that task's on to all others."""
     from ptaskd.pool.ownership import environment_of
-    from ptaskd.process import TOKEN_VARIABLE
+    from ptaskd.system.process import TOKEN_VARIABLE
 
     if worker and (environment := environment_of(worker)):
         environment.pop(TOKEN_VARIABLE, None)
@@ -177,9 +178,10 @@ def _start(
     no_handler: bool,
     scale: int | None,
     foreground: bool,
-    lent: list[int],
+    socket_activated: list[int],
 ) -> bool:
-    from ptaskd.daemon import preparing, starting
+    from ptaskd.daemon import preflight
+    from ptaskd.daemon import start as starting
 
     def report(notices: list[str]) -> None:
         for notice in notices:
@@ -188,4 +190,6 @@ def _start(
             settings = (Launch.load(paths) or Launch()).settings(paths)
             say(f"started {plural(settings.workers, 'worker')}; write lines to {settings.queues[DEFAULT_QUEUE].fifo}")
 
-    return starting.start(paths, preparing.Wishes(flags, no_handler, scale, lent), foreground, report, say)
+    return starting.start(
+        paths, preflight.StartOptions(flags, no_handler, scale, socket_activated), foreground, report, say
+    )

@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 from ptaskd.cli.shared import pool_paths, selection, selection_options, session
-from ptaskd.client import selecting
+from ptaskd.client import selection as selecting
 from ptaskd.client.logs import Piece, pieces
-from ptaskd.client.waiting import Waiter
+from ptaskd.client.wait import Waiter
 from ptaskd.errors import UsageError
 from ptaskd.store.waits import Waits
 

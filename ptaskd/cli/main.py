@@ -10,10 +10,11 @@ from typing import Any
 
 import click
 
-from ptaskd import __version__, invocation
+from ptaskd import __version__
 from ptaskd.cli import interrupts
 from ptaskd.errors import PtaskdError, describe
-from ptaskd.task import printable
+from ptaskd.model.task import printable
+from ptaskd.system import startup
 
 SECTIONS = {
     "The pool": {
@@ -116,6 +117,6 @@ def ptaskd(directory: str | None) -> None:
 
 
 def main() -> None:
-    invocation.open_standard_streams()
-    invocation.use_utf8()
+    startup.open_standard_streams()
+    startup.use_utf8()
     ptaskd(prog_name="ptaskd")

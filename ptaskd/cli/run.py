@@ -11,8 +11,8 @@ import click
 
 from ptaskd.cli.shared import Duration, given, runner_options, say
 from ptaskd.errors import UsageError
+from ptaskd.model.units import show_duration
 from ptaskd.report import text
-from ptaskd.units import show_duration
 
 if TYPE_CHECKING:
     from ptaskd.batch import Result
@@ -48,7 +48,8 @@ def run(**flags: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python may swallow a KeyboardInterrupt in an import
     import tempfile
 
-    from ptaskd import batch, requirements
+    from ptaskd import batch
+    from ptaskd.pool import requirements
 
     if others := click.get_current_context().args:
         raise UsageError(_advice_for_several([flags["file"], *others], flags))
@@ -59,7 +60,7 @@ def run(**flags: Any) -> None:
     for warning in requirements.check(flags["record"] or tempfile.gettempdir()):
         say(warning)
     began, settings = time.monotonic(), given({name: flags.pop(name) for name in _SETTINGS})
-    result = batch.run(batch.Wishes(flags=settings, **flags))
+    result = batch.run(batch.RunOptions(flags=settings, **flags))
     if result.signal != signal.SIGPIPE:
         for line in (*text.name_failures(result.failures, result.failed), *result.complaints):
             say(line)

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ptaskd import invocation, units
-from ptaskd.options import OPTIONS
-from ptaskd.paths import Paths, find_pool
-from ptaskd.task import Selection, State, printable
+from ptaskd.config.paths import Paths, find_pool
+from ptaskd.model import units
+from ptaskd.model.options import OPTIONS
+from ptaskd.model.task import Selection, State, printable
+from ptaskd.system import startup
 
 if TYPE_CHECKING:
     from ptaskd.client.session import Session
@@ -37,7 +38,7 @@ def pool_paths(here: bool = False) -> Paths:
     if named and os.geteuid() == 0 and os.path.isdir(paths.directory):
         owner = os.lstat(paths.state if os.path.lexists(paths.state) else paths.directory)
         if owner.st_uid != 0:
-            invocation.become(owner.st_uid, owner.st_gid)
+            startup.become(owner.st_uid, owner.st_gid)
     return paths
 
 
@@ -118,7 +119,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def selection(flags: dict[str, Any], older_than: float | None = None) -> Selection | None:
     """Takes the flags of `selection_options` out of `flags`."""
-    from ptaskd.client import selecting
+    from ptaskd.client import selection as selecting
 
     filters: Any = {name: flags.pop(name) for name in ("state", "queue", "name", "all")}
     return selecting.selection(flags.pop("which"), filters, older_than)

@@ -6,9 +6,9 @@ import sys
 import click
 
 from ptaskd.cli.shared import json_option, say, session, write_lines
-from ptaskd.daemon.status import status as status_of
+from ptaskd.client.status import status as status_of
 from ptaskd.errors import NotRunning
-from ptaskd.overview import Status
+from ptaskd.model.status import Status
 from ptaskd.report import text
 from ptaskd.report.status import status_lines
 
@@ -48,6 +48,6 @@ def metrics(labels: tuple[str, ...]) -> None:
 
     common = parse_labels(labels)
     with session() as pool, pool.store.snapshot():
-        found, figures = status_of(pool.paths, pool.settings, pool.store), pool.store.figures
+        found, figures = status_of(pool.paths, pool.settings, pool.store), pool.store.stats
         lines = list(metric_lines(found, figures.queues(), figures.respawns(), common))
     write_lines(lines)

@@ -16,7 +16,7 @@ from ptaskd.client import drafter
 from ptaskd.client.session import Session, collect
 from ptaskd.errors import StoreAway, UsageError
 from ptaskd.intake import lines
-from ptaskd.task import Draft, Task
+from ptaskd.model.task import Draft, Task
 
 if TYPE_CHECKING:
     from ptaskd.store.waits import Totals
@@ -89,7 +89,7 @@ def _explain_delay(pool: Session, drafts: Sequence[Draft]) -> None:
     with suppress(StoreAway):
         if not pool.is_up():
             say("the pool is stopped; the work is queued, and runs after 'ptaskd start'")
-        if paused := pool.store.figures.paused():
+        if paused := pool.store.stats.paused():
             for queue in sorted({draft.options["queue"] for draft in drafts}.intersection(paused)):
                 say(f"queue {queue} is paused; the work is queued, and runs after 'ptaskd resume {queue}'")
 
@@ -105,7 +105,7 @@ def _follow(pool: Session, ids: list[int], totals: "Totals") -> int:
     from ptaskd.cli.logs import write_pieces
     from ptaskd.cli.wait import name_unsuccessful
     from ptaskd.client.logs import pieces
-    from ptaskd.client.waiting import Waiter
+    from ptaskd.client.wait import Waiter
     from ptaskd.report.text import MOST_NAMED
 
     if sys.stderr.isatty() and ids:

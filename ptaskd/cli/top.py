@@ -15,14 +15,14 @@ from datetime import UTC, datetime
 import click
 
 from ptaskd.cli.shared import Duration, session, write_lines
-from ptaskd.daemon.status import status
-from ptaskd.daemon.usage import Meter
+from ptaskd.client.status import status
+from ptaskd.client.usage import Meter
 from ptaskd.errors import PtaskdError, UsageError, describe
-from ptaskd.overview import Glance
-from ptaskd.pool.signals import Signals
+from ptaskd.model.status import Snapshot
+from ptaskd.model.task import State
 from ptaskd.report import text
 from ptaskd.report.progress import Pace
-from ptaskd.task import State
+from ptaskd.system.signals import Signals
 
 _FAILURES = 5
 _RATES = 500
@@ -51,9 +51,9 @@ def top(interval: float) -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     cell_len("界")  # rich loads its tables late, and root may by then have become a user who cannot read them
     watch = Watch()
-    glance = watch.look()
+    snapshot = watch.look()
     if not text.is_screen(sys.stdout):
-        rows = Console(width=100).render_lines(frame(glance, 100, None))
+        rows = Console(width=100).render_lines(frame(snapshot, 100, None))
         write_lines("".join(piece.text for piece in row).rstrip() for row in rows)
         return
     console, signals = Console(), Signals(signal.SIGWINCH, signal.SIGTSTP, *_ENDING)
@@ -63,12 +63,12 @@ def top(interval: float) -> None:
             due = time.monotonic() + interval
             while not (caught := signals.take() - {signal.SIGWINCH}):
                 if time.monotonic() >= due:
-                    glance, due = watch.look_again(glance), time.monotonic() + interval
+                    snapshot, due = watch.look_again(snapshot), time.monotonic() + interval
                 columns, lines = os.get_terminal_size(sys.stdout.fileno())
                 console.size = (columns or 80, lines or 24)
                 with console:  # one write, so that nothing flickers
                     console.control(Control.home())
-                    screen.update(frame(glance, *console.size))
+                    screen.update(frame(snapshot, *console.size))
                 if _wants_to_leave(keys, signals, due):
                     return
         if caught == {signal.SIGTSTP}:
@@ -85,18 +85,20 @@ class Watch:
         self._rates: deque[float] = deque(maxlen=_RATES)
         self._last: tuple[float, int] | None = None
 
-    def look(self) -> Glance:
+    def look(self) -> Snapshot:
         with session() as pool, pool.store.snapshot():
-            found, queues = status(pool.paths, pool.settings, pool.store), pool.store.figures.queues()
+            found, queues = status(pool.paths, pool.settings, pool.store), pool.store.stats.queues()
             failures = pool.store.queries.lately(0, _FAILURES, [State.FAILED])
         now, ended = time.monotonic(), sum(count for queue in queues for count in queue.ended.values())
         if self._last:
             self._rates.append(max(0, ended - self._last[1]) / (now - self._last[0]))
         self._last = now, ended
         usage, pace = self._meter.read(found.workers), max(0.0, self._pace.rate(ended, now))
-        return Glance(datetime.now(UTC), pool.paths.directory, found, usage, queues, failures, list(self._rates), pace)
+        return Snapshot(
+            datetime.now(UTC), pool.paths.directory, found, usage, queues, failures, list(self._rates), pace
+        )
 
-    def look_again(self, last: Glance) -> Glance:
+    def look_again(self, last: Snapshot) -> Snapshot:
         """While the store is away, the frame gives the reason, and none of the figures that came from it."""
         try:
             return self.look()

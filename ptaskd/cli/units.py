@@ -22,14 +22,14 @@ def units(user: bool, directory: str | None, force: bool) -> None:
       sudo ptaskd units
       ptaskd units --user
     """
-    from ptaskd.daemon import installing
+    from ptaskd.daemon import systemd_units
 
     scope = "user" if user else "system"
-    written = installing.install(scope, Path(directory) if directory else installing.unit_directory(scope), force)
+    written = systemd_units.install(scope, Path(directory) if directory else systemd_units.unit_directory(scope), force)
     write_lines(map(str, written))
     if not written:
         say("the units are up to date")
-    if not user and (closed := installing.closed_to_others()):
+    if not user and (closed := systemd_units.closed_to_others()):
         say(f"the user {_USER} cannot enter {closed}; install ptaskd and its Python elsewhere, such as in /opt")
     if written and directory is None:
         say(f"next: {' && '.join(_next_steps(user))}")

@@ -7,10 +7,10 @@ import click
 
 from ptaskd.cli.shared import Duration, say, selection, selection_options, session
 from ptaskd.client.tracking import Verdict
-from ptaskd.client.waiting import Waiter
+from ptaskd.client.wait import Waiter
+from ptaskd.model.task import Selection
 from ptaskd.report import text
 from ptaskd.report.progress import Bar
-from ptaskd.task import Selection
 
 
 @click.command()

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ptaskd import options, units
-from ptaskd.client import selecting
-from ptaskd.client.selecting import Filters, Which
+from ptaskd.client import selection as selecting
+from ptaskd.client.selection import Filters, Which
 from ptaskd.client.session import Session, collect
+from ptaskd.config.paths import Paths, find_pool
 from ptaskd.errors import NoSuchTask, UsageError
-from ptaskd.options import Duration, TaskOptions
-from ptaskd.paths import Paths, find_pool
-from ptaskd.task import Attempt, Draft, Logs, Selection, State, Task
+from ptaskd.model import options, units
+from ptaskd.model.options import Duration, TaskOptions
+from ptaskd.model.task import Attempt, Draft, Logs, Selection, State, Task
 
 if TYPE_CHECKING:
     from ptaskd.client.tracking import Verdict
@@ -44,7 +44,7 @@ class Client:
 
     def submit(self, command: Command, *, wait: bool = False, **given: Unpack[TaskOptions]) -> Task:
         """Add a task, which is on disk when this returns. With `wait`, return only when it has ended."""
-        from ptaskd.client.waiting import Waiter
+        from ptaskd.client.wait import Waiter
         from ptaskd.store.waits import Waits
 
         with Session(self._paths, strict=True) as session:
@@ -109,7 +109,7 @@ class Client:
         With no selection: wait until nothing is open, and return all that ended since the last such wait.
         A task that is pruned meanwhile is left out if it succeeded, and otherwise raises NoSuchTask.
         """
-        from ptaskd.client.waiting import Waiter
+        from ptaskd.client.wait import Waiter
 
         seconds = options.parse_keys({"timeout": timeout}, {"timeout": units.duration}).get("timeout")
         with Session(self._paths) as session, Waiter(session, seconds) as waiter:
@@ -164,8 +164,8 @@ class Client:
 
     def scale(self, workers: int) -> None:
         """Change the number of workers of the running pool. Surplus ones leave after their task."""
-        from ptaskd import control
-        from ptaskd.keys import MAX_WORKERS
+        from ptaskd.config.schema import MAX_WORKERS
+        from ptaskd.ipc import control
 
         wanted = options.parse_keys({"workers": workers}, {"workers": options.whole(1, MAX_WORKERS)})
         self._paths.check()

@@ -5,10 +5,10 @@ from contextlib import suppress
 from io import BytesIO
 
 from ptaskd.client.session import Session
-from ptaskd.client.waiting import Waiter
+from ptaskd.client.wait import Waiter
 from ptaskd.errors import NoSuchTask, StoreAway
 from ptaskd.execution.output import STREAMS, Reader, directory_of
-from ptaskd.task import Output
+from ptaskd.model.task import Output
 
 Piece = tuple[str, bytes]
 """Some bytes, and whether they are of `stdout` or `stderr`."""

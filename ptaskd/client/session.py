@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from ptaskd import options
-from ptaskd.config import Launch, Settings, read_settings_file
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Launch, Settings, read_settings_file
 from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
-from ptaskd.paths import Paths
-from ptaskd.slots import NUDGE, SUPERVISOR, Slots
+from ptaskd.ipc.slots import NUDGE, SUPERVISOR, Slots
+from ptaskd.model import options
+from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
 from ptaskd.store import Store
-from ptaskd.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
 
 _CANCEL_PATIENCE = 10.0
 MAX_SUBMITTED = 5_000_000
@@ -94,7 +94,7 @@ class Session:
 
     def catch_up(self, timeout: float | None = None) -> bool:
         """Return once every line written so far is a task. False if there is no supervisor to see to that."""
-        from ptaskd import control
+        from ptaskd.ipc import control
 
         try:
             control.ask(self.paths, {"do": "sync"}, timeout)
@@ -113,7 +113,7 @@ class Session:
         self._refuse_finished_batch()
         environment = b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
         moves_with_pool = self.settings.store is None and not (Launch.load(self.paths) or Launch()).batch
-        return self.store.arrivals.submit(
+        return self.store.enqueue.submit(
             _relative_to(self.paths.directory, drafts) if moves_with_pool else drafts, environment
         )
 
@@ -130,7 +130,7 @@ class Session:
 
     def obstacles(self, task: Task) -> list[str]:
         """Why a queued task is not running."""
-        from ptaskd.gates import closed_gate
+        from ptaskd.pool.gates import closed_gate
 
         if task.state is not State.QUEUED:
             return []
@@ -176,14 +176,14 @@ class Session:
             "to hold a task back, use 'ptaskd cancel ID'" if paused else "to run a task again, use 'ptaskd retry ID'"
         )
         self._check_queue(queue, f"{verb} takes a queue, not an id; {instead}")
-        known = [queue] if queue else [*self.settings.queues, *(each.name for each in self.store.figures.queues())]
+        known = [queue] if queue else [*self.settings.queues, *(each.name for each in self.store.stats.queues())]
         self.store.changes.set_paused(known, paused)
 
     def prune(self, selection: Selection, dry_run: bool = False) -> list[int]:
-        from ptaskd.pool import discarding
+        from ptaskd.pool import retention
 
         ids = self.select(selection)
-        return self.store.pruning.dispensable(ids) if dry_run else discarding.prune(self.paths, self.store, ids)
+        return self.store.pruning.dispensable(ids) if dry_run else retention.prune(self.paths, self.store, ids)
 
     def _refuse_finished_batch(self) -> None:
         """No pool ever starts on a batch's record, so a task that is queued there would never run."""
@@ -197,7 +197,7 @@ class Session:
 
     def _check_queue(self, name: object, advice_for_id: str) -> None:
         """A misspelt queue is an error, not an empty selection."""
-        if name is None or name in [*self.settings.queues, *(each.name for each in self.store.figures.queues())]:
+        if name is None or name in [*self.settings.queues, *(each.name for each in self.store.stats.queues())]:
             return
         if re.fullmatch(r"[0-9]+(-[0-9]+)?", str(name)):
             raise UsageError(f"there is no queue {name!r:.80}; {advice_for_id}")
@@ -218,6 +218,6 @@ class Session:
             return launch.settings(paths)
         if launch and settings.store and not (old := launch.settings(paths)).store:
             with Store(paths, old) as store:  # the pool will not start on the new store before these have ended
-                if any(count for state, count in store.figures.counts().items() if state in OPEN):
+                if any(count for state, count in store.stats.counts().items() if state in OPEN):
                     return settings._replace(store=None)
         return settings

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ptaskd.model.task import OPEN, UNSUCCESSFUL, State, Task
 from ptaskd.store import Store
 from ptaskd.store.waits import Totals, Waits
-from ptaskd.task import OPEN, UNSUCCESSFUL, State, Task
 
 
 class Verdict(NamedTuple):

@@ -9,23 +9,25 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ptaskd import __version__, control
-from ptaskd.config import Launch
-from ptaskd.daemon.notify import Notifier
-from ptaskd.daemon.reloading import Handover, Trial
-from ptaskd.daemon.requests import Requests
+from ptaskd import __version__
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Launch
+from ptaskd.daemon.control_server import Requests
+from ptaskd.daemon.reload import Handover, Trial
+from ptaskd.daemon.systemd_notify import Notifier
 from ptaskd.errors import PtaskdError, StoreBusy, describe
-from ptaskd.flock import Flock
 from ptaskd.intake import Intake
-from ptaskd.paths import Paths, remove
+from ptaskd.ipc import control
+from ptaskd.ipc.log import ERROR, INFO, Log
+from ptaskd.ipc.slots import SUPERVISOR, Slots
+from ptaskd.model.task import printable
 from ptaskd.pool.context import Pool
-from ptaskd.pool.forking import allow_descriptors
-from ptaskd.pool.log import ERROR, INFO, Log
 from ptaskd.pool.preload import preload
-from ptaskd.pool.supervisor import PATIENCE, Supervisor
-from ptaskd.slots import SUPERVISOR, Slots
+from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT, Supervisor
+from ptaskd.pool.worker.boot import allow_descriptors
 from ptaskd.store import Store
-from ptaskd.task import printable
+from ptaskd.system.files import remove
+from ptaskd.system.flock import Flock
 
 _REFUSED = "the reload is refused, and the old settings stay"
 _RETRY_AFTER = 0.5
@@ -36,19 +38,24 @@ class Service:
     """Whoever makes one holds the supervisor's lock. With a `handover` it goes on after a reload."""
 
     def __init__(
-        self, paths: Paths, launch: Launch, echo: bool, lent: Sequence[int], handover: Handover | None = None
+        self,
+        paths: Paths,
+        launch: Launch,
+        echo: bool,
+        socket_activated: Sequence[int],
+        handover: Handover | None = None,
     ) -> None:
         self._paths = paths = paths.pinned()
         self._launch = launch
         self._echo = echo
-        self._lent = lent
+        self._socket_activated = socket_activated
         self._handover = handover
         self._notifier = Notifier(foreground=echo)
         self._log = Log(paths.log, echo)
         self._slots = Slots(paths)
         self._settings = launch.settings(paths)
         preload(self._settings)
-        self._intake = Intake(paths, self._settings, PATIENCE)
+        self._intake = Intake(paths, self._settings, LOCK_TIMEOUT)
         self._supervisor = Supervisor(Pool(paths, self._settings, self._log), self._slots, self._intake)
         self._requests = Requests(paths, self._supervisor.poller, handover and handover.listener)
         self._supervisor.repairs.keep(paths.control, self._requests.listen_again)
@@ -66,7 +73,7 @@ class Service:
     def start(self) -> None:
         """Returns once the workers are ready. If they cannot be, it stops the pool again and raises."""
         self._inherited = self._slots.workers()
-        self._enlist()
+        self._register_host()
         try:
             self._open_fifos()
             self._supervisor.start()
@@ -82,14 +89,14 @@ class Service:
         self._inherited = self._slots.workers()
         try:
             with suppress(*() if handover.fallback else (PtaskdError, OSError)):  # the old ones are on record
-                self._enlist()
+                self._register_host()
             self._open_fifos()
         except (PtaskdError, OSError) as error:
             if handover.fallback is None:
                 raise
             self._log.write(f"{_REFUSED}: {describe(error)}", ERROR)
             retreat = handover._replace(launch=handover.fallback, fallback=None, reply=control.refusal(error))
-            retreat.execute(self._paths, self._lent, self._supervisor.signals)
+            retreat.execute(self._paths, self._socket_activated, self._supervisor.signals)
         for descriptor in handover.fifos:
             os.close(descriptor)
         try:
@@ -119,7 +126,7 @@ class Service:
             supervisor.leave()
         self._log.write("the pool has stopped")
 
-    def _enlist(self) -> None:
+    def _register_host(self) -> None:
         allow_descriptors(self._settings.workers)
         with Store(self._paths, self._settings, create=False) as store:
             store.join(inherits_workers=bool(self._inherited))
@@ -167,7 +174,7 @@ class Service:
             while not self._slots.take(SUPERVISOR, self._handover and self._handover.slot):
                 time.sleep(0.01)  # a child that the last supervisor had just forked is about to let go
             self._slots.set_note(SUPERVISOR, {"wanted": self._supervisor.wanted})
-            self._intake.open(self._lent, ours_are_reading)
+            self._intake.open(self._socket_activated, ours_are_reading)
         lock.close()
 
     def _heed(self, signals: set[int]) -> None:
@@ -227,7 +234,7 @@ class Service:
             if self._trial is None and self._reload_wanted:
                 self._reload_wanted = False
                 self._notifier.reloading()
-                self._trial = Trial(self._paths, self._lent)
+                self._trial = Trial(self._paths, self._socket_activated)
                 self._supervisor.poller.register(self._trial, select.EPOLLIN)
             elif self._trial and (self._trial.fileno() in readable or self._trial.overdue()):
                 self._hand_over(*self._trial.verdict())
@@ -259,10 +266,10 @@ class Service:
             echo=self._echo,
             slot=self._slots.held[SUPERVISOR],
             listener=self._requests.fileno(),
-            fifos=[descriptor for descriptor in self._intake.pipes if descriptor not in self._lent],
+            fifos=[descriptor for descriptor in self._intake.pipes if descriptor not in self._socket_activated],
             waiting=[connection.fileno() for connection in self._reloaders],
             unanswered=self._requests.unanswered(),
-        ).execute(self._paths, self._lent, self._supervisor.signals)
+        ).execute(self._paths, self._socket_activated, self._supervisor.signals)
 
     def _publish(self) -> float | None:
         """Keep `status` and systemd up to date. Returns the seconds until that is next due."""
@@ -284,5 +291,5 @@ class Service:
         supervisor = self._supervisor
         text = supervisor.trouble.current
         with suppress(PtaskdError, OSError):
-            text = text or ", ".join(f"{count} {state}" for state, count in supervisor.store.figures.counts().items())
-        return f"{len(supervisor.crew.live)}/{supervisor.wanted} workers; {printable(text or '')}"
+            text = text or ", ".join(f"{count} {state}" for state, count in supervisor.store.stats.counts().items())
+        return f"{len(supervisor.workers.live)}/{supervisor.wanted} workers; {printable(text or '')}"

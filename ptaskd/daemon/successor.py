@@ -4,19 +4,20 @@ import json
 import sys
 import traceback
 
-from ptaskd import control
-from ptaskd.daemon import preparing, starting
-from ptaskd.daemon.reloading import Handover
+from ptaskd.config.paths import Paths
+from ptaskd.daemon import preflight
+from ptaskd.daemon import start as starting
+from ptaskd.daemon.reload import Handover
 from ptaskd.daemon.service import Service
 from ptaskd.errors import PtaskdError
-from ptaskd.invocation import open_standard_streams, use_utf8
-from ptaskd.paths import Paths
-from ptaskd.pool.log import ERROR, Log
+from ptaskd.ipc import control
+from ptaskd.ipc.log import ERROR, Log
+from ptaskd.system.startup import open_standard_streams, use_utf8
 
 
-def try_settings(paths: Paths, lent: list[int]) -> None:
+def try_settings(paths: Paths, socket_activated: list[int]) -> None:
     try:
-        launch, notices = preparing.for_reload(paths, lent)
+        launch, notices = preflight.for_reload(paths, socket_activated)
         print(json.dumps({"launch": launch._asdict(), "notices": notices}, default=str))
     except (PtaskdError, OSError) as error:
         print(json.dumps(control.refusal(error)))
@@ -26,7 +27,7 @@ def take_over(paths: Paths, descriptor: int) -> None:
     try:
         handover = Handover.receive(descriptor)
         with starting.supervisor_lock(paths):
-            service = Service(paths, handover.launch, handover.echo, starting.lent_fifos(), handover)
+            service = Service(paths, handover.launch, handover.echo, starting.activated_fifos(), handover)
             service.take_over(handover)
             service.run()
     except Exception:

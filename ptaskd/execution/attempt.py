@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
 
-from ptaskd import libc
 from ptaskd.execution.child import Child, close_all
 from ptaskd.execution.output import Capture
-from ptaskd.process import Tree
-from ptaskd.task import Outcome, Reason
-from ptaskd.units import show_duration
+from ptaskd.model.task import Outcome, Reason
+from ptaskd.model.units import show_duration
+from ptaskd.system import libc
+from ptaskd.system.process import Tree
 
 IMPORT_LIMIT = 600.0
 _SPILL_AFTER = 0.1

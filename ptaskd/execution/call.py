@@ -11,11 +11,11 @@ import socket
 import sys
 from contextlib import ExitStack, suppress
 
-from ptaskd import libc
 from ptaskd.execution.attempt import discard_rest
 from ptaskd.execution.child import Child, Program, close_all, open_outputs, outcome_of
-from ptaskd.execution.surroundings import Surroundings
-from ptaskd.task import Outcome, Reason
+from ptaskd.execution.environment import TaskEnvironment
+from ptaskd.model.task import Outcome, Reason
+from ptaskd.system import libc
 
 with open(os.path.join(os.path.dirname(__file__), "callee.py"), "rb") as _file:
     _CALLEE = _file.read()  # now, since an upgrade may replace the file while this process lives
@@ -49,7 +49,7 @@ class Interpreter(Child):
         self._exit = select.poll()
         self._exit.register(self._pidfd, select.POLLIN)
         self._imported: set[str] = set()
-        self._surroundings: Surroundings | None = None
+        self._surroundings: TaskEnvironment | None = None
         self._alive = self._reusable = True
         self._outcome: Outcome | None = None
         self.leader, self.outputs = self._program.leader, self._program.outputs
@@ -59,7 +59,7 @@ class Interpreter(Child):
         """False once it has ended, or a call has left it unfit for the next."""
         return self._alive and self._reusable and not self._exit.poll(0)
 
-    def prepare(self, target: str, item: bytes | None, surroundings: Surroundings, entries: list[bytes]) -> None:
+    def prepare(self, target: str, item: bytes | None, surroundings: TaskEnvironment, entries: list[bytes]) -> None:
         """On `release`, call `target` on `item`, or only import it."""
         if self.owns_outputs:
             self._give_new_outputs()

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
-from ptaskd import handler
-from ptaskd.config import Settings
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
 from ptaskd.errors import UsageError
 from ptaskd.execution import command, diagnosis
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
+from ptaskd.execution.environment import TaskEnvironment
 from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import STREAMS, Capture, delete, directory_of
-from ptaskd.execution.surroundings import Surroundings
-from ptaskd.paths import Paths
-from ptaskd.process import TOKEN_VARIABLE, Tree
-from ptaskd.task import Claim, Kind
+from ptaskd.model import handler
+from ptaskd.model.task import Claim, Kind
+from ptaskd.system.process import TOKEN_VARIABLE, Tree
 
 _SECONDS_TO_KILL = 5.0
 _REMEDIES = {
@@ -43,11 +43,11 @@ def check_runners(paths: Paths, settings: Settings) -> list[str]:
     return notices
 
 
-def _surroundings(paths: Paths, settings: Settings, options: dict[str, object]) -> Surroundings:
-    return Surroundings(paths, settings, Claim(0, 0, "", 0, "", Kind.DATA, b"", options, None, {}))
+def _surroundings(paths: Paths, settings: Settings, options: dict[str, object]) -> TaskEnvironment:
+    return TaskEnvironment(paths, settings, Claim(0, 0, "", 0, "", Kind.DATA, b"", options, None, {}))
 
 
-def _check_program(role: str, name: bytes, place: Surroundings, paths: Paths) -> None:
+def _check_program(role: str, name: bytes, place: TaskEnvironment, paths: Paths) -> None:
     found = command.find_program(name, place.path, place.cwd)
     path = os.path.join(paths.base, os.fsdecode(found or name))
     if not found and os.path.isfile(path):
@@ -64,7 +64,7 @@ def _check_program(role: str, name: bytes, place: Surroundings, paths: Paths) ->
         raise UsageError(f"the {role} {os.fsdecode(name)!r} cannot run: {cause}")
 
 
-def _check_call(target: str, place: Surroundings, paths: Paths, settings: Settings) -> None:
+def _check_call(target: str, place: TaskEnvironment, paths: Paths, settings: Settings) -> None:
     try:
         error = _try_import(target, place, paths, settings)
     except CannotSpawn as failure:
@@ -86,7 +86,7 @@ def _remedy_for_import(target: str, error: str) -> str:
     return "; put the module in that directory, or install it for that interpreter"
 
 
-def _try_import(target: str, place: Surroundings, paths: Paths, settings: Settings) -> str | None:
+def _try_import(target: str, place: TaskEnvironment, paths: Paths, settings: Settings) -> str | None:
     token = os.urandom(8).hex()
     with closing(Launcher(paths, settings)) as launcher:
         child = launcher.call(target, None, place, [f"{TOKEN_VARIABLE}={token}".encode()])

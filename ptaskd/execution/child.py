@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
-from ptaskd import libc
-from ptaskd.process import Leader, signal_name, ticks_since_boot
-from ptaskd.task import Outcome, Reason
+from ptaskd.model.task import Outcome, Reason
+from ptaskd.system import libc
+from ptaskd.system.process import Leader, signal_name, ticks_since_boot
 
 
 class CannotSpawn(Exception):

@@ -4,15 +4,15 @@ import errno
 import os
 from functools import partial
 
-from ptaskd import handler
-from ptaskd.config import Settings
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
 from ptaskd.execution import command, diagnosis
 from ptaskd.execution.call import Interpreter
 from ptaskd.execution.child import CannotSpawn, Child, Program
+from ptaskd.execution.environment import TaskEnvironment, attempt_variables, pool_variables
 from ptaskd.execution.output import Capture
-from ptaskd.execution.surroundings import Surroundings, attempt_variables, pool_variables
-from ptaskd.paths import Paths
-from ptaskd.task import Claim, Kind
+from ptaskd.model import handler
+from ptaskd.model.task import Claim, Kind
 
 _REMEDIES: dict[int | None, str] = {
     errno.E2BIG: "the kernel takes 128 KiB for one argument or variable, so use a file",
@@ -32,7 +32,7 @@ class Launcher:
         self._shell = os.fsencode(settings.shell or command.default_shell())
         self._may_skip_shell = settings.shell is None and self._shell.endswith(b"/bash")
         self._null = os.open(os.devnull, os.O_RDWR)
-        self._surroundings: Surroundings | None = None
+        self._surroundings: TaskEnvironment | None = None
         self._interpreter: Interpreter | None = None
 
     def start(self, claim: Claim) -> Child:
@@ -55,7 +55,7 @@ class Launcher:
 
     def _start(self, claim: Claim) -> Child:
         if self._surroundings is None or not self._surroundings.suits(claim):
-            self._surroundings = Surroundings(self._paths, self._settings, claim)
+            self._surroundings = TaskEnvironment(self._paths, self._settings, claim)
         place, entries = self._surroundings, attempt_variables(claim)
         try:
             if claim.kind is Kind.SHELL:
@@ -70,7 +70,7 @@ class Launcher:
         except OSError as error:
             raise _explain(error, place.cwd) from None
 
-    def call(self, target: str, item: bytes | None, place: Surroundings, entries: list[bytes]) -> Child:
+    def call(self, target: str, item: bytes | None, place: TaskEnvironment, entries: list[bytes]) -> Child:
         if place.cwd != self._directory and not os.path.isdir(place.cwd):
             raise FileNotFoundError
         if self._interpreter and not (self._interpreter.is_usable() and self._interpreter.granted == place.granted):
@@ -93,7 +93,7 @@ class Launcher:
         self.drop_interpreter()
         os.close(self._null)
 
-    def _shell_line(self, line: bytes, place: Surroundings, entries: list[bytes]) -> Child:
+    def _shell_line(self, line: bytes, place: TaskEnvironment, entries: list[bytes]) -> Child:
         words = command.plain_words(line)
         child = self._without_shell(words, place, entries) if words and self._may_skip_shell else None
         child = child or self._argv(command.shell_argv(self._shell, line), self._directory, place, entries)
@@ -101,7 +101,7 @@ class Launcher:
             child.diagnose = partial(diagnosis.after_failure, words, place.path, place.cwd)
         return child
 
-    def _without_shell(self, words: list[bytes], place: Surroundings, entries: list[bytes]) -> Program | None:
+    def _without_shell(self, words: list[bytes], place: TaskEnvironment, entries: list[bytes]) -> Program | None:
         environment = place.environment_after_bash
         if environment and (program := command.find_program(words[0], place.path, place.cwd)):
             environment.change([*entries, b"_=" + program])
@@ -111,7 +111,7 @@ class Launcher:
                 pass  # the shell runs a script that has no #! line, and has its own words for the rest
         return None
 
-    def _argv(self, words: list[bytes], relative_to: bytes, place: Surroundings, entries: list[bytes]) -> Program:
+    def _argv(self, words: list[bytes], relative_to: bytes, place: TaskEnvironment, entries: list[bytes]) -> Program:
         program = command.find_program(words[0], place.path, place.cwd)
         if program is None:
             raise FileNotFoundError(errno.ENOENT, "there is no such program on the PATH", os.fsdecode(words[0]))

@@ -14,7 +14,8 @@ from io import FileIO
 from itertools import groupby, pairwise
 from typing import BinaryIO
 
-from ptaskd.paths import Paths, open_private, remove
+from ptaskd.config.paths import Paths
+from ptaskd.system.files import open_private, remove
 
 STREAMS = ("stdout", "stderr")
 _INLINE = 1 << 14

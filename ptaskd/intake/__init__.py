@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ptaskd import libc
-from ptaskd.config import Settings
+from ptaskd.config.paths import Paths, check_trusted
+from ptaskd.config.settings import Settings
 from ptaskd.errors import UsageError
-from ptaskd.flock import Flock
 from ptaskd.intake import lines
 from ptaskd.intake.drafts import Drafter
 from ptaskd.intake.fifo import Fifo, check_sharing
 from ptaskd.intake.pipe import Pipe
 from ptaskd.intake.spool import Positions, Spool
-from ptaskd.paths import Paths, check_trusted, open_private, remove, sync_file
-from ptaskd.task import Draft
+from ptaskd.model.task import Draft
+from ptaskd.system import libc
+from ptaskd.system.files import open_private, remove, sync_file
+from ptaskd.system.flock import Flock
 
 _RESERVE = (1 << 20) + (1 << 17)
 """Room on disk that is given up at a stop, so that a full pipe can be saved on a full disk."""
@@ -37,18 +38,18 @@ class Arrival(NamedTuple):
 class Intake:
     """The FIFOs and spools of a pool. A batch has none."""
 
-    def __init__(self, paths: Paths, settings: Settings, patience: float | None = None) -> None:
+    def __init__(self, paths: Paths, settings: Settings, timeout: float | None = None) -> None:
         self._paths = paths
         self._settings = settings
         self._fifos: list[tuple[Fifo, list[Pipe]]] = []
         self._drafters = {name: Drafter(settings, {"queue": name}) for name in settings.queues}
-        self._patience = patience
-        self.lock = Flock(paths.queue_lock, patience)
+        self._timeout = timeout
+        self.lock = Flock(paths.queue_lock, timeout)
         self.pipes: dict[int, Pipe] = {}
 
-    def check(self, lent: Sequence[int], ours_are_reading: bool) -> None:
+    def check(self, socket_activated: Sequence[int], ours_are_reading: bool) -> None:
         """Raise whatever would keep `open` from working, and change nothing."""
-        borrowed = self._match(lent)
+        borrowed = self._match(socket_activated)
         for name, queue in self._settings.queues.items():
             if name in borrowed:
                 check_trusted(queue.fifo, status := os.fstat(borrowed[name]))
@@ -57,14 +58,14 @@ class Intake:
                 check_sharing(queue, queue.fifo_mode)
                 Fifo(self._paths, queue).check(ours_are_reading)
 
-    def open(self, lent: Sequence[int], ours_are_reading: bool) -> None:
-        """Begin to read every queue's FIFO. Needs the lock. `lent` are FIFOs that systemd holds."""
-        borrowed = self._match(lent)
+    def open(self, socket_activated: Sequence[int], ours_are_reading: bool) -> None:
+        """Begin to read every queue's FIFO. Needs the lock. `socket_activated` are FIFOs that systemd holds."""
+        borrowed = self._match(socket_activated)
         for name, queue in self._settings.queues.items():
             for spool in self._spools(name):
                 spool.create()
             if name in borrowed:
-                self._add(Pipe(queue, self._spools(name)[0], borrowed[name], lent=True), ours_are_reading)
+                self._add(Pipe(queue, self._spools(name)[0], borrowed[name], socket_activated=True), ours_are_reading)
                 continue
             fifo, pipes = Fifo(self._paths, queue), list[Pipe]()
             fifo.install(ours_are_reading)
@@ -77,7 +78,7 @@ class Intake:
 
     def after_fork(self) -> None:
         """A forked worker needs a lock of its own."""
-        self.lock = Flock(self._paths.queue_lock, self._patience)
+        self.lock = Flock(self._paths.queue_lock, self._timeout)
 
     def files(self) -> dict[str, Callable[[], None]]:
         """The files that `open` made, each with a way to make it again."""
@@ -166,11 +167,11 @@ class Intake:
     def _all_spools(self) -> list[Spool]:
         return [spool for name in self._drafters for spool in self._spools(name)]
 
-    def _match(self, lent: Sequence[int]) -> dict[str, int]:
-        """The queue of each lent descriptor."""
+    def _match(self, socket_activated: Sequence[int]) -> dict[str, int]:
+        """The queue of each socket_activated descriptor."""
         by_path = {os.path.realpath(queue.fifo): name for name, queue in self._settings.queues.items()}
         matched = {}
-        for descriptor in lent:
+        for descriptor in socket_activated:
             path = os.readlink(f"/proc/self/fd/{descriptor}")
             if path not in by_path:
                 raise UsageError(f"systemd passed {path}, which is no queue's FIFO; make 'fifo' name that path")

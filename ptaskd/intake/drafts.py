@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ptaskd.config import Queue, Settings
+from ptaskd.config.settings import Queue, Settings
 from ptaskd.errors import UsageError
-from ptaskd.options import overlay
-from ptaskd.task import DEFAULT_QUEUE, MAX_LINE, Draft, Kind
+from ptaskd.model.options import overlay
+from ptaskd.model.task import DEFAULT_QUEUE, MAX_LINE, Draft, Kind
 
 TOO_LONG = "it is longer than 1 MiB; put the data in a file and name the file"
 

@@ -14,9 +14,10 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ptaskd.config import Queue
+from ptaskd.config.paths import SETTINGS, Paths, check_trusted
+from ptaskd.config.settings import Queue
 from ptaskd.errors import UsageError, with_real_paths
-from ptaskd.paths import SETTINGS, Paths, check_trusted, remove
+from ptaskd.system.files import remove
 
 
 class Fifo:

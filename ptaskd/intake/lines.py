@@ -8,8 +8,8 @@ from io import BufferedIOBase
 
 from ptaskd.errors import UsageError
 from ptaskd.intake.drafts import TOO_LONG, Drafter
-from ptaskd.options import PARSERS, parse_keys
-from ptaskd.task import MAX_LINE, Draft, Kind
+from ptaskd.model.options import PARSERS, parse_keys
+from ptaskd.model.task import MAX_LINE, Draft, Kind
 
 # ptaskd spoils a line that must not run by writing a mark into it. Each mark has a NUL, so the line
 # is rejected whatever else happens to it; the rest of the mark only chooses the message.

@@ -7,7 +7,7 @@ import termios
 import time
 from contextlib import suppress
 
-from ptaskd.config import Queue
+from ptaskd.config.settings import Queue
 from ptaskd.intake.spool import Spool
 
 _SIZES = (1 << 20, 1 << 15)
@@ -16,19 +16,19 @@ _LINGER = 0.05
 
 
 class Pipe:
-    """With `lent`, the descriptor is systemd's: it keeps the pipe alive, and we never see an EOF."""
+    """With `socket_activated`, the descriptor is systemd's: it keeps the pipe alive, and we never see an EOF."""
 
-    def __init__(self, queue: Queue, spool: Spool, descriptor: int, lent: bool = False) -> None:
+    def __init__(self, queue: Queue, spool: Spool, descriptor: int, socket_activated: bool = False) -> None:
         self.queue = queue
         self.spool = spool
         self.descriptor = descriptor
-        self.lent = lent
+        self.socket_activated = socket_activated
         self._keeper: int | None = None
 
     def take_over(self, ours_are_reading: bool) -> None:
         """Begin to read. A line that was half written when the last pool went away must not run."""
         survived = fcntl.fcntl(self.descriptor, fcntl.F_GETPIPE_SZ) in _SIZES
-        if not (survived and (ours_are_reading or self.lent)):
+        if not (survived and (ours_are_reading or self.socket_activated)):
             self.spool.cut(writer_may_go_on=survived)
         fcntl.flock(self.descriptor, fcntl.LOCK_SH)
         for size in _SIZES:
@@ -53,7 +53,7 @@ class Pipe:
         A writing end keeps the pipe's content alive while there is no reader, so that it can be looked
         at without a race. If the disk is full this raises OSError, and can be called again.
         """
-        if self.lent:
+        if self.socket_activated:
             return
         if self._keeper is None:
             self._keeper = os.open(f"/proc/self/fd/{self.descriptor}", os.O_WRONLY | os.O_NONBLOCK)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ptaskd.errors import StoreError
 from ptaskd.intake.lines import CUT, EXCERPT, LONGEST, OVERLONG, REST, UNFINISHED
-from ptaskd.paths import open_private, remove_half_written, write_file
+from ptaskd.system.files import open_private, remove_half_written, write_file
 
 Positions = Callable[[str], int]
 """Given a stream, the position that the store has committed."""

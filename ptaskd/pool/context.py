@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ptaskd.config import Settings
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
 from ptaskd.execution.launcher import Launcher
-from ptaskd.paths import Paths
-from ptaskd.pool.log import Log
+from ptaskd.ipc.log import Log
+from ptaskd.model.task import Claim, State
 from ptaskd.store import Store
-from ptaskd.task import Claim, State
 
 
 class Observer:

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ptaskd.paths import STATE, Paths
-from ptaskd.pool import notes
-from ptaskd.process import TOKEN_VARIABLE, Process, Tree
-from ptaskd.slots import SUPERVISOR, Slots
+from ptaskd.config.paths import STATE, Paths
+from ptaskd.ipc import slot_notes
+from ptaskd.ipc.slots import SUPERVISOR, Slots
+from ptaskd.system.process import TOKEN_VARIABLE, Process, Tree
 
 
 def environment_of(pid: int) -> dict[str, str]:
@@ -40,7 +40,7 @@ def slot_of_caller(slots: Slots) -> int | None:
     pids, token = {each.pid for each in ancestry}, os.environ.get(TOKEN_VARIABLE)
     groups = {(each.group, each.session) for each in ancestry}
     for index, worker in slots.workers().items():
-        note = notes.read(slots, index)
+        note = slot_notes.read(slots, index)
         if note and not note.outcome:
             in_group = note.leader is not None and (note.leader.pid, note.leader.session) in groups
             if note.token == token or worker in pids or in_group:

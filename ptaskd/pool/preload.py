@@ -2,10 +2,10 @@
 
 from importlib import import_module
 
-from ptaskd.config import Settings
-from ptaskd.gates import closed_gate
+from ptaskd.config.settings import Settings
+from ptaskd.pool.gates import closed_gate
 
-_IMPORTED_LATE = ("ptaskd.cpus", "ptaskd.store.changes", "ptaskd.store.pruning", "difflib")
+_IMPORTED_LATE = ("ptaskd.system.cpus", "ptaskd.store.changes", "ptaskd.store.pruning", "difflib")
 """What shared code imports only on use, so that commands start quickly."""
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from ptaskd.model.task import Attempt, Task, printable
+from ptaskd.model.units import show_duration, show_size
 from ptaskd.report import text
-from ptaskd.task import Attempt, Task, printable
-from ptaskd.units import show_duration, show_size
 
 _MOST_PARENTS = 20
 

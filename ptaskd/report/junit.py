@@ -9,8 +9,8 @@ from functools import cached_property
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ptaskd.errors import PtaskdError, UsageError
+from ptaskd.model.task import State, Task, printable
 from ptaskd.report import text
-from ptaskd.task import State, Task, printable
 
 MOST_OUTPUT = 1 << 20
 """The bytes of each stream that a case keeps. Readers of these files choke on much more."""

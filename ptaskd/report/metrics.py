@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ptaskd.errors import UsageError
-from ptaskd.overview import BUCKETS, Histogram, QueueFigures, Status
+from ptaskd.model.status import BUCKETS, Histogram, QueueStats, Status
 
 _OWN_LABELS = ("queue", "state", "host", "le", "quantile")
 
@@ -37,7 +37,7 @@ def parse_labels(given: Sequence[str]) -> dict[str, str]:
     return labels
 
 
-def metrics(status: Status, queues: Sequence[QueueFigures], respawns: int, common: Mapping[str, str]) -> Iterator[str]:
+def metrics(status: Status, queues: Sequence[QueueStats], respawns: int, common: Mapping[str, str]) -> Iterator[str]:
     for name, kind, meaning, samples in (*_of_the_pool(status, respawns), *_of_the_queues(queues)):
         yield f"# HELP ptaskd_{name} {meaning}"
         yield f"# TYPE ptaskd_{name} {kind}"
@@ -56,7 +56,7 @@ def _of_the_pool(status: Status, respawns: int) -> Iterator[Family]:
         yield Family("host_up", "gauge", "Whether a host that shares the store holds its lease.", hosts)
 
 
-def _of_the_queues(queues: Sequence[QueueFigures]) -> Iterator[Family]:
+def _of_the_queues(queues: Sequence[QueueStats]) -> Iterator[Family]:
     stored = [Sample(n, {"queue": each.name, "state": state}) for each in queues for state, n in each.counts.items()]
     yield Family("tasks", "gauge", "Tasks in the store.", stored)
     ended = [Sample(n, {"queue": each.name, "state": state}) for each in queues for state, n in each.ended.items()]

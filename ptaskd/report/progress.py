@@ -4,8 +4,8 @@ import time
 from collections import deque
 from typing import TextIO
 
+from ptaskd.model.units import show_duration
 from ptaskd.report import text
-from ptaskd.units import show_duration
 
 _WINDOW = 30.0
 _REDRAW_EVERY = 0.1

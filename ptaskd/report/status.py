@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ptaskd.overview import Status
+from ptaskd.model.status import Status
+from ptaskd.model.task import printable
 from ptaskd.report import text
-from ptaskd.task import printable
 
 
 def status_lines(status: Status, width: int | None, colour: bool) -> Iterator[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
+from ptaskd.model.task import DEFAULT_QUEUE, Task, printable
 from ptaskd.report import text
-from ptaskd.task import DEFAULT_QUEUE, Task, printable
 
 _SAMPLE = 1000
 _WIDEST_NAME = 20

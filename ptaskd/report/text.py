@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import TextIO
 from unicodedata import combining, east_asian_width
 
-from ptaskd.task import State, Task, printable
-from ptaskd.units import show_duration
+from ptaskd.model.task import State, Task, printable
+from ptaskd.model.units import show_duration
 
 COLOURS = {State.RUNNING: "36", State.SUCCEEDED: "32", State.FAILED: "31", State.CANCELLED: "33"}
 MOST_NAMED = 20

@@ -9,11 +9,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ptaskd.overview import Glance, Usage
+from ptaskd.model.status import Snapshot, Usage
+from ptaskd.model.task import OPEN, State, printable
+from ptaskd.model.units import show_duration, show_size
 from ptaskd.report import text
 from ptaskd.report.progress import show_rate, time_left
-from ptaskd.task import OPEN, State, printable
-from ptaskd.units import show_duration, show_size
 
 _BARS = "▁▂▃▄▅▆▇"
 _STYLES = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.CANCELLED: "yellow"}
@@ -32,11 +32,11 @@ class Section(NamedTuple):
     rows: Sequence[Sequence[Text]]
 
 
-def frame(glance: Glance, width: int, height: int | None) -> RenderableType:
+def frame(snapshot: Snapshot, width: int, height: int | None) -> RenderableType:
     """Long sections are cut so that all fit in `height` lines. With None, nothing is."""
-    head = [_line(each) for each in (_title(glance, width), _counts(glance), _throughput(glance, width))]
-    head += [_line(Text(printable(warning), "yellow")) for warning in glance.status.warnings[:2]]
-    sections = [each for part in (_workers, _hosts, _queues, _failures) if (each := part(glance)).rows]
+    head = [_line(each) for each in (_title(snapshot, width), _counts(snapshot), _throughput(snapshot, width))]
+    head += [_line(Text(printable(warning), "yellow")) for warning in snapshot.status.warnings[:2]]
+    sections = [each for part in (_workers, _hosts, _queues, _failures) if (each := part(snapshot)).rows]
     wanted = [len(each.rows) for each in sections]
     allowed = wanted if height is None else _share(wanted, height - len(head) - 2 * len(sections))
     return Group(*head, *(part for each in zip(sections, allowed, strict=True) for part in _draw(*each, width)))
@@ -71,44 +71,44 @@ def _line(content: Text) -> Text:
     return content
 
 
-def _title(glance: Glance, width: int) -> Text:
-    status = glance.status
+def _title(snapshot: Snapshot, width: int) -> Text:
+    status = snapshot.status
     busy = sum(worker.task is not None for worker in status.workers) if status.counts else "?"
     verdict = (f"OK: {len(status.workers)}/{status.workers_wanted}", "green") if status.running else ("NOK", "red")
-    name = text.clip(printable(os.path.basename(glance.directory)), 2 * _WIDEST_NAME)
+    name = text.clip(printable(os.path.basename(snapshot.directory)), 2 * _WIDEST_NAME)
     left = Text.assemble((" ptaskd ", "bold reverse cyan"), (f" {name}  ", "bold"), verdict, f"  {busy} busy")
-    clock = text.local(glance.at)[11:]
+    clock = text.local(snapshot.at)[11:]
     return Text.assemble(left, " " * max(2, width - left.cell_len - len(clock)), (clock, "dim"))
 
 
-def _counts(glance: Glance) -> Text:
-    if glance.status.counts is None:
+def _counts(snapshot: Snapshot) -> Text:
+    if snapshot.status.counts is None:
         return Text.assemble(("Tasks  ", "bold"), ("unknown", "yellow"))
-    counts = glance.status.counts.items()
+    counts = snapshot.status.counts.items()
     parts = (Text(f"{count:,} {state}", _style(state, count)) for state, count in counts)
     return Text.assemble(("Tasks  ", "bold"), Text("  ").join(parts))
 
 
-def _throughput(glance: Glance, width: int) -> Text:
+def _throughput(snapshot: Snapshot, width: int) -> Text:
     """The bars grow from the right, so that the figures after them keep their place."""
     room = max(1, width - 31)
-    rates = glance.rates[-room:]
+    rates = snapshot.rates[-room:]
     highest = max(rates, default=0) or 1
     line = Text.assemble(("Rate   ", "bold"), (_BARS[0] * (room - len(rates)), "dim"))
     for rate in rates:
         line.append(_BARS[math.ceil(rate / highest * (len(_BARS) - 1))], "green" if rate else "dim")
-    if rates and glance.status.counts:
-        left = sum(glance.status.counts[state] for state in OPEN)
-        line.append(f"  {show_rate(glance.pace)}  {time_left(left, glance.pace)}")
+    if rates and snapshot.status.counts:
+        left = sum(snapshot.status.counts[state] for state in OPEN)
+        line.append(f"  {show_rate(snapshot.pace)}  {time_left(left, snapshot.pace)}")
     return line
 
 
-def _workers(glance: Glance) -> Section:
+def _workers(snapshot: Snapshot) -> Section:
     """Busy workers come first, so that they are the last to be cut."""
-    rows, no_task = [], "idle" if glance.status.counts else "unknown"
-    for slot, known_pid, task in sorted(glance.status.workers, key=lambda worker: worker.task is None):
+    rows, no_task = [], "idle" if snapshot.status.counts else "unknown"
+    for slot, known_pid, task in sorted(snapshot.status.workers, key=lambda worker: worker.task is None):
         pid = known_pid or "?"
-        cpu, memory = glance.usage.get(slot, Usage(0, 0))
+        cpu, memory = snapshot.usage.get(slot, Usage(0, 0))
         if task:
             cells = (slot, pid, task.id, f"{cpu:.0%}", show_size(memory), text.run_time(task), text.label_of(task))
             rows.append([Text(str(cell)) for cell in cells])
@@ -117,7 +117,7 @@ def _workers(glance: Glance) -> Section:
     return Section(("WORKER", "PID", "TASK", "CPU", "MEMORY", "TIME", "COMMAND"), rows)
 
 
-def _hosts(glance: Glance) -> Section:
+def _hosts(snapshot: Snapshot) -> Section:
     rows = [
         [
             Text(text.clip(printable(host.name), 2 * _WIDEST_NAME)),
@@ -125,15 +125,15 @@ def _hosts(glance: Glance) -> Section:
             Text(str(host.running)),
             Text("up", "green") if host.alive else Text("down", "red"),
         ]
-        for host in glance.status.hosts or ()
+        for host in snapshot.status.hosts or ()
     ]
     return Section(("HOST", "WORKERS", "BUSY", "NOTE"), rows)
 
 
-def _queues(glance: Glance) -> Section:
+def _queues(snapshot: Snapshot) -> Section:
     states = (State.QUEUED, State.RUNNING, State.SUCCEEDED, State.FAILED)
     rows = []
-    for queue in sorted(glance.queues, key=lambda queue: not any(queue.counts[state] for state in OPEN)):
+    for queue in sorted(snapshot.queues, key=lambda queue: not any(queue.counts[state] for state in OPEN)):
         notes = [
             "paused" * queue.paused,
             f"limit {queue.limit}" if queue.limit else "",
@@ -146,8 +146,8 @@ def _queues(glance: Glance) -> Section:
     return Section(("QUEUE", *(state.upper() for state in states), "OLDEST", "NOTE"), rows)
 
 
-def _failures(glance: Glance) -> Section:
-    ended = sorted(((task.finished_at, task.id, task) for task in glance.failures if task.finished_at), reverse=True)
+def _failures(snapshot: Snapshot) -> Section:
+    ended = sorted(((task.finished_at, task.id, task) for task in snapshot.failures if task.finished_at), reverse=True)
     rows = [
         [Text(str(task.id)), Text(text.local(at)[5:]), Text(text.result_of(task), "red"), Text(text.label_of(task))]
         for at, _, task in ended

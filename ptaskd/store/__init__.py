@@ -1,6 +1,6 @@
 """The store: the record of all tasks, and the only SQL. It owns the clock.
 
-Each method of its parts is one atomic operation. Inside `with store.turn():` several commit as one.
+Each method of its parts is one atomic operation. Inside `with store.transaction():` several commit as one.
 """
 
 import time
@@ -9,26 +9,26 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from ptaskd.config import Settings
+from ptaskd.config.paths import SETTINGS, Paths
+from ptaskd.config.settings import Settings
 from ptaskd.errors import UsageError
-from ptaskd.paths import SETTINGS, Paths
+from ptaskd.model.task import Claim, Task
 from ptaskd.store import timers
-from ptaskd.store.arrivals import Arrivals
-from ptaskd.store.attempts import Attempts, Standing
-from ptaskd.store.database import KNOCK_INTERVAL, Database
-from ptaskd.store.endings import Endings
-from ptaskd.store.figures import Figures
+from ptaskd.store.attempts import Attempts, ClaimStatus
+from ptaskd.store.completion import Completion
+from ptaskd.store.database import ACTIVITY_INTERVAL, Database
+from ptaskd.store.enqueue import Enqueuer
 from ptaskd.store.hosts import Hosts
 from ptaskd.store.migrations import Migrations
-from ptaskd.store.outbox import Letter, Outbox
+from ptaskd.store.outbox import HookEvent, Outbox
 from ptaskd.store.queries import Queries
-from ptaskd.task import Claim, Task
+from ptaskd.store.stats import Stats
 
 if TYPE_CHECKING:
     from ptaskd.store.changes import Changes
     from ptaskd.store.pruning import Pruning
 
-__all__ = ["KNOCK_INTERVAL", "Letter", "Standing", "Store"]
+__all__ = ["ACTIVITY_INTERVAL", "ClaimStatus", "HookEvent", "Store"]
 
 _EXCERPT = 1 << 20
 
@@ -36,19 +36,19 @@ _EXCERPT = 1 << 20
 class Store:
     """One thread's connection. It opens on first use, and again after a fork or a failure.
 
-    With `patience`, a wait for other writers ends in StoreBusy after that many seconds. Without
+    With `timeout`, a wait for other writers ends in StoreBusy after that many seconds. Without
     `create`, a missing file is an error: a pool that runs must not begin again with an empty store.
     """
 
-    def __init__(self, paths: Paths, settings: Settings, patience: float | None = None, create: bool = True) -> None:
-        self._database = database = _engine(paths, settings, patience, create)
+    def __init__(self, paths: Paths, settings: Settings, timeout: float | None = None, create: bool = True) -> None:
+        self._database = database = _engine(paths, settings, timeout, create)
         self._settings = settings
-        self._endings = Endings(database, paths.directory, settings.on_finish is not None)
+        self._completion = Completion(database, paths.directory, settings.on_finish is not None)
         self.hosts = Hosts(database, settings, paths.directory)
-        self.arrivals = Arrivals(database, self._endings, self.hosts)
-        self.attempts = Attempts(database, settings, self._endings)
+        self.enqueue = Enqueuer(database, self._completion, self.hosts)
+        self.attempts = Attempts(database, settings, self._completion)
         self.queries = Queries(database, paths.directory)
-        self.figures = Figures(database, settings.host)
+        self.stats = Stats(database, settings.host)
         self.outbox = Outbox(database, settings.host)
         self.migrations = Migrations(database, settings.host)
         self.excerpt = _EXCERPT if database.shared else 0
@@ -58,7 +58,7 @@ class Store:
     def changes(self) -> "Changes":
         from ptaskd.store.changes import Changes
 
-        return Changes(self._database, self._endings, self.hosts)
+        return Changes(self._database, self._completion, self.hosts)
 
     @cached_property
     def pruning(self) -> "Pruning":
@@ -70,7 +70,7 @@ class Store:
         """A supervisor begins: migrate the store and put this host on record, in one transaction."""
         self.migrations.join(self.hosts.join, inherits_workers)
 
-    def turn(self) -> AbstractContextManager[None]:
+    def transaction(self) -> AbstractContextManager[None]:
         return self._database.write()
 
     def snapshot(self) -> AbstractContextManager[None]:
@@ -87,7 +87,7 @@ class Store:
             self._database.deadline = None
 
     @property
-    def turn_began(self) -> float:
+    def transaction_began(self) -> float:
         """Of a shared store: a boot time no later than the start of the latest transaction."""
         return self._database.began
 
@@ -95,7 +95,7 @@ class Store:
         """Release what is due. Returns whether a task can be claimed, and the seconds to the next timer."""
         return timers.advance(self._database, self.attempts)
 
-    def renew(self, claim: Claim) -> Standing:
+    def renew(self, claim: Claim) -> ClaimStatus:
         """Extend this host's lease, and say whether an attempt may go on."""
         with self._database.aside():
             self.hosts.renew()
@@ -122,11 +122,11 @@ class Store:
         self.close()
 
 
-def _engine(paths: Paths, settings: Settings, patience: float | None, create: bool) -> Database:
+def _engine(paths: Paths, settings: Settings, timeout: float | None, create: bool) -> Database:
     if settings.store is None:
         from ptaskd.store.sqlite import SQLite
 
-        return SQLite(paths, patience, create)
+        return SQLite(paths, timeout, create)
     try:
         from ptaskd.store.postgres import Postgres
     except ImportError as error:
@@ -134,4 +134,4 @@ def _engine(paths: Paths, settings: Settings, patience: float | None, create: bo
             f"{SETTINGS}: a PostgreSQL store needs psycopg ({error}); install it with pip install 'ptaskd[postgres]'"
         ) from None
 
-    return Postgres(paths, settings.store, settings.lease, patience)
+    return Postgres(paths, settings.store, settings.lease, timeout)

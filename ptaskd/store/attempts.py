@@ -8,14 +8,14 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ptaskd import schedule
-from ptaskd.config import Settings
-from ptaskd.overview import BUCKETS
+from ptaskd.config.settings import Settings
+from ptaskd.model import schedule
+from ptaskd.model.status import BUCKETS
+from ptaskd.model.task import Claim, Grants, Kind, Outcome, State, printable
 from ptaskd.store import bulk, lanes
+from ptaskd.store.completion import THIS_ENDING, Completion, Ended
 from ptaskd.store.database import Database, Row
-from ptaskd.store.endings import THIS_ENDING, Ended, Endings
 from ptaskd.store.schema import STATE
-from ptaskd.task import Claim, Grants, Kind, Outcome, State, printable
 
 _CLAIM_COLUMNS = "id, attempts, token, worker, queue, kind, command, options, environment, grants"
 _START = f"""
@@ -47,7 +47,7 @@ class _Running(NamedTuple):
     started_at: float
 
 
-class Standing(Enum):
+class ClaimStatus(Enum):
     """Whether an attempt may go on."""
 
     GOOD = "good"
@@ -56,10 +56,10 @@ class Standing(Enum):
 
 
 class Attempts:
-    def __init__(self, database: Database, settings: Settings, endings: Endings) -> None:
+    def __init__(self, database: Database, settings: Settings, endings: Completion) -> None:
         self._database = database
         self._settings = settings
-        self._endings = endings
+        self._completion = endings
         self.lanes = lanes.Lanes(database, settings.resources)
         self._limited = {name for name, queue in settings.queues.items() if queue.limit}
         self._environment: tuple[int | None, bytes | None] = None, None
@@ -110,15 +110,15 @@ class Attempts:
                 states.append(state := self._record(claim, outcome, task))
                 if state is not State.QUEUED:
                     ended.append(Ended(claim.id, claim.queue, task.has_dependents, str(state)))
-            self._endings.follow(ended)
+            self._completion.follow(ended)
             if State.QUEUED not in states and not any(task.has_dependents for task in ended):
                 database.foreseen = heads_before  # no task has become ready, so a claim need not ask again
             return states
 
-    def standing(self, claim: Claim) -> Standing:
+    def standing(self, claim: Claim) -> ClaimStatus:
         with self._database.read():
             rows = self._database.rows(_STILL_RUNNING, claim.id, claim.token)
-        return Standing.LOST if not rows else Standing.CANCELLED if rows[0][0] else Standing.GOOD
+        return ClaimStatus.LOST if not rows else ClaimStatus.CANCELLED if rows[0][0] else ClaimStatus.GOOD
 
     def running(self, host: str | None = None, started_before: float = float("inf")) -> list[Claim]:
         """The attempts that a host, by default this one, has on record as running.
@@ -171,7 +171,7 @@ class Attempts:
         self._observe(queue, _RUN_BUCKETS, "run sum", now - task.started_at)
 
         policy, chance = self._settings.policy(queue, claim.options), int(claim.token[:4], 16) / 0x10000
-        state, failures, crashes, delay = schedule.sequel(
+        state, failures, crashes, delay = schedule.transition(
             outcome, policy, task.failures, task.crashes, task.cancel_requested, chance
         )
         if state is State.QUEUED:

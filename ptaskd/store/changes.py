@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptaskd.errors import UsageError
-from ptaskd.options import overlay
-from ptaskd.store import arrivals, bulk, graph, lanes, needs, parents, records, retrying
+from ptaskd.model.options import overlay
+from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selection, State
+from ptaskd.store import bulk, enqueue, graph, lanes, needs, parents, records
+from ptaskd.store import retry as retrying
+from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import POOL, Database, id_lists
-from ptaskd.store.endings import Ended, Endings
 from ptaskd.store.hosts import Hosts
-from ptaskd.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selection, State
 
 Redraft = Callable[[Draft], Draft]
 """Given a task's kind, command and options, its new kind and command, and its new queue's runner."""
@@ -37,9 +38,9 @@ class _Editable(NamedTuple):
 
 
 class Changes:
-    def __init__(self, database: Database, endings: Endings, hosts: Hosts) -> None:
+    def __init__(self, database: Database, endings: Completion, hosts: Hosts) -> None:
         self._database = database
-        self._endings = endings
+        self._completion = endings
         self._hosts = hosts
 
     def cancel(self, selection: Selection, dry_run: bool = False) -> list[int]:
@@ -64,7 +65,7 @@ class Changes:
         database = self._database
         with database.write(durable=True):
             for name in queues:
-                arrivals.add_queue(database, name)
+                enqueue.add_queue(database, name)
                 database.run("UPDATE queues SET paused = ? WHERE name = ?", int(paused), name)
             database.wake_worker = database.wake_supervisor = not paused
 
@@ -97,7 +98,7 @@ class Changes:
                 queued.append(Ended(task, queue, has_dependents, State.CANCELLED.value))
             else:
                 running.append(task)
-        self._endings.end_queued(queued)
+        self._completion.end_queued(queued)
         bulk.run_for_ids(self._database, "UPDATE tasks SET cancel_requested = 1 WHERE id IN {ids}", running)
         return ids
 
@@ -110,7 +111,7 @@ class Changes:
         if "needs" in given:
             needs.check(given["needs"], self._hosts.capacities())
         if "queue" in given:
-            arrivals.add_queue(database, given["queue"])
+            enqueue.add_queue(database, given["queue"])
         if "unique" in given:
             self._refuse_twins(ids, given["unique"])
         doomed = self._edit_parents(ids, given) if "after" in given or "after_any" in given else {}
@@ -126,7 +127,7 @@ class Changes:
         lanes.note_ready(database)
 
     def _refuse_twins(self, ids: list[int], key: str) -> None:
-        holder = arrivals.holders_of_keys(self._database, [key]).get(key)
+        holder = enqueue.holders_of_keys(self._database, [key]).get(key)
         for task, _, _, state in bulk.rows_for_ids(self._database, _STATES, ids):
             if state in OPEN:
                 if holder not in (None, task):
@@ -142,9 +143,9 @@ class Changes:
         wanted = given.get("needs", lanes.parse_needs(task.needs))
         columns["lane"], columns["needs"] = lanes.columns(options["queue"], wanted)
         columns["kind"], columns["command"] = str(draft.kind), draft.command
-        columns["options"] = json.dumps({key: options[key] for key in arrivals.KEPT_OPTIONS if key in options})
+        columns["options"] = json.dumps({key: options[key] for key in enqueue.KEPT_OPTIONS if key in options})
         if "at" in given or "delay" in given:
-            columns["due_at"] = arrivals.due_at(database, given)
+            columns["due_at"] = enqueue.due_at(database, given)
         if given.get("clean_env"):
             columns["environment"] = None
         if "unique" in given:
@@ -177,7 +178,7 @@ class Changes:
         return {task: error for task, each in edited.items() if (error := graph.fatal(each))}
 
     def _fail_as_dependents(self, errors: Mapping[int, str]) -> None:
-        self._endings.end_queued(
+        self._completion.end_queued(
             [
                 Ended(task, queue, has_dependents, State.FAILED.value, Reason.DEPENDENCY, errors[task])
                 for task, queue, has_dependents, state in bulk.rows_for_ids(self._database, _STATES, list(errors))

@@ -13,13 +13,13 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, Self
 
-from ptaskd.bells import Bell
-from ptaskd.paths import Paths
+from ptaskd.config.paths import Paths
+from ptaskd.ipc.wakeup import WakeupPipe
 
 Row = tuple[Any, ...]
 POOL = ""
 """Stands for the queue in counters that belong to no queue."""
-KNOCK_INTERVAL = 0.4
+ACTIVITY_INTERVAL = 0.4
 """A process that commits tells the supervisor at most this often, in seconds, so that it syncs."""
 
 _CHUNK = 500
@@ -59,9 +59,9 @@ class Database(ABC):
         """Of a shared store: a boot time from just before the latest transaction read the clock."""
         self.foreseen: dict[tuple[str, Row], list[Row]] = {}
         """Answers that came ahead of their questions. Any write puts an empty one in its place."""
-        self._worker_bell = Bell(paths.worker_bell)
-        self._supervisor_bell = Bell(paths.supervisor_bell)
-        self._knocked = 0.0
+        self._worker_wakeup = WakeupPipe(paths.worker_wakeup)
+        self._supervisor_wakeup = WakeupPipe(paths.supervisor_wakeup)
+        self._reported_at = 0.0
         self._depth = 0
         self._blocked: set[signal.Signals] = set()
         self._mode = Access.READ
@@ -107,8 +107,8 @@ class Database(ABC):
         return None
 
     def close(self) -> None:
-        self._worker_bell.close()
-        self._supervisor_bell.close()
+        self._worker_wakeup.close()
+        self._supervisor_wakeup.close()
 
     def read(self) -> Self:
         self._mode = Access.READ
@@ -189,10 +189,10 @@ class Database(ABC):
         Whoever wakes waits for its turn to write, and so sees the commit.
         """
         if self.wake_worker if self.work_left is None else self.work_left:
-            self._worker_bell.ring()
-        if self.wake_supervisor or (self.pending and time.monotonic() > self._knocked + KNOCK_INTERVAL):
-            self._knocked = time.monotonic()
-            self._supervisor_bell.ring()
+            self._worker_wakeup.wake()
+        if self.wake_supervisor or (self.pending and time.monotonic() > self._reported_at + ACTIVITY_INTERVAL):
+            self._reported_at = time.monotonic()
+            self._supervisor_wakeup.wake()
 
 
 @cache

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ptaskd.errors import UsageError
+from ptaskd.model.task import OPEN, UNSUCCESSFUL, State
 from ptaskd.store import bulk, lanes
 from ptaskd.store.database import Database
-from ptaskd.task import OPEN, UNSUCCESSFUL, State
 
 Parents = dict[int, tuple[str, bool]]
 """By id: the parent's state, and whether it must succeed."""

@@ -7,13 +7,13 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from ptaskd.config import Runner, Settings
+from ptaskd.config.paths import SETTINGS
+from ptaskd.config.settings import Runner, Settings
 from ptaskd.errors import UsageError
-from ptaskd.overview import Host
-from ptaskd.paths import SETTINGS
-from ptaskd.process import machine_id
+from ptaskd.model.status import Host
+from ptaskd.model.task import printable
 from ptaskd.store.database import POOL, Database
-from ptaskd.task import printable
+from ptaskd.system.process import machine_id
 
 _JOIN = """INSERT INTO hosts (name, pool, workers, resources, lease, seen_at) VALUES (?, ?, ?, ?, ?, ?)
            ON CONFLICT (name) DO UPDATE SET pool = excluded.pool, workers = excluded.workers,

@@ -12,12 +12,11 @@ from bisect import bisect_right, insort
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ptaskd.config import Resource
-from ptaskd.schedule import Head, Throttle, beyond
+from ptaskd.model.schedule import Head, Resource, Throttle, beyond
+from ptaskd.model.task import Grants
 from ptaskd.store import bulk
 from ptaskd.store.database import POOL, Database, Row
 from ptaskd.store.schema import READY
-from ptaskd.task import Grants
 
 Choice = tuple[Head, Grants]
 

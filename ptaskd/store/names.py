@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Iterator
 from fnmatch import translate
 from typing import Literal, NamedTuple
 
+from ptaskd.model.task import OPEN, State
 from ptaskd.store import bulk
 from ptaskd.store.database import Database, Row
-from ptaskd.task import OPEN, State
 
 _LAST_CHARACTER = "\U0010ffff"
 _WILDCARD = re.compile(r"\[.*\]|[*?\[]", re.DOTALL)

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from ptaskd.config.paths import SETTINGS
 from ptaskd.errors import UsageError, suggestion
-from ptaskd.paths import SETTINGS
 
 
 def check(needs: Mapping[str, int], capacities: Sequence[Mapping[str, int]]) -> None:

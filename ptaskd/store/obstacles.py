@@ -2,13 +2,13 @@
 
 from datetime import datetime
 
-from ptaskd import schedule
-from ptaskd.config import Settings
+from ptaskd.config.settings import Settings
+from ptaskd.model import schedule
+from ptaskd.model.task import OPEN, Task
+from ptaskd.model.units import show_duration
 from ptaskd.store import graph
 from ptaskd.store.attempts import Attempts
 from ptaskd.store.database import Database
-from ptaskd.task import OPEN, Task
-from ptaskd.units import show_duration
 
 _MOST_NAMED = 8
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ptaskd.store.database import Database
 
 
-class Letter(NamedTuple):
+class HookEvent(NamedTuple):
     task: int
     ending: int
     tries: int
@@ -17,8 +17,8 @@ class Outbox:
         self._database = database
         self._host = host
 
-    def take(self, seconds: float) -> Letter | float | None:
-        """The next letter, hidden from other hosts for `seconds`; or the seconds until one is due."""
+    def take(self, seconds: float) -> HookEvent | float | None:
+        """The next event, hidden from other hosts for `seconds`; or the seconds until one is due."""
         database = self._database
         with database.write():
             rows = database.rows(
@@ -29,24 +29,24 @@ class Outbox:
             task, ending, tries, payload, due_at = rows[0]
             if due_at > database.now:
                 return float(due_at - database.now)
-            letter = Letter(task, ending, tries, payload)
-            self._postpone(letter, seconds, self._host)
-            return letter
+            event = HookEvent(task, ending, tries, payload)
+            self._postpone(event, seconds, self._host)
+            return event
 
-    def put_back(self, letter: Letter, seconds: float) -> None:
+    def put_back(self, event: HookEvent, seconds: float) -> None:
         with self._database.write():
-            self._postpone(letter, seconds, None)
+            self._postpone(event, seconds, None)
 
-    def discard(self, letter: Letter) -> None:
+    def discard(self, event: HookEvent) -> None:
         with self._database.write():
-            self._database.run("DELETE FROM outbox WHERE task = ? AND ending = ?", letter.task, letter.ending)
+            self._database.run("DELETE FROM outbox WHERE task = ? AND ending = ?", event.task, event.ending)
 
-    def _postpone(self, letter: Letter, seconds: float, host: str | None) -> None:
+    def _postpone(self, event: HookEvent, seconds: float, host: str | None) -> None:
         self._database.run(
             "UPDATE outbox SET due_at = ?, host = ?, tries = ? WHERE task = ? AND ending = ?",
             self._database.now + seconds,
             host,
-            letter.tries,
-            letter.task,
-            letter.ending,
+            event.tries,
+            event.task,
+            event.ending,
         )

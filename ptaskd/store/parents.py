@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ptaskd.errors import NoSuchTask
+from ptaskd.model.task import OPEN
 from ptaskd.store import bulk, names, pruned
 from ptaskd.store.database import Database, Row
 from ptaskd.store.graph import Parents
-from ptaskd.task import OPEN
 
 KEYS = ("after_any", "after")
 """A parent that both name must succeed, so `after` comes last."""

@@ -9,9 +9,9 @@ It is kept in rows that earlier releases pass over. They remember nothing of the
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
+from ptaskd.model.task import State
 from ptaskd.store import bulk, graph
 from ptaskd.store.database import Database
-from ptaskd.task import State
 
 _PARENT_SUCCEEDED, _PARENT_DID_NOT = 2, 3
 _MARK_EDGES = "UPDATE edges SET needs_success = {} WHERE parent IN {{ids}} AND needs_success = 1"

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
+from ptaskd.model.task import ENDED, Attempt, Draft, Kind, Output, Reason, Selection, Task
 from ptaskd.store import bulk, graph, records
 from ptaskd.store.database import POOL, Database, id_lists
 from ptaskd.store.records import moment
 from ptaskd.store.schema import ENDING, STATE
-from ptaskd.task import ENDED, Attempt, Draft, Kind, Output, Reason, Selection, Task
 
 _ATTEMPTS = """
     SELECT number, host, worker, started_at, finished_at, reason, error, exit_code, signal, cpu_time, peak_memory

@@ -9,11 +9,11 @@ from functools import lru_cache
 from json import loads
 
 from ptaskd.errors import NoSuchTask
+from ptaskd.model.task import Reason, Selection, State, Task, decode_command
 from ptaskd.store import bulk, names
 from ptaskd.store.database import Database, Row, id_lists
 from ptaskd.store.lanes import parse_needs
 from ptaskd.store.schema import NAME, STATE
-from ptaskd.task import Reason, Selection, State, Task, decode_command
 
 _COLUMNS = """id, name, queue, kind, command, options, priority, needs, state, reason, error, exit_code, signal,
               attempts, worker, host, submitted_at, started_at, finished_at"""

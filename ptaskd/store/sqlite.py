@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from weakref import WeakSet
 
+from ptaskd.config.paths import Paths
 from ptaskd.errors import StoreBusy, StoreError, describe
-from ptaskd.flock import Flock
-from ptaskd.paths import Paths, open_private, remove, sync_file
 from ptaskd.store import schema
 from ptaskd.store.database import Access, Database, Row
+from ptaskd.system.files import open_private, remove, sync_file
+from ptaskd.system.flock import Flock
 
 _PAGE = 2048
 _NEW_FILE = f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY"
@@ -51,11 +52,11 @@ os.register_at_fork(
 class SQLite(Database):
     shared = False
 
-    def __init__(self, paths: Paths, patience: float | None, create: bool) -> None:
+    def __init__(self, paths: Paths, timeout: float | None, create: bool) -> None:
         super().__init__(paths)
         self._path = paths.database
         self._may_create = create
-        self._turn = Flock(paths.store_lock, patience)
+        self._turn = Flock(paths.store_lock, timeout)
         self._connection: sqlite3.Connection | None = None
         self._active = self._writing = self._durable = False
         self._now = 0.0

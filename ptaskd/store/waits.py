@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+from ptaskd.model.task import ENDED, UNSUCCESSFUL, State
 from ptaskd.store import Store
 from ptaskd.store.database import id_lists
 from ptaskd.store.deadlock import Job, Wait
 from ptaskd.store.lanes import parse_needs
 from ptaskd.store.schema import ENDING, READY, STATE
-from ptaskd.task import ENDED, UNSUCCESSFUL, State
 
 _MOST_NEEDED = 500
 _FORGOTTEN_AFTER = 60

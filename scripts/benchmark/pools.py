@@ -13,7 +13,7 @@ import psutil
 from benchmark.site import WORKERS, Site
 from benchmark.timing import Trial, clock, expect, run, until
 from ptaskd.client.session import Session
-from ptaskd.paths import Paths
+from ptaskd.config.paths import Paths
 
 PTASKD = str(Path(sysconfig.get_path("scripts"), "ptaskd"))
 EMPTY_FUNCTION = "empty:function"
@@ -36,7 +36,7 @@ class Pool:
     def counts(self) -> Counter[str]:
         """Read in this process, since a command for each look would take a core from the work."""
         with Session(Paths(self.directory)) as session:
-            return Counter(session.store.figures.counts())
+            return Counter(session.store.stats.counts())
 
     def workers(self) -> list[psutil.Process]:
         return [psutil.Process(worker["pid"]) for worker in self.status()["workers"]]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from chaosrun.host import Host, kill, until
 from chaosrun.workload import WORKERS
-from ptaskd.process import Process
+from ptaskd.system.process import Process
 
 LEASE = 4.0
 HOSTS = 3

@@ -15,9 +15,9 @@ from typing import TypeVar
 
 import psutil
 
-from ptaskd.paths import Paths
-from ptaskd.process import Process
-from ptaskd.slots import SUPERVISOR, Slots
+from ptaskd.config.paths import Paths
+from ptaskd.ipc.slots import SUPERVISOR, Slots
+from ptaskd.system.process import Process
 
 MARK = "PTASKD_CHAOS_MARK"
 PATIENCE = 120

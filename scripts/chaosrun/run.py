@@ -21,7 +21,7 @@ from chaosrun.faults import HOSTS, LEASE, Fault, Scene
 from chaosrun.host import MARK, PATIENCE, Host, Stuck, kill, marked, until
 from chaosrun.workload import SETTINGS, WORKERS, Line
 from chaosrun.writers import FifoWriter, Submitter, Writer
-from ptaskd.process import Process
+from ptaskd.system.process import Process
 
 _HERE = Path(__file__).parent
 _BACKLOG = 100
@@ -45,7 +45,7 @@ class Run:
         self._lines = self._may_cut = 0
         self._violations: list[Violation] = []
         self.done: Counter[str] = Counter()
-        self.figures: dict[str, int] = {}
+        self.stats: dict[str, int] = {}
 
     def __enter__(self) -> Self:
         shutil.copy(_HERE / "task.sh", self._root)
@@ -204,7 +204,7 @@ class Run:
         self._violations += checker.check(spans, accepted, reasons)
         if (cut := sum(each.count("interrupted") for each in reasons.values())) > self._may_cut:
             self._violations.append(Violation("needless", f"{cut} attempts were cut, by faults worth {self._may_cut}"))
-        self.figures = {
+        self.stats = {
             "tasks accepted": sum(line.number <= tasks for line in accepted),
             "kills": kills,
             "attempts cut short": cut,

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from harness import PATIENCE, until
 
-from ptaskd.batch.pacing import BYTES_PER_ROUND
+from ptaskd.batch.backpressure import BYTES_PER_ROUND
 
 MIB = 1 << 20
 

@@ -14,10 +14,10 @@ import psutil
 import pytest
 from harness import PATIENCE, is_alive, until
 
-from ptaskd.config import parse_settings
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import parse_settings
 from ptaskd.errors import UsageError
 from ptaskd.execution import attempt, check
-from ptaskd.paths import Paths
 
 WORK = """
 import asyncio, ctypes, multiprocessing, os, signal, subprocess, sys, threading, time

@@ -8,7 +8,7 @@ import sys
 import pytest
 from harness import PTASKD
 
-from ptaskd.cpus import cpu_quota
+from ptaskd.system.cpus import cpu_quota
 
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw,nsdelegate"
 
@@ -88,4 +88,4 @@ def test_commands_that_need_no_default_do_not_work_it_out(pool):
     pool.start(workers=None)
     for command in ("status", "submit true", "list"):
         imports = pool.shell(f"{shlex.quote(sys.executable)} -X importtime -m ptaskd {command} 2>&1")
-        assert "ptaskd.config" in imports and "ptaskd.cpus" not in imports
+        assert "ptaskd.config.settings" in imports and "ptaskd.system.cpus" not in imports

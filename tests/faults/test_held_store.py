@@ -9,7 +9,7 @@ import pytest
 from harness import PATIENCE, until
 from insight import freeze
 
-from ptaskd.flock import holder_of
+from ptaskd.system.flock import holder_of
 
 MANY = 150_000
 

@@ -6,9 +6,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from stores import FAILURE, add, draft, everything, run_next, show, steps
 
+from ptaskd.model.task import Selection
 from ptaskd.store import records
 from ptaskd.store.names import Globs
-from ptaskd.task import Selection
 
 
 @settings(max_examples=300)
@@ -20,7 +20,7 @@ def test_many_globs_match_what_each_would_alone(globs, name):
 
 def test_two_hundred_globs_read_the_names_once(open_store):
     store = open_store()
-    store.arrivals.submit([draft(name=f"job-{number}-x") for number in range(1, 5001)])
+    store.enqueue.submit([draft(name=f"job-{number}-x") for number in range(1, 5001)])
     one = steps(store, lambda each: add(each, after="*-1-x"))
     lines = [draft(after=f"*-{number}-x") for number in range(1, 201)]
     assert steps(store, lambda each: each.arrivals.ingest("stream", 1, lines)) < 2 * one
@@ -36,14 +36,14 @@ def test_a_name_stands_for_the_same_tasks_in_one_submit_as_in_many(new_store):
         add(store, name="a")
         run_next(store, FAILURE)
         for group in groups:
-            store.arrivals.submit(group)
+            store.enqueue.submit(group)
         results.append([(task.after, task.state, task.error) for task in everything(store)])
     assert results[0] == results[1]
     assert [after for after, _, _ in results[0]] == [[], [1], [1], [3], [], [], [], [1], [5, 6, 7], list(range(1, 10))]
 
 
 def test_others_write_while_a_selection_is_matched(store, monkeypatch):
-    store.arrivals.submit([draft(name="a-x"), draft(name="b-x"), draft(name="c")])
+    store.enqueue.submit([draft(name="a-x"), draft(name="b-x"), draft(name="c")])
     other, matches, ran = store.again(patience=0.05), records._matches, []
 
     def match_after_another_has_written(name, glob):

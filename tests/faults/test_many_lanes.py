@@ -31,7 +31,7 @@ def test_running_tasks_with_a_lane_each_is_linear(open_store, lasting_order, lin
         workers = [open_store(f"pool-{count}", resources=resources(count)) for _ in range(3)]
         workers[0].arrivals.submit([line(number) for number in range(count)])
         spent.append(sum(steps(workers[turn % 3], run_next) for turn in range(count)))
-        assert workers[0].figures.counts()["succeeded"] == count
+        assert workers[0].stats.counts()["succeeded"] == count
     assert spent[1] < 5 * spent[0]
 
 
@@ -39,8 +39,8 @@ def test_reports_are_linear_in_the_lanes(open_store):
     spent = []
     for count in (100, 400):
         store = open_store(f"pool-{count}", resources=resources(count))
-        store.arrivals.submit([OWN_LANE["resources"](number) for number in range(count)])
-        spent.append(steps(store, lambda each: (each.figures.queues(), each.obstacles(show(each, 99)), each.advance())))
+        store.enqueue.submit([OWN_LANE["resources"](number) for number in range(count)])
+        spent.append(steps(store, lambda each: (each.stats.queues(), each.obstacles(show(each, 99)), each.advance())))
     assert spent[1] < 5 * spent[0]
 
 
@@ -53,9 +53,9 @@ def test_each_claim_is_the_one_that_a_look_at_all_lanes_gives(new_store, lasting
         needs = {f"r{random.randrange(60)}": 1 for _ in range(random.randrange(1, 3))}
         return draft(needs=needs, priority=random.randrange(3), queue=random.choice(["default", "narrow"]))
 
-    store.arrivals.submit([line() for _ in range(200)])
+    store.enqueue.submit([line() for _ in range(200)])
     disturbances = [
-        lambda task: store.arrivals.submit([draft(priority=5, needs={"r0": 1})]),
+        lambda task: store.enqueue.submit([draft(priority=5, needs={"r0": 1})]),
         lambda task: store.changes.edit(only(task), {"priority": 4}, lambda old: old),
         lambda task: store.changes.cancel(only(task)),
         lambda task: store.changes.retry(only(task)),
@@ -77,9 +77,9 @@ def test_each_claim_is_the_one_that_a_look_at_all_lanes_gives(new_store, lasting
 
 def test_a_change_by_an_earlier_release_is_seen_when_the_order_expires(open_store, monkeypatch):
     store = open_store()
-    store.arrivals.submit([OWN_LANE["queues"](number) for number in range(50)])
+    store.enqueue.submit([OWN_LANE["queues"](number) for number in range(50)])
     assert [run_next(store) for _ in range(3)] == [1, 2, 3]
-    with store.turn():
+    with store.transaction():
         store._database.run("UPDATE tasks SET priority = 1 WHERE id = 50")
     monkeypatch.setattr(lanes, "_ORDER_LASTS", 0)
     assert run_next(store) == 50

@@ -8,10 +8,11 @@ import uuid
 import pytest
 from harness import PATIENCE, is_alive, kill, until
 
-from ptaskd import location, mounts
+from ptaskd.config.paths import Paths
 from ptaskd.errors import PtaskdError
-from ptaskd.paths import Paths
-from ptaskd.slots import Slots
+from ptaskd.ipc import machine
+from ptaskd.ipc.slots import Slots
+from ptaskd.system import mounts
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
@@ -67,7 +68,7 @@ def test_stop_from_a_container_fails_if_it_cannot_reach_the_workers(pool, shell)
 
 @pytest.mark.parametrize("command", ["start", "stop"])
 def test_a_container_does_not_recover_a_task_that_may_still_run_outside(pool, shell, command):
-    if location.pid_namespace() != location.INITIAL_PID_NAMESPACE:
+    if machine.pid_namespace() != machine.INITIAL_PID_NAMESPACE:
         pytest.skip("it needs to run outside any container")
     kill(pool.supervisor(), *pool.workers())
     done = run(pool, CONTAINER, f"ptaskd {command}")

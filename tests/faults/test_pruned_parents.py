@@ -4,14 +4,14 @@ import pytest
 from stores import FAILURE, SUCCESS, add, draft, everything, only, run_next, show
 
 from ptaskd.errors import NoSuchTask, UsageError
-from ptaskd.task import Selection, State
+from ptaskd.model.task import Selection, State
 
 FAILED = Selection(states=(State.FAILED,))
 
 
 def prune_as_the_first_release_did(store, task):
     """It left no record of how the task had ended."""
-    with store.turn():
+    with store.transaction():
         store._database.run("DELETE FROM tasks WHERE id = ?", task)
         store._database.run("DELETE FROM edges WHERE child = ?", task)
 
@@ -31,7 +31,7 @@ def edit(store, task, **given):
 
 @pytest.mark.parametrize("cancelled", [False, True])
 def test_retry_is_refused_until_the_dependencies_are_edited(store, prune, cancelled):
-    store.arrivals.submit([draft(name="a"), draft(after="a"), draft(after=2)])
+    store.enqueue.submit([draft(name="a"), draft(after="a"), draft(after=2)])
     if cancelled:
         store.changes.cancel(only(1))
     else:
@@ -49,7 +49,7 @@ def test_retry_is_refused_until_the_dependencies_are_edited(store, prune, cancel
 
 
 def test_a_grandchild_is_refused_when_both_tasks_above_it_are_pruned(store, prune):
-    store.arrivals.submit([draft(), draft(after=1), draft(after=2)])
+    store.enqueue.submit([draft(), draft(after=1), draft(after=2)])
     run_next(store, FAILURE)
     prune(1)
     prune(2)
@@ -58,7 +58,7 @@ def test_a_grandchild_is_refused_when_both_tasks_above_it_are_pruned(store, prun
 
 
 def test_a_child_that_was_cancelled_before_its_parent_failed_is_refused(store, prune):
-    store.arrivals.submit([draft(), draft(after=1)])
+    store.enqueue.submit([draft(), draft(after=1)])
     store.changes.cancel(only(2))
     run_next(store, FAILURE)
     prune(1)
@@ -67,14 +67,14 @@ def test_a_child_that_was_cancelled_before_its_parent_failed_is_refused(store, p
 
 
 def test_retrying_one_failed_parent_does_not_revive_the_child_of_another(store, prune):
-    store.arrivals.submit([draft(), draft(), draft(after=[1, 2])])
+    store.enqueue.submit([draft(), draft(), draft(after=[1, 2])])
     assert (run_next(store, FAILURE), run_next(store, FAILURE)) == (1, 2)
     prune(2)
     assert store.changes.retry(FAILED) == [1]
 
 
 def test_a_child_that_had_succeeded_is_refused_if_its_parent_failed_since(store):
-    store.arrivals.submit([draft(), draft(after=1)])
+    store.enqueue.submit([draft(), draft(after=1)])
     assert (run_next(store), run_next(store), store.changes.retry(only(1)), run_next(store, FAILURE)) == (1, 2, [1], 1)
     prune_now(store, 1)
     with pytest.raises(UsageError, match="did not succeed"):
@@ -83,28 +83,28 @@ def test_a_child_that_had_succeeded_is_refused_if_its_parent_failed_since(store)
 
 @pytest.mark.parametrize("outcome", [SUCCESS, FAILURE])
 def test_a_parent_that_had_succeeded_blocks_no_child_that_ran(store, prune, outcome):
-    store.arrivals.submit([draft(), draft(after=1)])
+    store.enqueue.submit([draft(), draft(after=1)])
     assert (run_next(store), run_next(store, outcome)) == (1, 2)
     prune(1)
     assert (store.changes.retry(only(2)), run_next(store)) == ([2], 2)
 
 
 def test_a_parent_that_had_succeeded_blocks_no_child_that_never_ran(store):
-    store.arrivals.submit([draft(), draft(), draft(after=[1, 2])])
+    store.enqueue.submit([draft(), draft(), draft(after=[1, 2])])
     assert (run_next(store), run_next(store, FAILURE)) == (1, 2)
     prune_now(store, 1)
     assert (store.changes.retry(only(2)), run_next(store), run_next(store)) == ([2, 3], 2, 3)
 
 
 def test_a_parent_that_only_had_to_end_blocks_nothing(store, prune):
-    store.arrivals.submit([draft(), draft(after_any=1)])
+    store.enqueue.submit([draft(), draft(after_any=1)])
     store.changes.cancel(only(1, 2))
     prune(1)
     assert (store.changes.retry(only(2)), run_next(store)) == ([2], 2)
 
 
 def test_a_range_may_have_gaps_only_where_tasks_succeeded(store):
-    store.arrivals.submit([draft()] * 7)
+    store.enqueue.submit([draft()] * 7)
     for outcome in (SUCCESS, SUCCESS, SUCCESS, FAILURE, FAILURE, SUCCESS, SUCCESS):
         run_next(store, outcome)
     assert store.pruning.delete([2, 4, 5, 6]) == [2, 4, 5, 6]
@@ -115,5 +115,5 @@ def test_a_range_may_have_gaps_only_where_tasks_succeeded(store):
     assert show(store, add(store, after_any="1-7")).after == [1, 3, 7]
     with pytest.raises(NoSuchTask, match="task 4 did not succeed"):
         edit(store, 9, after="1-7")
-    store.arrivals.ingest("stream", 1, [draft(after="1-7")])
+    store.enqueue.ingest("stream", 1, [draft(after="1-7")])
     assert everything(store)[-1].reason == "rejected"

@@ -6,8 +6,8 @@ import pytest
 from harness import until
 from stores import CRASH, FAILURE, add, counts, draft, only, run_next, show
 
-from ptaskd.pool.recovery import reclaim_from_silent_hosts
-from ptaskd.task import Selection
+from ptaskd.model.task import Selection
+from ptaskd.pool.supervisor.recovery import reclaim_from_silent_hosts
 
 MANY = 300
 MOST_ROUND_TRIPS = 14
@@ -96,7 +96,7 @@ def test_many_queues_and_timers(far, few_trips):
     assert few_trips(far.attempts.claim, 1) is None
     few_trips(far.changes.set_paused, queues, False)
     assert few_trips(far.advance) == (True, None)
-    assert len(few_trips(far.figures.queues)) == MANY + 1
+    assert len(few_trips(far.stats.queues)) == MANY + 1
     assert [few_trips(far.attempts.claim, 1).id for _ in range(3)] == [1, 2, 3]
 
 

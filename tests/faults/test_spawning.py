@@ -15,15 +15,16 @@ from harness import until
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ptaskd import handler, libc, process
-from ptaskd.config import parse_settings
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import parse_settings
 from ptaskd.execution import diagnosis
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import STREAMS, Capture
-from ptaskd.paths import Paths
-from ptaskd.task import Claim, Kind, Reason
+from ptaskd.model import handler
+from ptaskd.model.task import Claim, Kind, Reason
+from ptaskd.system import libc, process
 
 ELF = Path(shutil.which("true")).read_bytes()
 BROKEN = {

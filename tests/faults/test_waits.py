@@ -8,11 +8,11 @@ from harness import PATIENCE, until
 
 import ptaskd
 from ptaskd.client.session import Session
-from ptaskd.client.waiting import Waiter
-from ptaskd.paths import Paths
+from ptaskd.client.wait import Waiter
+from ptaskd.config.paths import Paths
+from ptaskd.model.task import Selection
 from ptaskd.store.deadlock import Job, Machine, Situation, Wait, explain
 from ptaskd.store.waits import Waits
-from ptaskd.task import Selection
 
 NESTED = "ptaskd submit --wait true"
 

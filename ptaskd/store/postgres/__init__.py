@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
+from ptaskd.config.paths import Paths
 from ptaskd.errors import CommitInDoubt, StoreAway, StoreError
-from ptaskd.paths import Paths
 from ptaskd.store.database import Access, Database, Row
 from ptaskd.store.postgres.connection import Connection
-from ptaskd.store.postgres.link import Statement
-from ptaskd.store.postgres.tenancy import FLUSH
+from ptaskd.store.postgres.pipeline import Statement
+from ptaskd.store.postgres.session import FLUSH
 
 _LONGEST_BATCH = 50_000
 """How many statements and parameters, counted together, may wait for one round trip."""
@@ -29,9 +29,9 @@ _RECEIPTS_LAST = 7 * 86400
 class Postgres(Database):
     shared = True
 
-    def __init__(self, paths: Paths, url: str, lease: float, patience: float | None = None) -> None:
+    def __init__(self, paths: Paths, url: str, lease: float, timeout: float | None = None) -> None:
         super().__init__(paths)
-        self._connection = Connection(url, lease, patience, lambda: self.deadline)
+        self._connection = Connection(url, lease, timeout, lambda: self.deadline)
         self._lease = lease
         self._listener = False
         self._access = Access.READ
@@ -136,7 +136,7 @@ class Postgres(Database):
 
     def _pass_news_on(self) -> None:
         if self._listener and self._connection.may_have_missed_news():
-            self._supervisor_bell.ring()
+            self._supervisor_wakeup.wake()
 
     def _took_effect(self, receipt: str) -> bool:
         """Whether a commit whose reply was lost went through. Once the lock is ours, that is decided."""

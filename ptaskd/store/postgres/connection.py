@@ -7,8 +7,9 @@ from contextlib import closing, suppress
 from ptaskd.errors import StoreAway, StoreBusy, StoreError
 from ptaskd.store import schema
 from ptaskd.store.database import Access, Row
-from ptaskd.store.postgres import dialing, tenancy
-from ptaskd.store.postgres.link import TRANSACTION_MODE, Link, Statement
+from ptaskd.store.postgres import connect as dialing
+from ptaskd.store.postgres import session as tenancy
+from ptaskd.store.postgres.pipeline import TRANSACTION_MODE, Pipeline, Statement
 
 _LEAST_SILENCE = 2.0
 _SECONDS_TO_TEST_POOLER = 0.5
@@ -24,40 +25,40 @@ _IS_WORKING = """SELECT 1 FROM pg_stat_activity
 
 
 class Connection:
-    """No wait outlasts what `deadline` gives. With `patience`, redialing holds the caller no longer than that."""
+    """No wait outlasts what `deadline` gives. With `timeout`, redialing holds the caller no longer than that."""
 
-    def __init__(self, url: str, lease: float, patience: float | None, deadline: Callable[[], float | None]) -> None:
+    def __init__(self, url: str, lease: float, timeout: float | None, deadline: Callable[[], float | None]) -> None:
         self._silence = max(lease / 6, _LEAST_SILENCE)
         """How long either end waits for the other before it takes it for gone."""
         self.tenancy = tenancy.NONE
         self.began = 0.0
         """A boot time from just before the latest transaction began."""
-        self._link: Link | None = None
+        self._pipeline: Pipeline | None = None
         self._listening = False
         self._address = dialing.parse(url, self._silence)
         self._search_path = dialing.take_search_path(self._address)
-        self._patience = patience
+        self._timeout = timeout
         self._deadline = deadline
         self._dial: dialing.Dial | None = None
 
     def connect(self) -> None:
         """Make sure of a session, and that the tables exist."""
-        if self._link and self._link.is_usable():
+        if self._pipeline and self._pipeline.is_usable():
             return
         self.hang_up()
         dial, deadline = self._dial or dialing.Dial(self._address), self._deadline()
-        if self._patience is not None and self.tenancy is not tenancy.NONE:
-            deadline = dial.began + self._patience
+        if self._timeout is not None and self.tenancy is not tenancy.NONE:
+            deadline = dial.began + self._timeout
         self._dial = None
         if (connection := dial.answer(deadline)) is None:
             self._dial = dial
             raise dialing.away(dialing.NO_ANSWER)
-        self._link = Link(connection, self._allowance, self._is_working)
+        self._pipeline = Pipeline(connection, self._allowance, self._is_working)
         try:
-            is_pooled = self._link.identify()
-            if is_pooled and self.tenancy is tenancy.NONE and self._is_shared(self._link):
+            is_pooled = self._pipeline.identify()
+            if is_pooled and self.tenancy is tenancy.NONE and self._is_shared(self._pipeline):
                 raise StoreError(TRANSACTION_MODE)
-            self.tenancy = tenancy.move_in(self._link, self._silence, self._search_path)
+            self.tenancy = tenancy.configure_session(self._pipeline, self._silence, self._search_path)
             if not self._has_tables():
                 self._create()
         except BaseException:
@@ -78,7 +79,7 @@ class Connection:
             except StoreBusy:
                 self.send([("ROLLBACK", ())])
                 self.send([(_EVICT, (self.tenancy.key, self._silence))])
-                if self._patience is not None or self._deadline() is not None:
+                if self._timeout is not None or self._deadline() is not None:
                     raise
             except StoreError:
                 self.hang_up()
@@ -89,29 +90,29 @@ class Connection:
         if not self._listening:
             self.send([(f"LISTEN {self.tenancy.channel}", ())])
             self._listening = True
-        assert self._link
-        self._link.take_news()
-        return self._link.descriptor
+        assert self._pipeline
+        self._pipeline.take_news()
+        return self._pipeline.descriptor
 
     def may_have_missed_news(self) -> bool:
         """News that came with a reply leaves no descriptor readable, and a new session does not listen yet."""
-        return self._link is not None and (self._link.take_news() or not self._listening)
+        return self._pipeline is not None and (self._pipeline.take_news() or not self._listening)
 
     def send(self, batch: Sequence[Statement]) -> list[list[Row]]:
         """One round trip. If it is cut short, by the network or by a signal, the session is given up."""
-        if self._link is None:
+        if self._pipeline is None:
             raise dialing.away("the connection is lost")
         try:
-            return self._link.exchange(batch)
+            return self._pipeline.exchange(batch)
         except BaseException as error:
             if isinstance(error, StoreAway) or not isinstance(error, StoreError):
                 self.hang_up()
             raise
 
     def hang_up(self) -> None:
-        if self._link:
-            self._link.close()
-        self._link, self._listening = None, False
+        if self._pipeline:
+            self._pipeline.close()
+        self._pipeline, self._listening = None, False
 
     def _has_tables(self) -> bool:
         """Raises if they are too new for this code."""
@@ -132,7 +133,7 @@ class Connection:
     def _allowance(self) -> float:
         return min(time.monotonic() + self._silence / 2, self._deadline() or float("inf"))
 
-    def _is_shared(self, link: Link) -> bool:
+    def _is_shared(self, link: Pipeline) -> bool:
         """Whether a pooler lends this idle session's backend to a second client, or gives the session another.
 
         This comes before any setting is made, which a shared backend would pass on to other programs.
@@ -148,6 +149,6 @@ class Connection:
         """Ask through a second connection. No rows if it has no answer by the monotonic time `until`."""
         with suppress(StoreError):
             if until > time.monotonic() and (connection := dialing.Dial(self._address).answer(until)):
-                with closing(Link(connection, lambda: until, lambda _: False)) as link:
+                with closing(Pipeline(connection, lambda: until, lambda _: False)) as link:
                     return link.exchange([question])[0]
         return []

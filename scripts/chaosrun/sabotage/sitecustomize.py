@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from ptaskd.task import Reason
+from ptaskd.model.task import Reason
 
 Wrapper = Callable[..., Any]
 
@@ -28,53 +28,53 @@ def sabotage(violation: str, target: str) -> Callable[[Wrapper], None]:
     return lambda wrapper: SABOTAGES.update({violation: partial(apply, wrapper)})
 
 
-@sabotage("lost", "ptaskd.store.arrivals.Arrivals.ingest")
+@sabotage("lost", "ptaskd.store.enqueue.Enqueuer.ingest")
 def drop_lines(real, self, stream, position, drafts):
     return real(self, stream, position, [draft for draft in drafts if not draft.command.endswith(b"13 quick")])
 
 
-@sabotage("doubled", "ptaskd.store.arrivals.Arrivals.ingest")
+@sabotage("doubled", "ptaskd.store.enqueue.Enqueuer.ingest")
 def repeat_lines(real, self, stream, position, drafts):
     drafts = list(drafts)
     return real(self, stream, position, drafts + [draft for draft in drafts if draft.command.endswith(b"7 quick")])
 
 
-@sabotage("unrecorded", "ptaskd.pool.vigil.Vigil.run")
+@sabotage("unrecorded", "ptaskd.pool.worker.vigil.Vigil.run")
 def run_twice(real, self, claim, *rest):
     if claim.id % 50 == 0:
         real(self, claim, *rest)
     return real(self, claim, *rest)
 
 
-@sabotage("needless", "ptaskd.pool.vigil.Vigil.run")
+@sabotage("needless", "ptaskd.pool.worker.vigil.Vigil.run")
 def cut_for_no_reason(real, self, claim, *rest):
     outcome = real(self, claim, *rest)
     return outcome._replace(reason=Reason.INTERRUPTED) if claim.id % 20 == claim.attempt == 1 else outcome
 
 
-@sabotage("false-success", "ptaskd.pool.vigil.Vigil.run")
+@sabotage("false-success", "ptaskd.pool.worker.vigil.Vigil.run")
 def overlook_exit_codes(real, *arguments):
     outcome = real(*arguments)
     return outcome._replace(reason=None) if outcome.reason in (Reason.EXIT, Reason.SIGNAL) else outcome
 
 
-@sabotage("overlap", "ptaskd.process.Tree.kill")
+@sabotage("overlap", "ptaskd.system.process.Tree.kill")
 def spare_the_tasks_of_dead_workers(real, self, patience):
     return True
 
 
-@sabotage("too-many", "ptaskd.pool.supervisor.Supervisor.start")
+@sabotage("too-many", "ptaskd.pool.supervisor.loop.Supervisor.start")
 def hire_more_workers(real, self):
     self.wanted *= 2
     return real(self)
 
 
-@sabotage("limit", "ptaskd.schedule.Throttle.obstacle")
+@sabotage("limit", "ptaskd.model.schedule.Throttle.obstacle")
 def ignore_limits(real, self, now):
     return real(self._replace(limit=None), now)
 
 
-@sabotage("resources", "ptaskd.schedule.grant")
+@sabotage("resources", "ptaskd.model.schedule.grant")
 def forget_what_is_held(real, needs, resources, held):
     return real(needs, resources, {})
 
@@ -84,13 +84,13 @@ def ignore_parents(real, self, options):
     return {}
 
 
-@sabotage("descriptors", "ptaskd.pool.crew.Crew.add")
+@sabotage("descriptors", "ptaskd.pool.supervisor.worker_table.WorkerTable.add")
 def keep_a_descriptor_of_each_worker(real, self, index, pidfd):
     os.dup(pidfd)
     return real(self, index, pidfd)
 
 
-@sabotage("left-running", "ptaskd.pool.supervisor.Supervisor.leave")
+@sabotage("left-running", "ptaskd.pool.supervisor.loop.Supervisor.leave")
 def leave_a_process(real, self):
     os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
     return real(self)

@@ -1,0 +1,157 @@
+"""Opening a batch's FILE, and deciding, without running any of it, whether it is a task script."""
+
+import os
+import re
+import select
+import shutil
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from io import BufferedIOBase, BufferedReader, BytesIO
+from typing import NamedTuple, cast
+
+from ptaskd.batch.console import say
+from ptaskd.batch.options import RunOptions
+from ptaskd.errors import UsageError
+from ptaskd.model.task import MAX_LINE
+from ptaskd.system import libc
+
+MAX_HEAD = 1 << 20
+"""How much of a pipe is read to decide what it is."""
+
+_BURST = 0.1
+"""What a pipe brings within so many seconds of its first command is looked at before anything runs."""
+_NOTE_AFTER = 1.0
+
+_BOM = b"\xef\xbb\xbf"
+DEFINITION = re.compile(rb"(%s)?[ \t]*(function[ \t]+register_tasks(\s|[({]|$)|register_tasks[ \t]*\([ \t]*\))" % _BOM)
+_SCRIPT_OPENING = re.compile(
+    rb"""(?x)
+    (function \s | [\w:.-]+ \s* \( \s* \)) (.* \} [\s;]* $ | [^}]* $)           # a function, and no call of it
+    | (set | shopt | export | declare | typeset | readonly | source | \. | trap | cd | umask) \s [^;&|]* $
+    | \w+ = ( "[^"]*" | '[^']*' | \$? \( .* \) | [^\s"'] )*+ [\s;]* (\#.*)? $   # an assignment alone
+    | \w+ = \( [^)]* $
+    | (if | for | while | until | case) \s (?! .* \b (fi | done | esac) \b)     # a block that is still open
+    """
+)
+"""A line that is of no use as a task by itself."""
+
+
+class Input(NamedTuple):
+    """`path` is None where `file` is a copy of what came through a pipe."""
+
+    file: BufferedIOBase
+    path: str | None
+    is_script: bool
+    is_guess: bool = False
+    """It was taken for lines before its end had come, and may yet define register_tasks."""
+
+
+class _Rewound(BufferedIOBase):
+    """A pipe with its head put back. That is in a memfd, so `fileno` is readable whenever `read1` would not block."""
+
+    def __init__(self, head: bytes, pipe: BufferedReader) -> None:
+        self._head = open(libc.memfd_create("input"), "w+b")  # noqa: SIM115
+        self._head.write(head)
+        self._head.seek(0)
+        self._unread = len(head)
+        self._pipe = pipe
+
+    def fileno(self) -> int:
+        return (self._head if self._unread else self._pipe).fileno()
+
+    def read1(self, size: int = -1, /) -> bytes:
+        if not self._unread:
+            return self._pipe.read1(size)
+        block = self._head.read(size)
+        self._unread -= len(block)
+        return block
+
+    def close(self) -> None:
+        self._head.close()
+        super().close()
+
+
+def open_input(run_options: RunOptions, cleanup: ExitStack) -> Input:
+    takes_data = run_options.null or "handler" in run_options.flags or "call" in run_options.flags
+    if run_options.script and takes_data:
+        raise UsageError("--handler, --call and -0 are for lines; leave them out for a task script")
+    path = None if run_options.file == "-" else run_options.file
+    try:
+        file = cleanup.enter_context(open(path or sys.stdin.fileno(), "rb", closefd=bool(path)))  # noqa: SIM115
+    except OSError as error:
+        raise UsageError(f"cannot read {run_options.file}: {error.strerror}; name a file, or - for stdin") from None
+    if run_options.script is False or (run_options.script is None and (takes_data or not path)):
+        return Input(file, path, False)
+    if not path or not file.seekable():
+        head, ended = (b"", False) if run_options.script else _read_head(file, run_options.file)
+        if not run_options.script and not _defines_tasks(head):
+            rest = cleanup.enter_context(open(os.devnull, "rb")) if ended else file  # noqa: SIM115
+            return Input(cleanup.enter_context(_Rewound(head, rest)), None, False, is_guess=not ended)
+        copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        copy.write(head)
+        if not ended:
+            shutil.copyfileobj(file, copy)
+        copy.seek(0)
+        file, path = cast(BufferedReader, copy), None
+    first = file.readline(MAX_LINE)
+    file.seek(0)
+    definition = next(filter(DEFINITION.match, iter(partial(file.readline, MAX_LINE), b"")), b"")
+    file.seek(0)
+    if is_script := bool(run_options.script or definition):
+        _refuse_windows_text(run_options.file, first, definition)
+    return Input(file, path, is_script)
+
+
+def _read_head(pipe: BufferedReader, name: str) -> tuple[bytes, bool]:
+    """Read enough of a pipe to tell lines from a script. Also returns whether it has ended.
+
+    If it begins as a list of commands does, that is its first burst. If it begins as a script does, it is all of it.
+    """
+    head, checked, like_script = bytearray(), 0, None
+    deadline: float | None = None
+    while len(head) < MAX_HEAD:
+        timeout = None if deadline is None else deadline - time.monotonic()
+        if (timeout is not None and timeout <= 0) or not select.select([pipe], [], [], timeout)[0]:
+            if not like_script or _defines_tasks(bytes(head)):
+                break
+            say(f"{name} begins like a task script, so nothing runs until it ends; if it is lines, add --lines")
+            deadline = None
+            continue
+        if not (block := pipe.read1(1 << 16)):
+            return bytes(head), True
+        head += block
+        if like_script is None and b"\n" in block:
+            end = head.rfind(b"\n")
+            like_script, checked = _begins_like_script(bytes(head[checked:end])), end
+            if like_script is not None:
+                deadline = time.monotonic() + (_NOTE_AFTER if like_script else _BURST)
+    if len(head) >= MAX_HEAD and like_script and not _defines_tasks(bytes(head)):
+        raise UsageError(
+            f"{name} begins like a task script, but has no register_tasks in its first MiB; add --script or --lines"
+        )
+    return bytes(head), False
+
+
+def _begins_like_script(text: bytes) -> bool | None:
+    """The first line that is neither blank nor a comment decides. None if there is no such line yet."""
+    for line in text.removeprefix(_BOM).split(b"\n"):
+        if line.startswith(b"#!"):
+            return True
+        if (line := line.strip()) and not line.startswith(b"#"):
+            return bool(DEFINITION.match(line) or _SCRIPT_OPENING.match(line[:1024]))
+    return None
+
+
+def _defines_tasks(text: bytes) -> bool:
+    return any(map(DEFINITION.match, BytesIO(text)))
+
+
+def _refuse_windows_text(name: str, first: bytes, definition: bytes) -> None:
+    """Bash takes both for parts of words, and would run commands that the author never wrote."""
+    if first.endswith(b"\r\n") or definition.endswith(b"\r\n"):
+        raise UsageError(f"{name} has Windows (CRLF) line ends, which bash cannot run; convert it with dos2unix")
+    if first.startswith(_BOM):
+        raise UsageError(f"{name} begins with a byte order mark (BOM), which bash cannot run; save it without one")

@@ -1,0 +1,81 @@
+"""How a pool is, from what the kernel says of its slots. No pid file is believed."""
+
+import os
+from contextlib import closing, suppress
+
+import psutil
+
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
+from ptaskd.errors import StoreError, with_real_paths
+from ptaskd.ipc.slots import OUT_OF_REACH, SUPERVISOR, Slots
+from ptaskd.ipc.wakeup import WakeupPipe
+from ptaskd.model.status import Status, WorkerStatus
+from ptaskd.model.task import DEFAULT_QUEUE
+from ptaskd.store import Store
+from ptaskd.system.flock import holder_of
+
+
+def status(paths: Paths, settings: Settings, store: Store) -> Status:
+    slots = Slots(paths)
+    supervisor, warnings = slots.holder(SUPERVISOR), []
+    note = slots.note(SUPERVISOR) if supervisor is not None else {}
+    try:
+        with store.snapshot():
+            counts, running, hosts = store.stats.counts(), store.queries.running(), store.hosts.all()
+            paused = store.stats.paused()
+    except StoreError as error:
+        counts, running, hosts, paused = None, [], None, None
+        warnings.append(str(error))
+    tasks = {task.worker: task for task in running if task.host == settings.host}
+    workers = [WorkerStatus(index, pid or None, tasks.get(index)) for index, pid in slots.workers().items()]
+    if counts and (trouble := note.get("stuck") or note.get("trouble")):
+        warnings.append(trouble)
+    warnings += [each for each in _stuck_holders(paths) if each not in warnings]
+    if note.get("stopping"):
+        warnings.append("the pool is stopping")
+    if workers and supervisor is None:
+        warnings.append("the supervisor is gone, and these workers leave after their tasks; run 'ptaskd start'")
+    if supervisor == OUT_OF_REACH:
+        warnings.append("the pool runs in another PID namespace or on another machine, so its PIDs are unknown here")
+    if supervisor:
+        warnings += _frozen([supervisor, *(worker.pid for worker in workers if worker.pid)]) + _replaced_fifos(settings)
+    return Status(
+        supervisor_pid=supervisor or None,
+        workers=workers,
+        workers_wanted=note.get("wanted") or settings.workers,
+        fifo=settings.queues[DEFAULT_QUEUE].fifo,
+        counts=counts,
+        paused=paused,
+        hosts=hosts,
+        warnings=warnings,
+        out_of_reach=supervisor == OUT_OF_REACH,
+    )
+
+
+def _stuck_holders(paths: Paths) -> list[str]:
+    """An idle pool has not run into the lock yet, so its supervisor is woken to put this in the log."""
+    holders = {lock: holder_of(lock) for lock in (paths.store_lock, paths.queue_lock)}
+    complaints = [with_real_paths(holder.complaint(lock)) for lock, holder in holders.items() if holder.suspended]
+    with closing(WakeupPipe(paths.supervisor_wakeup)) as bell:
+        for complaint in complaints:
+            bell.wake(complaint)
+    return complaints
+
+
+def _frozen(pids: list[int]) -> list[str]:
+    warnings = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+                warnings.append(f"process {pid} is suspended; run 'kill -CONT {pid}'")
+    return warnings
+
+
+def _replaced_fifos(settings: Settings) -> list[str]:
+    return [
+        f"{queue.fifo} was deleted or replaced, so lines written to it do not arrive; "
+        "move away any file in its place, and run 'ptaskd reload'"
+        for queue in settings.queues.values()
+        if not os.path.exists(queue.fifo) or os.path.isfile(queue.fifo)
+    ]

@@ -1,0 +1,1 @@
+"""A pool's settings, their schema, and the paths of its files."""

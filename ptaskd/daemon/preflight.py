@@ -1,0 +1,125 @@
+"""Before a start or a reload: settling on the settings, and refusing bad ones while nothing has changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ptaskd.config.paths import SETTINGS, Paths
+from ptaskd.config.settings import Launch, Settings, parse_settings, read_settings_file
+from ptaskd.errors import PtaskdError, UsageError
+from ptaskd.execution.check import check_runners
+from ptaskd.intake import Intake
+from ptaskd.ipc.slots import Slots
+from ptaskd.model.schedule import Resource
+from ptaskd.model.task import DEFAULT_QUEUE, OPEN
+from ptaskd.pool import ingest
+from ptaskd.pool.worker.boot import allow_descriptors
+from ptaskd.store import Store
+
+
+class Plan(NamedTuple):
+    launch: Launch
+    notices: list[str]
+
+
+class StartOptions(NamedTuple):
+    """What the user asked of `start`. `socket_activated` are FIFOs that systemd holds."""
+
+    flags: Mapping[str, Any]
+    no_handler: bool = False
+    scale: int | None = None
+    socket_activated: Sequence[int] = ()
+
+
+def for_start(paths: Paths, start_options: StartOptions) -> Plan:
+    """Also makes tasks of the lines that the last pool left, under that pool's settings."""
+    old, file = Launch.load(paths), read_settings_file(paths)
+    settings = parse_settings(paths, file, start_options.flags)
+    if old and old.batch:
+        raise UsageError(f"{paths.directory} holds the record of a batch; start a pool somewhere else")
+    if old and old.settings(paths).store != settings.store:
+        _refuse_to_strand(paths, old)
+    elif old:
+        ingest.catch_up(paths, old)
+    with Store(paths, settings) as store:
+        remembered = {**(old.runners if old else {}), **store.hosts.runners()}
+    if start_options.no_handler:
+        if settings.queues[DEFAULT_QUEUE].runner:
+            raise UsageError(f"--no-handler conflicts with the handler or call in the flags or {SETTINGS}; drop one")
+        remembered.pop(DEFAULT_QUEUE, None)
+    plan = _plan(paths, Launch(start_options.flags, file, remembered, start_options.scale), settings)
+    plan.notices.extend(_check(paths, plan.launch.settings(paths), start_options.socket_activated))
+    return plan
+
+
+def for_reload(paths: Paths, socket_activated: Sequence[int]) -> Plan:
+    """Runs in a child of the supervisor, on the code that is installed now."""
+    old, file = Launch.load(paths), read_settings_file(paths)
+    if old is None:
+        raise PtaskdError(f"{paths.launch} is gone; stop the pool and start it again")
+    before, after = parse_settings(paths, old.file, old.flags), parse_settings(paths, file, old.flags)
+    moved = [name for name, queue in after.queues.items() if before.queues.get(name, queue).fifo != queue.fifo]
+    for key, changed in (
+        ("store", before.store != after.store),
+        ("host", before.host != after.host),
+        ("fifo", moved),
+    ):
+        if changed:
+            raise UsageError(f"{SETTINGS}: {key} cannot change while the pool runs; use 'ptaskd restart'")
+    departed = {name: old.file["queues"][name] for name in before.queues.keys() - after.queues.keys()}
+    file["queues"] = {**departed, **file.get("queues", {})}
+    launch = old._replace(file=file, scale=old.scale if before.workers == after.workers else None)
+    plan = _plan(paths, launch, parse_settings(paths, file, old.flags))
+    plan.notices.extend(f"queue {name} is gone from {SETTINGS}; it stays until the pool restarts" for name in departed)
+    settings = plan.launch.settings(paths)
+    plan.notices.extend(_check(paths, settings, socket_activated))
+    with Store(paths, settings, create=False) as store:
+        store.migrations.try_out()
+    return plan
+
+
+def _plan(paths: Paths, launch: Launch, stated: Settings) -> Plan:
+    """`stated` are the settings without the runners that queues remember."""
+    runners = {name: queue.runner for name, queue in launch.settings(paths).queues.items() if queue.runner}
+    notices = [
+        f"queue {name} takes data, so it keeps its {kind} {value!r}"
+        + "; --no-handler drops it" * (name == DEFAULT_QUEUE)
+        for name, runner in runners.items()
+        for kind, value in runner.items()
+        if not stated.queues[name].runner
+    ]
+    return Plan(launch._replace(runners={**launch.runners, **runners}), notices)
+
+
+def _check(paths: Paths, settings: Settings, socket_activated: Sequence[int]) -> list[str]:
+    """Refuses what cannot work, and returns notices about what may surprise."""
+    _check_needs(settings)
+    allow_descriptors(settings.workers)
+    slots = Slots(paths)
+    Intake(paths, settings).check(socket_activated, ours_are_reading=bool(slots.workers() or slots.holder(0)))
+    return check_runners(paths, settings)
+
+
+def _check_needs(settings: Settings) -> None:
+    """Every line of such a queue would be rejected. With a shared store, another host may have enough."""
+    for queue in settings.queues.values() if settings.store is None else ():
+        for name, count in queue.defaults.get("needs", {}).items():
+            if count > (most := settings.resources.get(name, Resource()).most):
+                raise UsageError(
+                    f"{SETTINGS}: [queues.{queue.name}] needs {count} of {name!r}, and the pool has {most}; "
+                    f"ask for less, or give [resources.{name}] enough"
+                )
+
+
+def _refuse_to_strand(paths: Paths, old: Launch) -> None:
+    """Tasks in a shared store are other hosts' to run. Those in this pool's own would be forgotten."""
+    settings = old.settings(paths)
+    if settings.store is not None:
+        return
+    ingest.catch_up(paths, old)
+    with Store(paths, settings) as store:
+        counts = store.stats.counts()
+    if stranded := sum(counts[state] for state in OPEN):
+        raise UsageError(
+            f"{paths.database} still has {stranded} open task{'s' * (stranded > 1)}, which the new store would "
+            f"strand; take 'store' out of {SETTINGS} until they have ended, or run 'ptaskd cancel --all'"
+        )

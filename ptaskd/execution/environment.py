@@ -1,0 +1,96 @@
+"""What a task gets: its directory and its environment."""
+
+import os
+from functools import cached_property
+
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
+from ptaskd.execution import command
+from ptaskd.model.task import Claim
+from ptaskd.system import libc
+from ptaskd.system.process import TOKEN_VARIABLE
+
+_OF_THE_SERVICE = frozenset(
+    b"""NOTIFY_SOCKET LISTEN_FDS LISTEN_FDNAMES LISTEN_PID LISTEN_PIDFDID WATCHDOG_PID WATCHDOG_USEC
+    INVOCATION_ID JOURNAL_STREAM""".split()
+)
+_OF_THE_ATTEMPT = (b"PTASKD_TASK_ID", b"PTASKD_ATTEMPT", b"PTASKD_WORKER", TOKEN_VARIABLE.encode())
+
+
+def pool_variables(paths: Paths) -> dict[bytes, bytes]:
+    """The environment of the pool, as it passes to a task or a hook."""
+    return _passed_on(dict(os.environb), paths)
+
+
+def _passed_on(variables: dict[bytes, bytes], paths: Paths) -> dict[bytes, bytes]:
+    private = _OF_THE_SERVICE.union(_OF_THE_ATTEMPT)
+    kept = {name: value for name, value in variables.items() if name not in private}
+    return kept | {b"PTASKD_DIR": os.fsencode(paths.directory)}
+
+
+def attempt_variables(claim: Claim) -> list[bytes]:
+    """The `NAME=value` entries that differ for each attempt."""
+    return [
+        b"PTASKD_TASK_ID=%d" % claim.id,
+        b"PTASKD_ATTEMPT=%d" % claim.attempt,
+        b"PTASKD_WORKER=%d" % claim.worker,
+        b"%s=%s" % (_OF_THE_ATTEMPT[3], claim.token.encode()),
+    ]
+
+
+def granted_variables(settings: Settings, claim: Claim) -> dict[bytes, bytes]:
+    """Each resource's variable. It is empty for a task that holds none, so that the task cannot use any."""
+    variables = {}
+    for name, resource in settings.resources.items():
+        if resource.env:
+            granted = claim.grants.get(name, [])
+            variables[resource.env.encode()] = os.fsencode(
+                ",".join(granted) if isinstance(granted, list) else str(granted)
+            )
+    return variables
+
+
+class TaskEnvironment:
+    """The part that many attempts in a row have in common, prepared once."""
+
+    def __init__(self, paths: Paths, settings: Settings, claim: Claim) -> None:
+        self._source = (claim.environment, claim.options, claim.grants)
+        self.cwd = os.fsencode(os.path.normpath(os.path.join(paths.base, claim.options.get("cwd", ""))))
+        if claim.environment is None:
+            variables = pool_variables(paths)
+        else:
+            entries = (entry.partition(b"=") for entry in claim.environment.split(b"\0") if entry)
+            variables = _passed_on({name: value for name, _, value in entries}, paths)
+        if not _names_directory(variables.get(b"PWD", b""), self.cwd):
+            variables[b"PWD"] = os.path.realpath(self.cwd)
+        self.given = {os.fsencode(name): os.fsencode(value) for name, value in claim.options.get("env", {}).items()}
+        self.granted = granted_variables(settings, claim)
+        self.variables = {
+            name: value
+            for name, value in (variables | self.granted | self.given).items()
+            if name not in _OF_THE_ATTEMPT
+        }
+        self.path = self.variables.get(b"PATH", os.fsencode(os.defpath)).split(b":")
+
+    def suits(self, claim: Claim) -> bool:
+        return self._source == (claim.environment, claim.options, claim.grants)
+
+    @cached_property
+    def environment(self) -> libc.Environment:
+        return _in_c_form(self.variables)
+
+    @cached_property
+    def environment_after_bash(self) -> libc.Environment | None:
+        variables = None if b"PWD" in self.given else command.as_bash_leaves(self.variables, self.cwd)
+        return None if variables is None else _in_c_form(variables)
+
+
+def _in_c_form(variables: dict[bytes, bytes]) -> libc.Environment:
+    return libc.Environment([b"%s=%s" % pair for pair in variables.items()], len(_OF_THE_ATTEMPT) + 1)
+
+
+def _names_directory(path: bytes, directory: bytes) -> bool:
+    try:
+        return path.startswith(b"/") and os.path.samefile(path, directory)
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""How a pool's processes find, wake and talk to each other."""

@@ -1,0 +1,43 @@
+"""Bells: private FIFOs through which any process wakes an idle worker, or the supervisor."""
+
+import os
+from contextlib import suppress
+
+from ptaskd.system.files import is_deleted, open_private
+
+
+class WakeupPipe:
+    """A ring is a hint to go and look. It never blocks, and it is lost if nobody listens."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def install(self) -> None:
+        with suppress(FileExistsError):
+            os.mkfifo(self._path, 0o600)
+
+    def fileno(self) -> int:
+        if self._descriptor is None:
+            self._descriptor = open_private(self._path, os.O_RDWR | os.O_NONBLOCK)
+        return self._descriptor
+
+    def wake(self, message: str = "") -> None:
+        if self._descriptor is not None and is_deleted(self._descriptor):
+            self.close()
+        try:  # noqa: SIM105 (this runs in every turn, and `suppress` is slow)
+            os.write(self.fileno(), os.fsencode(message)[:1000] + b"\n" if message else b"\n")
+        except (BlockingIOError, FileNotFoundError):
+            pass
+
+    def answer(self) -> list[str]:
+        """The message of each ring since the last answer. Most are empty."""
+        try:
+            return os.fsdecode(os.read(self.fileno(), 1 << 16)).splitlines()
+        except BlockingIOError:
+            return []
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -1,0 +1,1 @@
+"""Plain data and pure functions: tasks, their options, and scheduling decisions."""

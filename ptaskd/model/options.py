@@ -1,0 +1,205 @@
+"""The options of a task, defined once for `submit`, `edit`, JSON lines, settings and `Client`."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from ptaskd.errors import UsageError, suggestion
+from ptaskd.model import units
+from ptaskd.model.task import MAX_ID, Task
+
+MAX_TEXT = 4096
+MAX_KEY = 512
+MAX_NUMBER = 1_000_000_000
+
+Duration = float | str | timedelta
+Parser = Callable[[Any], Any]
+Parents = int | str | Task | Sequence[int | str | Task]
+
+
+class TaskOptions(TypedDict, total=False):
+    """The keys of `OPTIONS`, for type checkers. None stands for an option that is not given."""
+
+    name: str | None
+    queue: str | None
+    priority: int | None
+    after: Parents | None
+    after_any: Parents | None
+    delay: Duration | None
+    at: datetime | str | None
+    timeout: Duration | None
+    retries: int | None
+    retry_delay: Duration | None
+    unique: str | None
+    needs: Mapping[str, int] | None
+    env: Mapping[str, str] | None
+    clean_env: bool | None
+    cwd: str | os.PathLike[str] | None
+    on_interrupt: Literal["requeue", "fail"] | None
+
+
+class Option(NamedTuple):
+    parse: Parser
+    metavar: str | None
+    help: str
+    repeatable: bool = False
+
+
+def utf8(value: str) -> bytes:
+    """The bytes that a pool makes of text. Those that are not UTF-8 travel as by `os.fsdecode`."""
+    try:
+        return value.encode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        raise ValueError(f"has {value[error.start]!r}, which is half of a character; give the whole one") from None
+
+
+def text(value: object, longest: int = MAX_TEXT) -> str:
+    """Text that the kernel can take as a path or an argument."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"needs text that is not empty and has no NUL, not {value!r:.80}")
+    if len(utf8(value)) > longest:
+        raise ValueError(f"is longer than {longest} bytes")
+    return value
+
+
+def label(value: object) -> str:
+    """Text that is indexed and shown: a name or a key. Stray bytes become escapes."""
+    return utf8(text(value, MAX_KEY)).decode(errors="backslashreplace")
+
+
+def word(value: object) -> str:
+    """The name of a queue or a resource."""
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", value):
+        raise ValueError(f"{value!r:.80} is not a name of up to 64 letters, digits, '_' and '-'")
+    return value
+
+
+def whole(least: int, most: int = MAX_NUMBER) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if isinstance(value, str) and re.fullmatch(r"[-+]?\d{1,19}", value):
+            value = int(value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value <= most:
+            raise ValueError(f"{value!r:.80} is not a whole number from {least} to {most}")
+        return value
+
+    return parse
+
+
+def switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{value!r:.80} is neither true nor false")
+    return value
+
+
+def id_range(value: object) -> tuple[int, int] | None:
+    """The ids that `7` or `3-9` stands for, or None for anything else."""
+    if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", str(value), re.ASCII)):
+        return None
+    if len(match[0]) > 80 or not (first := int(match[1])) <= (last := int(match[2] or match[1])) <= MAX_ID:
+        raise ValueError(f"{match[0]:.80} is not an id or a range from a lower id to a higher one")
+    return first, last
+
+
+def _parents(value: object) -> list[tuple[int, int] | str]:
+    values = value if isinstance(value, list | tuple | range | set) else [value]
+    return [id_range(getattr(each, "id", each)) or _glob(each) for each in values]
+
+
+def _glob(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{value!r:.80} is not an id, a range such as 3-9, or a name")
+    return label(value)
+
+
+def _pairs(value: object, alone: str | None = None) -> Mapping[Any, Any]:
+    """A mapping, given as one or as `KEY=VALUE` words. A bare KEY has the value `alone`."""
+    if isinstance(value, Mapping):
+        return value
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise ValueError('needs an object, such as {"NAME": 1}')
+    if alone is None and not all("=" in each for each in value):
+        raise ValueError("needs the form NAME=VALUE")
+    return dict(each.split("=", 1) if "=" in each else (each, alone) for each in value)
+
+
+def _needs(value: object) -> dict[str, int]:
+    return {word(name): whole(1)(count) for name, count in _pairs(value, alone="1").items()}
+
+
+def _variables(value: object) -> dict[str, str]:
+    variables = {}
+    for name, content in _pairs(value).items():
+        if "=" in text(name):
+            raise ValueError(f"{name!r} is not the name of a variable")
+        if type(content) not in (str, int, float) or b"\0" in utf8(str(content)):
+            raise ValueError(f"the value of {name} must be a number or text without a NUL")
+        variables[name] = str(content)
+    return variables
+
+
+def _on_interrupt(value: object) -> str:
+    if value not in ("requeue", "fail"):
+        raise ValueError(f"{value!r:.80} is neither 'requeue' nor 'fail'")
+    return str(value)
+
+
+OPTIONS = {
+    "name": Option(label, "NAME", "A name to show and to select by."),
+    "queue": Option(word, "QUEUE", "The queue to wait in."),
+    "priority": Option(whole(-MAX_NUMBER), "P", "Higher goes first. [default: 0]"),
+    "after": Option(_parents, "X", "Run once X (an id, a range or a name glob) has succeeded.", True),
+    "after_any": Option(_parents, "X", "Run once X has ended, however it went.", True),
+    "delay": Option(units.duration, "D", "Run no sooner than D from now."),
+    "at": Option(units.moment, "TIME", "Run no sooner than TIME (ISO 8601, or HH:MM)."),
+    "timeout": Option(units.duration, "D", "End an attempt after D; 0 means never."),
+    "retries": Option(whole(0), "K", "Try K more times after a failure."),
+    "retry_delay": Option(units.duration, "D", "The pause before the first retry; it doubles. [default: 1s]"),
+    "unique": Option(label, "KEY", "Add nothing while a task with this key is queued or running."),
+    "needs": Option(_needs, "NAME=K", "Hold K of a resource while running.", True),
+    "env": Option(_variables, "K=V", "Set a variable.", True),
+    "clean_env": Option(switch, None, "Store none of the caller's environment."),
+    "cwd": Option(text, "DIR", "Run in DIR."),
+    "on_interrupt": Option(_on_interrupt, "requeue|fail", "What follows a stop or a crash in mid-attempt."),
+}
+PARSERS = {key: option.parse for key, option in OPTIONS.items()}
+
+POLICY = ("timeout", "retries", "retry_delay", "on_interrupt")
+"""Options whose defaults apply when an attempt runs, and so reach tasks that are queued already."""
+
+
+def parse_keys(given: Mapping[str, Any], parsers: Mapping[str, Parser], where: str = "") -> dict[str, Any]:
+    """Every value of `given` but None, through the parser of its key."""
+    parsed = {}
+    for key, value in given.items():
+        if key not in parsers:
+            raise UsageError(f"{where}unknown key {key!r:.80}; {suggestion(str(key)[:80], parsers)}")
+        if value is not None:
+            try:
+                parsed[key] = parsers[key](value)
+            except ValueError as error:
+                raise UsageError(f"{where}{key.replace('_', '-') if where == '--' else key}: {error}") from None
+    if "delay" in parsed and "at" in parsed:
+        raise UsageError(f"{where}delay and at both set the start; give one of them")
+    return parsed
+
+
+def parse_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    return parse_keys(given, PARSERS)
+
+
+def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `above` over those of `below`. Variables add up, and `cwd` may be relative."""
+    merged = {**below, **above}
+    if "env" in below and "env" in above:
+        merged["env"] = {**below["env"], **above["env"]}
+    if "cwd" in below and "cwd" in above:
+        merged["cwd"] = os.path.join(below["cwd"], above["cwd"])
+    if "at" in above or "delay" in above:
+        merged.pop("delay" if "at" in above else "at", None)
+    return merged

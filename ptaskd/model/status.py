@@ -1,0 +1,90 @@
+"""A pool as a whole, in the records that `status`, `top` and `metrics` show."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from ptaskd.model.task import State, Task
+
+BUCKETS = (0.001, 0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86400)
+"""The upper bounds, in seconds, of the histograms of wait and run time. Stored counts depend on them."""
+
+
+class Histogram(NamedTuple):
+    """How many observations fell in each of BUCKETS and beyond the last, and their sum in seconds."""
+
+    counts: list[int]
+    total: float
+
+
+class QueueStats(NamedTuple):
+    """`counts` is of the tasks stored now. `ended` counts every ending, and never falls."""
+
+    name: str
+    paused: bool
+    limit: int | None
+    spacing: float | None
+    counts: dict[State, int]
+    ended: dict[State, int]
+    oldest_ready: float
+    wait: Histogram
+    run: Histogram
+
+
+class Host(NamedTuple):
+    name: str
+    alive: bool
+    workers: int
+    running: int
+
+
+class WorkerStatus(NamedTuple):
+    slot: int
+    pid: int | None
+    task: Task | None
+
+
+class Status(NamedTuple):
+    """`counts`, `paused` and `hosts` are None when the store cannot be read. Then no worker's task is known either."""
+
+    supervisor_pid: int | None
+    workers: list[WorkerStatus]
+    workers_wanted: int | None
+    fifo: str | None
+    counts: dict[State, int] | None
+    paused: list[str] | None
+    hosts: list[Host] | None
+    warnings: list[str]
+    out_of_reach: bool = False
+    """The supervisor runs in another PID namespace or on another machine, so the PIDs are None."""
+
+    @property
+    def running(self) -> bool:
+        return self.supervisor_pid is not None or self.out_of_reach
+
+    def to_json(self) -> dict[str, Any]:
+        """The object that `status --json` prints."""
+        workers = [{"index": slot, "pid": pid, "task_id": task and task.id} for slot, pid, task in self.workers]
+        hosts = None if self.hosts is None else [host._asdict() for host in self.hosts]
+        counts = self.counts or dict.fromkeys(State)
+        fields = {name: value for name, value in self._asdict().items() if name != "out_of_reach"}
+        return {"running": self.running, **fields, "workers": workers, "counts": counts, "hosts": hosts}
+
+
+class Usage(NamedTuple):
+    """What a worker's task takes now: `cpu` in cores, and resident `memory` in bytes."""
+
+    cpu: float
+    memory: int
+
+
+class Snapshot(NamedTuple):
+    """One frame of `top`. `usage` is by slot. `rates` are in tasks a second, one a frame, the newest last."""
+
+    at: datetime
+    directory: str
+    status: Status
+    usage: dict[int, Usage]
+    queues: list[QueueStats]
+    failures: list[Task]
+    rates: list[float]
+    pace: float

@@ -1,0 +1,83 @@
+"""The supervisor's periodic duties: syncing, pruning by `keep`, and the lease. An idle pool has none."""
+
+import time
+
+from ptaskd.intake import Intake
+from ptaskd.pool import ingest, retention
+from ptaskd.pool.context import Pool
+from ptaskd.pool.supervisor import recovery
+from ptaskd.pool.worker.lease import RENEWALS_PER_LEASE
+from ptaskd.store import ACTIVITY_INTERVAL, Store
+
+SYNC_INTERVAL = 0.5
+_PRUNE_INTERVAL = 1.0
+_SHELVES_PER_SWEEP = 4
+
+
+class Maintenance:
+    """Each duty returns the seconds until it is next due, or None if only new work can make it so."""
+
+    def __init__(self, pool: Pool, store: Store, intake: Intake) -> None:
+        self._pool = pool
+        self._store = store
+        self._intake = intake
+        self._active_at = time.monotonic()
+        self._sync_at: float | None = self._active_at
+        self._prune_at = self._sweep_at = self._renew_at = 0.0
+        self._unswept: list[str] = []
+        self._pruned = False
+        self._in_contact_since: float | None = None
+
+    def note_activity(self) -> None:
+        """Something was committed or spooled. A process that goes on committing knocks again soon."""
+        self._active_at = time.monotonic()
+        self._sync_at = self._sync_at or self._active_at + SYNC_INTERVAL
+
+    def sync(self) -> float | None:
+        if self._sync_at is not None and (now := time.monotonic()) >= self._sync_at:
+            idle = now > self._active_at + 2 * ACTIVITY_INTERVAL
+            self._pool.log.rotate()
+            ingest.settle(self._intake, self._store, idle)
+            self._sync_at = None if idle else now + SYNC_INTERVAL
+        return self._sync_at and self._sync_at - time.monotonic()
+
+    def prune(self) -> float | None:
+        if (keep := self._pool.settings.keep) is None:
+            if lease := self._store.hosts.lease:  # another host may prune tasks whose output is here
+                self._sweep(time.monotonic(), lease)
+            return None
+        if (now := time.monotonic()) < self._prune_at:
+            return self._prune_at - now
+        due, wait = self._store.pruning.expired(keep)
+        gone = retention.discard(self._pool.paths, self._store, due)
+        self._pruned |= bool(gone)
+        self._sweep(now, _PRUNE_INTERVAL)
+        if wait != 0 and self._pruned and self._sync_at is None:  # a busy pool fills the space again
+            self._pruned = self._store.pruning.shrink()
+            wait = 0 if self._pruned else wait
+        if wait == 0:
+            self._prune_at = time.monotonic() + self._store.pruning.rest
+            return self._store.pruning.rest
+        self._prune_at = now + _PRUNE_INTERVAL if gone or self._sync_at else 0.0
+        return _PRUNE_INTERVAL if self._pruned else wait and max(wait, _PRUNE_INTERVAL)
+
+    def keep_lease(self, workers: int) -> float | None:
+        """After an outage every host looks silent, so each gets time to renew before its tasks are taken."""
+        if (lease := self._store.hosts.lease) is None:
+            return None
+        if (now := time.monotonic()) >= self._renew_at:
+            since, self._in_contact_since = self._in_contact_since, None
+            if since is None or now > self._renew_at + lease / 2:
+                since = now
+            self._store.hosts.renew(workers)
+            if now - since >= lease / 2 and self._store.hosts.silent():
+                recovery.reclaim_from_silent_hosts(self._pool, self._store)
+            self._in_contact_since, self._renew_at = since, now + lease / RENEWALS_PER_LEASE
+        return self._renew_at - now
+
+    def _sweep(self, now: float, interval: float) -> None:
+        """A few shelves at a time, in turn, and only when the supervisor is awake anyway."""
+        if now >= self._sweep_at:
+            shelves = self._unswept or retention.shelves(self._pool.paths)
+            self._unswept, self._sweep_at = shelves[_SHELVES_PER_SWEEP:], now + interval
+            retention.sweep(self._pool.paths, self._store, shelves[:_SHELVES_PER_SWEEP])

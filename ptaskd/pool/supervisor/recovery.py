@@ -1,0 +1,103 @@
+"""Recovery: making a slot safe to fill after its worker has gone, however it went.
+
+The order is the promise. First every process of the worker's attempt is gone; only then is the task
+queued again. So two attempts of a task never run at once.
+"""
+
+from ptaskd.config.paths import Paths
+from ptaskd.errors import PtaskdError
+from ptaskd.execution.output import STREAMS, Reader, directory_of
+from ptaskd.ipc import slot_notes
+from ptaskd.ipc.log import WARNING
+from ptaskd.ipc.machine import INITIAL_PID_NAMESPACE
+from ptaskd.ipc.slots import Slots
+from ptaskd.model.task import Claim, Outcome, Reason
+from ptaskd.pool.context import Pool
+from ptaskd.pool.ownership import runs_in_another_pool
+from ptaskd.store import Store
+from ptaskd.system.process import Tree
+
+_PATIENCE = 0.2
+_CRASH = Outcome(Reason.INTERRUPTED, "its worker died", crashed=True)
+
+
+def remains(paths: Paths, slots: Slots, index: int) -> Tree | None:
+    """The processes of the attempt that a vacated slot's note tells of, unless they are another pool's."""
+    note = slot_notes.read(slots, index)
+    if note is None or note.outcome or note.copied:
+        return None
+    if note.copied is None and runs_in_another_pool(paths, note.token, shared_store=False):
+        return None
+    return Tree(note.token, note.leader)
+
+
+def end_processes(paths: Paths, slots: Slots, index: int) -> bool:
+    """Kill a slot's remains, which needs no store. False if something is, or may be, still there."""
+    if _is_outside_container(slots, index):
+        return False
+    return (tree := remains(paths, slots, index)) is None or tree.kill(_PATIENCE)
+
+
+def refuse_unseen_attempts(slots: Slots) -> None:
+    """From inside a container we can neither end an attempt that runs outside it, nor see that it has ended."""
+    if any(slots.holder(index) is None and _is_outside_container(slots, index) for index in slots.indexes()):
+        raise PtaskdError(
+            "the pool died outside this container, and its tasks may still run there; run 'ptaskd stop' there first"
+        )
+
+
+def _is_outside_container(slots: Slots, index: int) -> bool:
+    """Any other namespace that we cannot see is taken to have ended, as a container does, with all its processes."""
+    note = slot_notes.read(slots, index)
+    return note is not None and not note.copied and note.other_namespace == INITIAL_PID_NAMESPACE
+
+
+def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Claim]) -> bool:
+    """Settle the `claims` that the store has for a free slot. False if a process of one is still there."""
+    note = slot_notes.read(slots, index)
+    for claim in claims:
+        known = note if note and note.token == claim.token else None
+        if not known and not _end_by_token(pool, claim):
+            return False
+        outcome = _with_empty_streams(pool.paths, claim, known.outcome) if known and known.outcome else _CRASH
+        with store.transaction():
+            state = store.attempts.finish(claim, outcome)
+            pool.observer.recording(store, state)
+        pool.observer.recorded(claim)
+        pool.log.write(
+            f"task {claim.id} attempt {claim.attempt} was left by worker {index}; the task is now {state}",
+            WARNING,
+        )
+    slots.set_note(index, {})
+    slots.remove_pid_file(index)
+    return True
+
+
+def _with_empty_streams(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome:
+    """A note holds no output. A stream that has no file either was empty."""
+    directory = directory_of(paths, claim.id, claim.token)
+    stdout, stderr = (None if Reader(directory, stream).segments() else b"" for stream in STREAMS)
+    return outcome._replace(stdout=stdout, stderr=stderr)
+
+
+def _end_by_token(pool: Pool, claim: Claim) -> bool:
+    """For an attempt whose note is lost or was never left, or whose store is a copy."""
+    if runs_in_another_pool(pool.paths, claim.token, shared_store=pool.settings.store is not None):
+        return True
+    return Tree(claim.token, None).kill(_PATIENCE)
+
+
+def reclaim_from_silent_hosts(pool: Pool, store: Store) -> None:
+    """Queue again what other hosts ran until their lease ended. They have ended it, if they could."""
+    with store.transaction():
+        lost = [
+            (host, claim) for host, before in store.hosts.silent() for claim in store.attempts.running(host, before)
+        ]
+        store.attempts.finish_all(
+            [
+                (claim, Outcome(Reason.INTERRUPTED, f"host {host} was silent for its whole lease"))
+                for host, claim in lost
+            ]
+        )
+    for host, claim in lost:
+        pool.log.write(f"task {claim.id} attempt {claim.attempt} is given up: host {host} is silent", WARNING)

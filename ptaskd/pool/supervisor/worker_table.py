@@ -1,0 +1,136 @@
+"""The workers as their supervisor sees them: which slots are held, and which need recovery or filling."""
+
+import os
+import select
+import signal
+import time
+from typing import Any
+
+from ptaskd.ipc.log import WARNING
+from ptaskd.ipc.slots import NUDGE, Slots, send_through
+from ptaskd.pool.context import Pool
+from ptaskd.pool.supervisor import recovery
+from ptaskd.store import Store
+
+LEAVE = {"leave": True}
+"""The order to finish the running task and leave. With a `grace` instead, the task is ended."""
+
+_TERM_AFTER, _KILL_AFTER = 3.0, 5.0
+"""How long after the grace a worker that is still there gets each signal."""
+
+
+class WorkerTable:
+    """A slot is live, vacated (its worker has gone, and may have left an attempt behind) or free.
+
+    Workers of an earlier supervisor count like any other, so the pool never has more than it should.
+    """
+
+    def __init__(self, pool: Pool, slots: Slots, poller: select.epoll) -> None:
+        self._pool = pool
+        self._slots = slots
+        self._poller = poller
+        self._by_pidfd: dict[int, int] = {}
+        self.live: dict[int, dict[str, Any]] = {}
+        """By slot, the order that its worker has."""
+        self.vacated = set(slots.indexes())
+        self._surveyed = False
+        self._force_at: dict[int, float] = {}
+
+    def add(self, index: int, pidfd: int) -> None:
+        self._poller.register(pidfd, select.EPOLLIN)
+        self._by_pidfd[pidfd] = index
+        self.live[index] = {}
+        self.vacated.discard(index)
+
+    def notice(self, descriptor: int) -> int | None:
+        """If `descriptor` tells of a worker's end, note that. Returns the slot if no order had sent it away."""
+        if (index := self._by_pidfd.pop(descriptor, None)) is None:
+            return None
+        self._poller.unregister(descriptor)
+        os.close(descriptor)
+        self.vacated.add(index)
+        return None if self.live.pop(index) else index
+
+    def find_workers(self) -> None:
+        """A vacated slot may turn out to have a worker that another supervisor forked."""
+        for index in list(self.vacated):
+            if (pidfd := self._slots.pidfd(index)) is not None:
+                self.add(index, pidfd)
+                self.live[index] = self._slots.order(index)
+                send_through(pidfd, NUDGE)  # whoever wrote that order may have died before it could say so
+
+    def recover(self, store: Store) -> None:
+        """Free each vacated slot whose processes are all gone. Those are ended even if the store fails."""
+        if self._surveyed and not self.vacated:
+            return
+        self.find_workers()
+        paths, slots = self._pool.paths, self._slots
+        clear = [each for each in self.vacated if slots.is_free(each) and recovery.end_processes(paths, slots, each)]
+        claims = store.attempts.running()
+        if claims and store.hosts.is_name_taken():  # they are the attempts of another pool with our host's name
+            claims = []
+        if not self._surveyed:  # the store may know of slots whose files are gone
+            unknown = {claim.worker for claim in claims} - self.vacated - self.live.keys()
+            self.vacated |= unknown
+            self._surveyed, clear = True, [*clear, *unknown]
+        for index in clear:
+            if recovery.recover(self._pool, store, slots, index, [each for each in claims if each.worker == index]):
+                self.vacated.remove(index)
+
+    def has_remains(self, index: int) -> bool:
+        """Whether a process of a vacated slot's attempt is still there."""
+        if not self._slots.is_free(index):
+            return True
+        tree = recovery.remains(self._pool.paths, self._slots, index)
+        return tree is not None and tree.send(0)
+
+    def spare(self, index: int) -> None:
+        """Leave a slot out of all that follows: its worker gets no order, and nobody waits for it."""
+        for pidfd in [pidfd for pidfd, each in self._by_pidfd.items() if each == index]:
+            self.notice(pidfd)
+        self.vacated.discard(index)
+
+    def is_changing(self) -> bool:
+        """Whether a slot awaits recovery, or an idle worker has yet to obey its order."""
+        return bool(self.vacated) or any(order and not self._slots.note(index) for index, order in self.live.items())
+
+    def free_slots(self, wanted: int) -> list[int]:
+        """The slots to fill now. Surplus workers that are still finishing count against `wanted`."""
+        if not self._surveyed or (room := wanted - len(self.live) - len(self.vacated)) <= 0:
+            return []
+        return [index for index in range(1, wanted + 1) if index not in self.live and index not in self.vacated][:room]
+
+    def order(self, order: dict[str, Any], above: int = 0) -> None:
+        """Give an order to each worker above a slot, unless it has that one or a sterner one."""
+        for pidfd, index in self._by_pidfd.items():
+            had = self.live[index]
+            if index > above and (not had or order.get("grace", float("inf")) < had.get("grace", float("inf"))):
+                self._slots.set_order(index, order)
+                self.live[index] = order
+                send_through(pidfd, NUDGE, signal.SIGCONT)
+
+    def restore_slot(self, index: int) -> None:
+        """Make a slot's file anew, and have its worker take it."""
+        self._slots.prepare(index)
+        self._slots.set_order(index, self.live.get(index, {}))
+        for pidfd, its_index in self._by_pidfd.items():
+            if its_index == index:
+                send_through(pidfd, NUDGE)
+
+    def terminate(self) -> None:
+        """Send all workers away when no order can reach them."""
+        for pidfd in self._by_pidfd:
+            send_through(pidfd, signal.SIGTERM, signal.SIGCONT)
+
+    def stop(self, grace: float | None) -> float | None:
+        """Send all workers away; call it until none is live. Returns the seconds until it wants the next call."""
+        self.order(LEAVE if grace is None else {"grace": grace})
+        if grace is None:
+            return None
+        now = time.monotonic()
+        for number, after in ((signal.SIGTERM, _TERM_AFTER), (signal.SIGKILL, _KILL_AFTER)):
+            self._force_at[number] = min(self._force_at.get(number, float("inf")), now + grace + after)
+            for pidfd, index in self._by_pidfd.items() if now >= self._force_at[number] else ():
+                self._pool.log.write(f"worker {index} has not left; it gets {number.name}", WARNING)
+                send_through(pidfd, number, signal.SIGCONT)
+        return 0.5

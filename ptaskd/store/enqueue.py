@@ -1,0 +1,216 @@
+"""New tasks: from a spool, whose position is committed with them, or from `submit`."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ptaskd.errors import UsageError
+from ptaskd.model.options import POLICY
+from ptaskd.model.task import DEFAULT_QUEUE, Draft, Reason, State, printable
+from ptaskd.store import bulk, graph, lanes, needs
+from ptaskd.store.completion import Completion, Ended
+from ptaskd.store.database import POOL, Database, Row
+from ptaskd.store.hosts import Hosts
+from ptaskd.store.parents import ParentFinder
+from ptaskd.store.schema import OPEN
+
+KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", *POLICY)
+"""The options that only a worker or a batch reads. The others have columns."""
+
+_ROWS_AT_ONCE = 2000
+_HOLDER = f"SELECT id FROM tasks WHERE unique_key = ? AND {OPEN}"
+_INSERT = """INSERT INTO tasks (id, state, kind, command, unmet, submitted_at,
+                                queue, lane, needs, priority, name, unique_key, due_at, environment, options)
+             VALUES (?, 'queued', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+
+
+class _Columns(NamedTuple):
+    """What a draft's options become. Most drafts share theirs with the one before."""
+
+    queue: str
+    lane: str
+    needs: str | None
+    priority: int
+    name: str | None
+    unique_key: str | None
+    due_at: float | None
+    environment: int | None
+    options: str
+
+
+class Enqueuer:
+    def __init__(self, database: Database, endings: Completion, hosts: Hosts) -> None:
+        self._database = database
+        self._completion = endings
+        self._hosts = hosts
+
+    def position(self, stream: str) -> int:
+        """How many bytes of a spool's stream have become tasks."""
+        with self._database.read():
+            return int(self._database.value("SELECT position FROM cursors WHERE stream = ?", stream) or 0)
+
+    def ingest(self, stream: str, position: int, drafts: Iterable[Draft]) -> None:
+        """Add the lines of a stream up to `position`. A draft that cannot be a task becomes a rejected one."""
+        drafts = list(drafts)
+        intake = _Intake(self._database, self._completion, self._hosts, drafts, None)
+        with self._database.write():
+            intake.begin()
+            for draft in drafts:
+                try:
+                    intake.add(draft)
+                except UsageError as error:
+                    queue = draft.options.get("queue", DEFAULT_QUEUE)
+                    kept = {key: draft.options[key] for key in ("name", *KEPT_OPTIONS) if key in draft.options}
+                    intake.add(draft._replace(options=kept | {"queue": queue}, rejection=str(error)))
+            intake.finish()
+            self._database.run(
+                """INSERT INTO cursors (stream, position) VALUES (?, ?)
+                   ON CONFLICT (stream) DO UPDATE SET position = excluded.position""",
+                stream,
+                position,
+            )
+
+    def submit(self, drafts: Iterable[Draft], environment: bytes | None = None, durable: bool = True) -> list[int]:
+        """Add all of `drafts` or none, and return their ids. `environment` never leaves this host."""
+        drafts, ids = list(drafts), []
+        kept = None if self._database.shared else environment
+        intake = _Intake(self._database, self._completion, self._hosts, drafts, kept)
+        with self._database.write(durable):
+            intake.begin()
+            for draft in drafts:
+                try:
+                    ids.append(intake.add(draft))
+                except UsageError as error:
+                    raise type(error)(f"line {draft.line}: {error}" if draft.line else str(error)) from None
+            intake.finish()
+            return ids
+
+
+class _Intake:
+    """The new tasks of one transaction. All that they ask of the store is read first, and rows go in in bulk."""
+
+    def __init__(
+        self, database: Database, endings: Completion, hosts: Hosts, drafts: Sequence[Draft], environment: bytes | None
+    ) -> None:
+        self._database = database
+        self._completion = endings
+        self._hosts = hosts
+        self._environment = environment
+        self._options = {id(draft.options): draft.options for draft in drafts}.values()
+        self._finder = ParentFinder(self._options)
+        self._holders: dict[str | None, int] = {}
+        self._digest: int | None = None
+        self._last_id = 0
+        self._rows: list[Row] = []
+        self._parents: dict[int, graph.Parents] = {}
+        self._unwritten = 0
+        """How many tasks and edges wait in `_rows` and `_parents`."""
+        self._failed: list[Ended] = []
+        self._queues: set[str] = set()
+        self._latest: tuple[Mapping[str, Any], _Columns] | None = None
+
+    def begin(self) -> None:
+        self._last_id = self._database.counter(POOL, "ids")
+        self._holders = holders_of_keys(self._database, (options.get("unique") for options in self._options))
+        self._finder.read(self._database, self._last_id)
+
+    def add(self, draft: Draft) -> int:
+        options = draft.options
+        if self._latest is None or self._latest[0] is not options:
+            self._latest = options, self._columns(options)
+        columns = self._latest[1]
+        if twin := self._holders.get(columns.unique_key):
+            return twin
+        parents = self._finder.find(options) if "after" in options or "after_any" in options else {}
+        self._last_id = task = self._last_id + 1
+        unmet = graph.unmet(parents) if parents else 0
+        self._rows.append((task, str(draft.kind), draft.command, unmet, self._database.now, *columns))
+        self._database.count(columns.queue, "queued")
+        if parents:
+            self._parents[task] = parents
+        self._unwritten += 1 + len(parents)
+        if draft.rejection:
+            self._fail(task, columns, Reason.REJECTED, printable(draft.rejection))
+        elif parents and (error := graph.fatal(parents)):
+            self._fail(task, columns, Reason.DEPENDENCY, error)
+        else:
+            self._finder.add(task, columns.name, State.QUEUED)
+            if columns.unique_key is not None:
+                self._holders[columns.unique_key] = task
+        if self._unwritten >= _ROWS_AT_ONCE:
+            self._flush()
+        return task
+
+    def finish(self) -> None:
+        self._flush()
+        self._completion.follow(self._failed)
+
+    def _flush(self) -> None:
+        if self._rows:
+            self._database.run_many(_INSERT, self._rows)
+            graph.link(self._database, self._parents)
+            self._database.count(POOL, "ids", len(self._rows))
+            self._database.wake_worker = True
+            self._rows, self._parents, self._unwritten = [], {}, 0
+
+    def _fail(self, task: int, columns: _Columns, reason: Reason, error: str) -> None:
+        """Its row is ended at once, since the next task may take its unique key."""
+        ended = Ended(task, columns.queue, False, State.FAILED.value, reason, error)
+        self._flush()
+        self._completion.mark([ended])
+        self._failed.append(ended)
+        self._finder.add(task, columns.name, State.FAILED)
+
+    @cached_property
+    def _capacities(self) -> list[Mapping[str, int]]:
+        return self._hosts.capacities()
+
+    def _columns(self, options: Mapping[str, Any]) -> _Columns:
+        queue, wanted = options.get("queue", DEFAULT_QUEUE), options.get("needs", {})
+        if wanted:
+            needs.check(wanted, self._capacities)
+        if queue not in self._queues:
+            self._queues.add(queue)
+            add_queue(self._database, queue)
+        lane, amounts = lanes.columns(queue, wanted)
+        return _Columns(
+            queue=queue,
+            lane=lane,
+            needs=amounts,
+            priority=options.get("priority", 0),
+            name=options.get("name"),
+            unique_key=options.get("unique"),
+            due_at=due_at(self._database, options),
+            environment=None if options.get("clean_env") else self._stored_environment(),
+            options=json.dumps({key: options[key] for key in KEPT_OPTIONS if key in options}),
+        )
+
+    def _stored_environment(self) -> int | None:
+        if self._digest is None and self._environment is not None:
+            from hashlib import blake2b
+
+            self._digest = int.from_bytes(blake2b(self._environment, digest_size=8).digest(), signed=True)
+            self._database.run(
+                "INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING",
+                self._digest,
+                self._environment,
+            )
+        return self._digest
+
+
+def add_queue(database: Database, name: str) -> None:
+    database.run("INSERT INTO queues (name) VALUES (?) ON CONFLICT DO NOTHING", name)
+
+
+def holders_of_keys(database: Database, keys: Iterable[str | None]) -> dict[str | None, int]:
+    """The open task that has each of these unique keys, if there is one."""
+    found = bulk.rows_for_each(database, _HOLDER, ((key,) for key in keys if key is not None))
+    return {key: task for (key,), rows in found.items() for (task,) in rows}
+
+
+def due_at(database: Database, options: Mapping[str, Any]) -> float | None:
+    """When `at` or `delay` lets a task start, if that is still to come. The supervisor is told."""
+    due: float = options.get("at", database.now + options.get("delay", 0))
+    database.wake_supervisor |= due > database.now
+    return due if due > database.now else None

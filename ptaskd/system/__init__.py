@@ -1,0 +1,1 @@
+"""Thin layers over the kernel and the C library."""

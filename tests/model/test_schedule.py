@@ -1,0 +1,123 @@
+"""The pure decisions: which task starts, what it is granted, and what follows an attempt."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ptaskd.model import schedule, units
+from ptaskd.model.schedule import Head, Resource, Throttle
+from ptaskd.model.task import Outcome, Reason, State
+
+RESOURCES = {"gpu": Resource(items=("0", "1", "2"), share=2), "memory": Resource(amount=8)}
+NOW = 1000.0
+
+needs = st.fixed_dictionaries({}, optional={"gpu": st.integers(1, 3), "memory": st.integers(1, 8)})
+throttles = st.builds(
+    Throttle,
+    paused=st.booleans(),
+    running=st.integers(0, 3),
+    limit=st.none() | st.integers(1, 3),
+    spacing=st.none() | st.floats(0.1, 10),
+    last_start=st.none() | st.floats(NOW - 10, NOW),
+)
+heads = st.lists(
+    st.builds(Head, st.integers(1, 99), st.integers(-2, 2), needs, st.just(Throttle()) | throttles),
+    unique_by=lambda head: head.id,
+    max_size=8,
+)
+
+
+def rank(head):
+    return -head.priority, head.id
+
+
+def holding(requests):
+    held = []
+    for request in requests:
+        held += filter(None, [schedule.grant(request, RESOURCES, schedule.holdings(held))])
+    return held
+
+
+@given(st.lists(needs, max_size=20))
+def test_grants_never_exceed_what_exists(requests):
+    held = holding(requests)
+    assert sum(each.get("memory", 0) for each in held) <= 8
+    assert all(users <= 2 for users in Counter(item for each in held for item in each.get("gpu", [])).values())
+    assert all(len(set(each.get("gpu", []))) == len(each.get("gpu", [])) for each in held)
+
+
+@given(heads, st.lists(needs, max_size=5))
+def test_the_choice_may_run_and_overtakes_only_what_cannot(found, requests):
+    held = holding(requests)
+    choice = schedule.choose(found, RESOURCES, held, NOW)
+    assert choice == schedule.choose(found[::-1], RESOURCES, held, NOW)
+    free = [head for head in found if not head.throttle.obstacle(NOW)]
+    if choice is None:
+        assert all(head.needs for head in free)
+        assert not free or schedule.grant(min(free, key=rank).needs, RESOURCES, schedule.holdings(held)) is None
+        return
+    head, grants = choice
+    assert head in free
+    assert {name: each if isinstance(each, int) else len(each) for name, each in grants.items()} == head.needs
+    for overtaken in (other for other in free if rank(other) < rank(head)):
+        assert overtaken.needs
+        assert overtaken.needs.keys().isdisjoint(head.needs)
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=8), st.randoms(use_true_random=False))
+def test_a_large_request_starts_once_those_before_it_have_ended(sizes, random):
+    large, small = Head(1, 0, {"memory": 8}, Throttle()), Head(2, 0, {"memory": 1}, Throttle())
+    held = holding({"memory": size} for size in sizes)
+    while held:
+        assert schedule.choose([small, large], RESOURCES, held, NOW) is None
+        held.pop(random.randrange(len(held)))
+    assert schedule.choose([small, large], RESOURCES, held, NOW) == (large, {"memory": 8})
+
+
+def test_a_request_that_can_never_be_met_holds_up_no_other():
+    found = [Head(1, 0, {"memory": 9}, Throttle()), Head(2, 0, {"memory": 1}, Throttle())]
+    assert schedule.choose(found, RESOURCES, [], NOW)[0].id == 2
+
+
+def test_a_clock_that_was_set_back_does_not_block_a_rate():
+    assert Throttle(spacing=1, last_start=NOW - 0.5).obstacle(NOW) == "rate"
+    assert Throttle(spacing=1, last_start=NOW + 3600).obstacle(NOW) is None
+
+
+@given(st.integers(0, 6), st.lists(st.sampled_from(["fail", "stop", "crash"]), min_size=30), st.floats(0, 1))
+def test_only_failures_use_up_retries_and_only_crashes_count_to_three(retries, events, chance):
+    outcomes = {
+        "fail": Outcome(Reason.EXIT),
+        "stop": Outcome(Reason.INTERRUPTED),
+        "crash": Outcome(Reason.INTERRUPTED, crashed=True),
+    }
+    failures = crashes = 0
+    for count, event in enumerate(events, 1):
+        policy = {"retries": retries}
+        state, failures, crashes, delay = schedule.transition(outcomes[event], policy, failures, crashes, False, chance)
+        seen = Counter(events[:count])
+        assert (state is State.FAILED) == (seen["fail"] > retries or seen["crash"] == 3)
+        if state is State.FAILED:
+            break
+        assert (delay > 0) == (event == "fail")
+
+
+@given(st.floats(0.001, 100), st.integers(0, 10_000), st.floats(0, 1))
+def test_the_retry_delay_doubles_up_to_its_cap(first, failures, chance):
+    plain = min(first * 2 ** min(failures, 40), 3600)
+    assert plain <= schedule.retry_delay(first, failures, chance) <= plain * 1.1 + 1e-9
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90", 90), ("0.5", 0.5), ("200ms", 0.2), ("5m", 300), ("1h30m", 5400), ("7d", 604800)]
+)
+def test_durations(text, seconds):
+    assert units.duration(text) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize("value", ["", "-1", "5 m", "1w", "nan", "1e3", float("nan"), float("inf"), True, "9" * 400])
+def test_what_is_no_duration(value):
+    with pytest.raises(ValueError, match="not a duration"):
+        units.duration(value)

@@ -1,0 +1,163 @@
+"""A process dies after each step of what it does, one step after another. The promises must hold every time."""
+
+import os
+import signal
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+from crashing import Crasher
+from harness import PATIENCE, is_alive, kill, until
+from insight import holder, slots_of
+
+from ptaskd.ipc.slots import SUPERVISOR
+
+# An attempt fails if another has the lock. It stays for good if told to, or if its worker has died.
+TASK = """#!/bin/bash
+exec 9>> lock
+flock -n 9 || exit 9
+read -r _ _ _ _ _ worker _ < /proc/$$/stat
+[ -e "stay-$1" ] && rm "stay-$1" && stay=yes
+echo >> "ran-$1"
+sleep 0.01
+[ -e /proc/$worker/exe ] && [ -z "$stay" ] || exec sleep 600
+"""
+
+
+class Stage:
+    """A pool of one worker. The FIFO stays open, so its bytes outlive even the last reader."""
+
+    def __init__(self, pool, crasher):
+        self.pool, self.crasher, self.lines = pool, crasher, 0
+        (pool / "task").write_text(TASK)
+        (pool / "task").chmod(0o755)
+        pool.configure("workers = 1\ngrace = 0")
+        crasher.run("start")
+        self._writer = os.open(pool.fifo, os.O_RDWR)
+
+    def supervisor(self):
+        return until(lambda: holder(self.pool, SUPERVISOR))
+
+    def worker(self):
+        return until(lambda: not slots_of(self.pool).order(1) and holder(self.pool, 1))
+
+    def write(self):
+        """A task that clears its environment, and so is the hardest to find."""
+        self.lines += 1
+        os.write(self._writer, b"env -i ./task %d\n" % self.lines)
+
+    def occupy(self):
+        """Have the worker run an attempt that only a signal ends."""
+        (self.pool / f"stay-{self.lines + 1}").touch()
+        self.write()
+        until(self.runs)
+
+    def runs(self, line=None):
+        ran = self.pool / f"ran-{line or self.lines}"
+        return ran.stat().st_size if ran.exists() else 0
+
+    def await_crash_or(self, done):
+        until(lambda: self.crasher.blown or done())
+
+    def spare(self, victim):
+        """Let the victim off, unless it is too late for that."""
+        self.crasher.arm(victim, 0)
+        until(lambda: not (self.crasher.blown and is_alive(victim)))
+
+    def at_each_step(self, scene, *calls):
+        """Play a scene with a death after each step. Steps vary a little, so go on until each of `calls` had one."""
+        missing = set(calls)
+        for _ in range(5):
+            step = survived = 0
+            while survived < 2:
+                first, step = self.lines + 1, step + 1
+                scene(step)
+                last_words = self.crasher.take_last_step()
+                self.crasher.run("start")
+                self._check(first, last_words)
+                survived = 0 if last_words else survived + 1
+                missing -= {last_words and last_words.split()[0]}
+            if not missing:
+                return
+        pytest.fail(f"no process died after {missing}")
+
+    def _check(self, first, step):
+        tasks = self.pool.client.wait(timeout=PATIENCE)
+        expected = [(f"env -i ./task {line}", "succeeded") for line in range(first, self.lines + 1)]
+        assert [(task.command, task.state) for task in tasks] == expected, step
+        for line, task in enumerate(tasks, first):
+            *earlier, _ = attempts = self.pool.client.attempts(task)
+            assert 1 <= self.runs(line) <= len(attempts), step
+            assert all(attempt.reason == "interrupted" for attempt in earlier), step
+
+    def close(self):
+        os.close(self._writer)
+
+
+@pytest.fixture
+def stage(pool, tmp_path):
+    with closing(Crasher(pool, tmp_path / "fuse")) as crasher, closing(Stage(pool, crasher)) as made:
+        yield made
+
+
+@pytest.mark.parametrize("with_supervisor", [False, True])
+def test_a_worker_dies_on_the_way_from_line_to_result(stage, with_supervisor):
+    def scene(step):
+        stage.crasher.arm(worker := stage.worker(), step, ["close", "flock", "read"], with_supervisor)
+        with suppress(psutil.NoSuchProcess):  # if it is not waiting, the line goes to the supervisor
+            until(lambda: psutil.Process(worker).status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE))
+        stage.write()
+        stage.await_crash_or(lambda: stage.pool.state(stage.lines) == "succeeded")
+        stage.spare(worker)
+
+    stage.at_each_step(scene, "splice", "execute", "close", "pwrite", "wait4")
+    assert any(stage.runs(line) == 2 for line in range(1, stage.lines + 1))
+
+
+def test_the_supervisor_dies_as_it_reads_for_a_busy_worker(stage):
+    def scene(step):
+        stage.occupy()
+        stage.crasher.arm(supervisor := stage.supervisor(), step)
+        stage.write()
+        stage.await_crash_or(lambda: stage.pool.state(stage.lines))
+        stage.spare(supervisor)
+        stage.crasher.run("stop")
+
+    stage.at_each_step(scene, "splice", "execute")
+
+
+def test_the_supervisor_dies_as_it_recovers_from_a_dead_worker(stage):
+    def scene(step):
+        stage.occupy()
+        stage.crasher.arm(supervisor := stage.supervisor(), step)
+        kill(stage.worker())
+        stage.await_crash_or(lambda: stage.runs() == 2)
+        stage.spare(supervisor)
+
+    stage.at_each_step(scene, "pidfd_send_signal", "execute", "fork")
+
+
+def test_the_supervisor_dies_as_it_stops(stage):
+    def scene(step):
+        stage.occupy()
+        stage.write()
+        stage.crasher.arm(supervisor := stage.supervisor(), step)
+        with suppress(ProcessLookupError):
+            os.kill(supervisor, signal.SIGTERM)
+        until(lambda: not is_alive(supervisor))
+        stage.crasher.run("stop")
+
+    stage.at_each_step(scene, "pidfd_send_signal", "link", "rename")
+
+
+def test_the_supervisor_dies_as_it_starts_after_a_crash(stage):
+    def scene(step):
+        stage.occupy()
+        stage.write()
+        kill(stage.supervisor(), stage.worker())
+        stage.crasher.arm(None, step)
+        stage.crasher.run("start", code=None)
+        if supervisor := holder(stage.pool, SUPERVISOR):
+            stage.spare(supervisor)
+
+    stage.at_each_step(scene, "lockf", "pidfd_send_signal", "execute", "fork")

@@ -1,0 +1,114 @@
+"""Migrations as the store sees them. tests/compat has them with the real release."""
+
+import hashlib
+
+import pytest
+from harness import until
+from stores import add, counts, run_next
+
+from ptaskd.errors import StoreError, UsageError
+from ptaskd.store import schema
+
+LATEST = len(schema.MIGRATIONS)
+
+
+def applied(store):
+    return int(store._database.value(schema.APPLIED))
+
+
+@pytest.fixture
+def old_store(new_store, monkeypatch):
+    """A store with only the first migration, and a live host that has not recorded its code."""
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
+        store = new_store()
+    with store.transaction():
+        store._database.run("DELETE FROM meta WHERE name = 'migrations'")
+    return store
+
+
+@pytest.mark.parametrize(
+    ("dialect", "digest"),
+    [(schema.SQLITE, "615f4f9ca258dd98"), (schema.POSTGRES, "e7eaa98fee43725c")],
+    ids=["sqlite", "postgres"],
+)
+def test_the_released_migration_never_changes(dialect, digest):
+    text = ";\n".join(schema.MIGRATIONS[0].statements(dialect))
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == digest
+
+
+@pytest.mark.parametrize("dialect", [schema.SQLITE, schema.POSTGRES], ids=["sqlite", "postgres"])
+def test_later_migrations_only_add(dialect):
+    assert schema.VERSION == 1
+    for migration in schema.MIGRATIONS[1:]:
+        assert {statement.split()[0] for statement in migration.statements(dialect)} == {"CREATE"}
+
+
+def test_using_a_store_does_not_migrate_it(old_store):
+    store = old_store.again()
+    assert add(store) == run_next(store)
+    store.migrations.try_out()
+    assert (applied(store), counts(store)) == (1, {"succeeded": 1})
+
+
+def test_joining_migrates_and_leaves_the_version(old_store):
+    old_store.join()
+    old_store.join()
+    assert (applied(old_store), old_store._database.value(schema.STORED_VERSION)) == (LATEST, "1")
+
+
+def test_a_store_with_migrations_of_a_later_release_is_used_as_it_is(store):
+    with store.transaction():
+        store._database.run("UPDATE meta SET value = '99' WHERE name = 'migrations'")
+    store.again().join()
+    assert applied(store) == 99
+
+
+def test_a_trial_reports_a_migration_that_would_fail(old_store):
+    with old_store.transaction():
+        old_store._database.run("CREATE TABLE host_code (other integer)")
+    with pytest.raises(StoreError, match="host_code"):
+        old_store.migrations.try_out()
+
+
+def test_a_host_is_behind_until_its_inherited_workers_have_gone(old_store):
+    assert old_store.migrations.hosts_behind(LATEST)
+    for _ in range(2):
+        old_store.join(inherits_workers=True)
+        assert old_store.migrations.hosts_behind(LATEST)
+    old_store.migrations.record_new_workers()
+    old_store.join(inherits_workers=True)
+    assert not old_store.migrations.hosts_behind(LATEST)
+
+
+def test_a_host_that_goes_back_is_behind_while_it_is_live(store):
+    store.join()
+    store.hosts.renew(3)
+    assert not store.migrations.hosts_behind(LATEST)
+    store.hosts.join()
+    assert store.migrations.hosts_behind(LATEST)
+    store.hosts.leave()
+    assert not store.migrations.hosts_behind(LATEST)
+
+
+def test_a_host_whose_lease_has_ended_is_not_behind(open_store, url):
+    old, new = open_store("old", store=url, host="old", lease=1), open_store("new", store=url, host="new")
+    new.join()
+    with old.transaction():
+        old.hosts.join()
+        assert old.migrations.hosts_behind(LATEST) == ["old"]
+    until(lambda: not new.migrations.hosts_behind(LATEST))
+
+
+def test_a_new_feature_is_refused_until_the_reload(old_store):
+    with pytest.raises(UsageError, match="too old for --new; run 'ptaskd reload'"):
+        old_store.migrations.require(LATEST, "--new")
+    assert applied(old_store) == 1
+    old_store.join(inherits_workers=True)
+    old_store.migrations.require(LATEST, "--new")
+
+
+def test_a_new_feature_migrates_the_store_of_a_stopped_pool(old_store):
+    old_store.hosts.leave()
+    old_store.migrations.require(LATEST, "--new")
+    assert applied(old_store) == LATEST

@@ -1,0 +1,178 @@
+"""What only the PostgreSQL engine has: connections, round trips, and commits that may be lost."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Barrier
+
+import pytest
+from harness import until
+from stores import SUCCESS, add, counts, draft, only, run_next, show
+
+from ptaskd.errors import CommitInDoubt, StoreAway, StoreError, UsageError
+
+COMMAND = b"a command to look for"
+
+
+@pytest.fixture
+def near(open_store, url):
+    return open_store("near", store=url, host="near", lease=1)
+
+
+@pytest.fixture
+def far(open_store, url, relay):
+    return open_store("far", store=relay.reroute(url), host="far", lease=1)
+
+
+def test_many_hosts_make_the_schema_at_once(open_store, server):
+    url, together = server.new_database(), Barrier(8)
+
+    def first_use(store):
+        together.wait()
+        return add(store)
+
+    with ThreadPoolExecutor(8) as threads:
+        ids = threads.map(first_use, [open_store(f"host-{number}", store=url) for number in range(8)])
+    assert sorted(ids) == list(range(1, 9))
+    assert server.sql("SELECT count(*) FROM ptaskd.meta", url) == [(3,)]
+
+
+def test_a_turn_is_two_round_trips_however_many_lanes(far, relay):
+    far.arrivals.submit([draft(queue=queue) for queue in "abc" for _ in range(3)])
+    claim, before = far.attempts.claim(1), relay.round_trips
+    with far.transaction():
+        far.attempts.finish(claim, SUCCESS)
+        assert far.attempts.claim(1)
+    assert relay.round_trips - before == 2
+
+
+def test_every_commit_that_returned_survives_a_crash_of_the_server(near, server):
+    add(near)
+    near.arrivals.ingest("stream", 1, [draft()])
+    run_next(near)
+    claim = near.attempts.claim(1)
+    server.restart("immediate")
+    assert (counts(near), near.attempts.running()) == ({"succeeded": 1, "running": 1}, [claim])
+
+
+@pytest.mark.parametrize(("fault", "made"), [("lose reply", 1), ("lose request", 0)])
+def test_submit_tells_the_truth_about_a_broken_commit(near, far, relay, fault, made):
+    relay.trap(COMMAND, fault)
+    ids = []
+    with suppress(StoreAway):
+        ids = far.arrivals.submit([draft(COMMAND)])
+    assert relay.sprung.wait(10)
+    assert len(ids) == sum(counts(near).values()) == made
+
+
+def test_submit_says_so_when_it_cannot_learn_the_truth(near, far, relay):
+    relay.trap(COMMAND, "cut")
+    with pytest.raises(CommitInDoubt, match="ptaskd list"):
+        far.arrivals.submit([draft(COMMAND)])
+    assert counts(near) == {"queued": 1}
+
+
+@pytest.mark.parametrize("fault", ["freeze", "freeze midway"])
+def test_a_host_that_freezes_in_its_turn_loses_the_turn(near, far, relay, fault):
+    relay.trap(COMMAND, fault)
+    with pytest.raises(StoreAway), far.transaction():
+        add(far, COMMAND)
+        with far.within(0.2):
+            counts(far)
+    assert add(near) == 1
+    relay.heal()
+    assert add(far) == 2
+
+
+def test_a_slow_statement_is_not_taken_for_a_dead_server(near):
+    assert near._database.value("SELECT 7 FROM pg_sleep(1.3)") == 7
+
+
+def test_a_lease_is_renewed_while_another_writer_has_the_turn(near, far):
+    far.hosts.join()
+    add(far)
+    claim = far.attempts.claim(1)
+    until(near.hosts.silent)
+    with near.transaction():
+        add(near)
+        far.renew(claim)
+    assert near.hosts.silent() == []
+
+
+def test_a_pool_whose_name_was_taken_while_it_was_away_is_told(near, open_store, url):
+    near.hosts.join()
+    usurper = open_store("usurper", store=url, host="near")
+    with pytest.raises(UsageError, match="different 'host'"):
+        usurper.hosts.join()
+    until(lambda: not near.hosts.all()[0].alive)
+    usurper.hosts.join()
+    with pytest.raises(UsageError, match="different 'host'"):
+        near.hosts.renew()
+    near.hosts.leave()
+    assert near.hosts.all()[0].alive
+
+
+def test_a_lease_gets_no_shorter_while_a_task_relies_on_it(open_store, server, url):
+    before, after = (open_store(store=url, lease=lease) for lease in (3600, 1))
+    before.hosts.join()
+    add(before)
+    claim = before.attempts.claim(1)
+    after.hosts.join()
+    assert server.sql("SELECT lease FROM hosts", url) == [(3600,)]
+    before.attempts.finish(claim, SUCCESS)
+    after.hosts.join()
+    assert server.sql("SELECT lease FROM hosts", url) == [(1,)]
+
+
+def test_the_clock_is_the_servers(near, monkeypatch):
+    real = time.time()
+    monkeypatch.setattr(time, "time", lambda: real + 86400)
+    task = add(near, delay="1h")
+    assert abs(show(near, task).submitted_at.timestamp() - real) < 600
+    assert not near.advance()[0]
+
+
+def test_stores_in_two_schemas_share_nothing(near, open_store, server):
+    other = open_store("other", timeout=1, store=server.new_schema())
+    with near.transaction():
+        add(near)
+        assert add(other) == 1
+    other.changes.cancel(only(1))
+    assert counts(near) == {"queued": 1}
+
+
+def test_a_database_that_cannot_hold_every_name_is_refused(open_store, server):
+    with pytest.raises(StoreError, match=r"LATIN1.*createdb"):
+        counts(open_store(store=server.new_database("ENCODING 'LATIN1' TEMPLATE template0")))
+
+
+def test_a_user_needs_only_a_schema_of_its_own(open_store, server):
+    server.sql("CREATE ROLE tenant LOGIN PASSWORD 'open'")
+    url = server.url(login="tenant:open")
+    with pytest.raises(StoreError, match=r"permission denied.*grant"):
+        counts(open_store(store=url))
+    server.sql("CREATE SCHEMA ptaskd AUTHORIZATION tenant")
+    store = open_store(store=url)
+    assert store.enqueue.submit([draft()]) == [run_next(store)]
+
+
+def test_a_user_who_could_commit_but_not_flush_is_refused_before_any_commit(open_store, server):
+    url = server.new_database()
+    server.sql("CREATE ROLE hobbled LOGIN PASSWORD 'open'; CREATE SCHEMA ptaskd AUTHORIZATION hobbled", url)
+    for (function,) in server.sql("SELECT oid::regprocedure::text FROM pg_proc WHERE proname ~ 'emit_message'"):
+        server.sql(f"REVOKE ALL ON FUNCTION {function} FROM PUBLIC", url)
+    with pytest.raises(StoreError, match=r"pg_logical_emit_message.*grant"):
+        add(open_store(store=url.replace("//ptaskd@", "//hobbled:open@")))
+    assert server.sql("SELECT to_regclass('ptaskd.tasks')", url) == [(None,)]
+
+
+def test_a_server_with_no_connection_to_spare_is_away_for_now(open_store, server):
+    server.sql("CREATE ROLE rationed LOGIN PASSWORD 'open' CONNECTION LIMIT 1")
+    url = server.new_database("OWNER rationed").replace("//ptaskd@", "//rationed:open@")
+    first, second = open_store(store=url), open_store(store=url)
+    add(first)
+    with pytest.raises(StoreAway, match="too many connections"):
+        add(second)
+    first.close()
+    until(lambda: not server.sql("SELECT 1 FROM pg_stat_activity WHERE usename = 'rationed'"))
+    assert add(second) == 2
