@@ -1,10 +1,12 @@
 """One attempt, from its spawn to its outcome: keeping its output, and ending it early."""
 
+from __future__ import annotations
+
 import os
 import select
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from math import inf
 
@@ -20,15 +22,24 @@ _SPILL_AFTER = 0.1
 _LINGER = 0.02
 _LOOK_EVERY = 0.02
 _KILL_PATIENCE = 5.0
-_LONGEST_POLL = 3600.0
 _BLOCK = 1 << 16
 
 
 class Attempt:
-    """Call `wait` until `ended`, then `outcome`. In between, `end` may cut it short, and so may its `timeout`."""
+    """It registers its descriptors with its owner's `poller`, and never waits by itself.
+
+    The owner calls `handle` whenever the poller returns, and at `due_at` at the latest. Once `ended` is true, it
+    calls `outcome`. Before that, `end` may cut the attempt short, and so may its `timeout`.
+    """
 
     def __init__(
-        self, child: Child, token: str, captures: Sequence[Capture], timeout: float | None = None, grace: float = 0
+        self,
+        child: Child,
+        token: str,
+        captures: Sequence[Capture],
+        poller: select.poll,
+        timeout: float | None = None,
+        grace: float = 0,
     ) -> None:
         self._child = child
         self._token = token
@@ -38,7 +49,7 @@ class Attempt:
         self._open = dict(zip(child.outputs, captures, strict=True))
         self._paused: list[int] = []
         """Pipes that are not read for now, because their capture is full."""
-        self._poller = select.poll()
+        self._poller = poller
         for descriptor in (*child.outputs, *child.ends):
             self._poller.register(descriptor, select.POLLIN)
         self._exited = False
@@ -51,30 +62,25 @@ class Attempt:
         self._set_deadline()
         child.release()
 
-    def watch(self, descriptor: int) -> None:
-        """Have `wait` return when one more descriptor is readable."""
-        self._poller.register(descriptor, select.POLLIN)
+    @property
+    def due_at(self) -> float:
+        """The monotonic time of its next timer."""
+        return min(self._deadline, self._spill_at, self._kill_at, self._look_at)
 
-    def unwatch(self, descriptor: int) -> None:
-        self._poller.unregister(descriptor)
-
-    def wait(self, until: float | None = None) -> list[int]:
-        """Keep output until something happens, or until a monotonic time. Returns the watched that are readable."""
-        woken, child_stirred = [], False
-        for descriptor, _ in self._poller.poll(self._milliseconds_to_wait(until)):
+    def handle(self, readable: Collection[int]) -> None:
+        """Read output, notice the end of processes, and act on timers. Other descriptors are ignored."""
+        child_is_readable = False
+        for descriptor in readable:
             if descriptor in self._open:
                 self._read_or_pause(descriptor)
             elif descriptor in self._child.ends:
-                child_stirred = True
+                child_is_readable = True
             elif descriptor == self._survivor:
                 self._forget_survivor()
-            else:
-                woken.append(descriptor)
-        if child_stirred:
+        if child_is_readable:
             self._ask_child()
         self._keep_time(time.monotonic())
         self.ended = self._exited if self._tree is None else self._all_gone(self._tree)
-        return woken
 
     def end(self, reason: Reason, error: str, grace: float) -> None:
         """TERM to all of its processes now, and KILL after `grace`. The first reason given stands."""
@@ -104,10 +110,6 @@ class Attempt:
                 self._poller.unregister(descriptor)
         elif self._tree is None:
             self._set_deadline()
-
-    def _milliseconds_to_wait(self, until: float | None) -> float | None:
-        due = min(until or inf, self._deadline, self._spill_at, self._kill_at, self._look_at)
-        return None if due == inf else min(max(0.0, due - time.monotonic()), _LONGEST_POLL) * 1000
 
     def _keep_time(self, now: float) -> None:
         if now >= self._spill_at:
@@ -169,6 +171,8 @@ class Attempt:
 
     def _read_the_rest(self) -> None:
         """Take what was written before the end. What a background process writes after that is discarded."""
+        for descriptor in self._open.keys() - self._paused:
+            self._poller.unregister(descriptor)
         self._poller = select.poll()
         for descriptor in self._open:
             self._poller.register(descriptor, select.POLLIN)
@@ -186,6 +190,15 @@ class Attempt:
                 self._read(descriptor)
         if owned:
             discard_rest(self._child.outputs)
+
+
+def run_to_end(child: Child, token: str, captures: Sequence[Capture]) -> Outcome:
+    """Run an attempt in a process that has no event loop of its own."""
+    attempt = Attempt(child, token, captures, poller := select.poll())
+    while not attempt.ended:
+        seconds = min(max(0.0, attempt.due_at - time.monotonic()), 3600)
+        attempt.handle([descriptor for descriptor, _ in poller.poll(seconds * 1000)])
+    return attempt.outcome()
 
 
 def discard_rest(pipes: Sequence[int]) -> None:

@@ -11,7 +11,7 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.errors import UsageError
 from ptaskd.execution import command, diagnosis
-from ptaskd.execution.attempt import Attempt
+from ptaskd.execution.attempt import run_to_end
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.environment import TaskEnvironment
 from ptaskd.execution.launcher import Launcher
@@ -92,10 +92,7 @@ def _try_import(target: str, place: TaskEnvironment, paths: Paths, settings: Set
         child = launcher.call(target, None, place, [f"{TOKEN_VARIABLE}={token}".encode()])
         with _killed_if_abandoned(Tree(token, child.leader)):
             captures = [Capture(directory_of(paths, 0, "check"), stream, 0) for stream in STREAMS]
-            attempt = Attempt(child, token, captures)
-            while not attempt.ended:
-                attempt.wait()
-        return attempt.outcome().error
+            return run_to_end(child, token, captures).error
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from itertools import groupby, pairwise
 from typing import BinaryIO
 
 from ptaskd.config.paths import Paths
+from ptaskd.model.task import Outcome
 from ptaskd.system.files import open_private, remove
 
 STREAMS = ("stdout", "stderr")
@@ -224,6 +225,25 @@ class Reader:
 
     def _path(self, start: int) -> str:
         return f"{self._directory}/{self._stream}.{start}"
+
+
+def save_inline(outcome: Outcome, directory: str) -> None:
+    """Write the output that an outcome holds in memory to files, unless it is there already."""
+    for stream, inline in zip(STREAMS, (outcome.stdout, outcome.stderr), strict=True):
+        if inline and not os.path.exists(f"{directory}/{stream}.0"):
+            capture = Capture(directory, stream, None)
+            capture.write(inline)
+            capture.spill()
+            capture.finish()
+
+
+def with_excerpts(outcome: Outcome, directory: str, limit: int) -> Outcome:
+    """`outcome` with up to `limit` bytes of each stream that is in files, for hosts that cannot read those."""
+    stdout, stderr = (
+        Reader(directory, stream).excerpt(limit) if inline is None else inline
+        for stream, inline in zip(STREAMS, (outcome.stdout, outcome.stderr), strict=True)
+    )
+    return outcome._replace(stdout=stdout, stderr=stderr)
 
 
 def gap_note(count: int) -> bytes:

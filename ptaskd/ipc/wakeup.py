@@ -30,7 +30,7 @@ class WakeupPipe:
         except (BlockingIOError, FileNotFoundError):
             pass
 
-    def answer(self) -> list[str]:
+    def read(self) -> list[str]:
         """The message of each ring since the last answer. Most are empty."""
         try:
             return os.fsdecode(os.read(self.fileno(), 1 << 16)).splitlines()

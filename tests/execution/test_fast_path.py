@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import parse_settings
 from ptaskd.execution import command
-from ptaskd.execution.attempt import Attempt
+from ptaskd.execution.attempt import run_to_end
 from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import STREAMS, Capture
 from ptaskd.model.task import Claim, Kind
@@ -67,10 +67,7 @@ def compare(place):
         stored = os.fsencode("\0".join(f"{name}={value}" for name, value in variables.items()))
         with closing(Launcher(paths, parse_settings(paths, {}, {}))) as launcher:
             child = launcher.start(Claim(1, 1, "t", 1, "default", Kind.SHELL, line.encode(), {}, stored, {}))
-            attempt = Attempt(child, "t", [InMemory(stream) for stream in STREAMS])
-            while not attempt.ended:
-                attempt.wait()
-            ours = attempt.outcome()
+            ours = run_to_end(child, "t", [InMemory(stream) for stream in STREAMS])
         added = {"DIR": str(place), "TASK_ID": "1", "ATTEMPT": "1", "WORKER": "1", "TOKEN": "t"}
         variables |= {f"PTASKD_{name}": value for name, value in added.items()}
         theirs = subprocess.run(

@@ -210,7 +210,7 @@ class Supervisor:
         self._reap()
         if self._wakeup.fileno() in readable:
             self._maintenance.note_activity()
-            for message in filter(None, self._wakeup.answer()):
+            for message in filter(None, self._wakeup.read()):
                 self.trouble.report(message)
 
     def _reap(self) -> None:

@@ -16,7 +16,6 @@ from ptaskd.ipc.log import ERROR
 from ptaskd.ipc.slots import Slots
 from ptaskd.pool.context import Pool
 from ptaskd.pool.worker.loop import Worker
-from ptaskd.pool.worker.post import Post
 from ptaskd.system import libc
 
 _SECONDS_TO_BOOT = 5
@@ -74,12 +73,12 @@ def _become_worker(pool: Pool, intake: Intake, index: int, lifeline: int, report
             intake.after_fork()
             if not (slots := Slots(pool.paths)).take(index):
                 os._exit(0)  # a late child of the last supervisor has it; ours will find that one, and wait for it
-            worker = Worker(pool, Post(pool, slots, index, intake, lifeline), intake)
+            worker = Worker(pool, slots, index, intake, lifeline)
         except (OSError, PtaskdError) as error:
             os.write(report, os.fsencode(describe(error)))
         else:
             os.close(report)
-            worker.work()
+            worker.run()
             code = 0
     except BaseException:
         pool.log.write(f"worker {index} failed: {traceback.format_exc()}", ERROR)

@@ -42,7 +42,7 @@ class Lease:
             return None
         return time.monotonic() + min(self._try_at - _boot_time(), self._until(_TERM_AT))
 
-    def standing(self) -> ClaimStatus:
+    def status(self) -> ClaimStatus:
         if self.is_lost():
             return ClaimStatus.GOOD
         with self._store.within(min(self._until(_TERM_AT), self._length / RENEWALS_PER_LEASE)):

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from ptaskd.execution.attempt import run_to_end
+from ptaskd.execution.output import STREAMS
 from ptaskd.model.task import Reason
 
 Wrapper = Callable[..., Any]
@@ -39,22 +41,23 @@ def repeat_lines(real, self, stream, position, drafts):
     return real(self, stream, position, drafts + [draft for draft in drafts if draft.command.endswith(b"7 quick")])
 
 
-@sabotage("unrecorded", "ptaskd.pool.worker.vigil.Vigil.run")
-def run_twice(real, self, claim, *rest):
+@sabotage("unrecorded", "ptaskd.execution.launcher.Launcher.start")
+def run_twice(real, self, claim):
     if claim.id % 50 == 0:
-        real(self, claim, *rest)
-    return real(self, claim, *rest)
+        run_to_end(real(self, claim), claim.token, [self.capture("unused", stream) for stream in STREAMS])
+    return real(self, claim)
 
 
-@sabotage("needless", "ptaskd.pool.worker.vigil.Vigil.run")
-def cut_for_no_reason(real, self, claim, *rest):
-    outcome = real(self, claim, *rest)
-    return outcome._replace(reason=Reason.INTERRUPTED) if claim.id % 20 == claim.attempt == 1 else outcome
+@sabotage("needless", "ptaskd.pool.worker.loop.Worker._keep_outcome")
+def cut_for_no_reason(real, self, outcome):
+    if self._claim.id % 20 == self._claim.attempt == 1:
+        outcome = outcome._replace(reason=Reason.INTERRUPTED)
+    return real(self, outcome)
 
 
-@sabotage("false-success", "ptaskd.pool.worker.vigil.Vigil.run")
-def overlook_exit_codes(real, *arguments):
-    outcome = real(*arguments)
+@sabotage("false-success", "ptaskd.execution.attempt.Attempt.outcome")
+def overlook_exit_codes(real, self):
+    outcome = real(self)
     return outcome._replace(reason=None) if outcome.reason in (Reason.EXIT, Reason.SIGNAL) else outcome
 
 
