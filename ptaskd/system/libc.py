@@ -79,6 +79,16 @@ def adopts_orphans() -> bool:
     return bool(answer.value)
 
 
+def erase_variable(name: str) -> None:
+    """Remove a variable from the environment, and also from the original memory that /proc/PID/environ shows."""
+    getenv = _C["getenv"]
+    getenv.restype = ctypes.c_void_p
+    if value := getenv(name.encode()):
+        del os.environ[name]
+        entry = value - len(f"{name}=")
+        ctypes.memset(entry, 0, len(ctypes.string_at(entry)))
+
+
 def pidfd_open(pid: int) -> int:
     result = _C.syscall(ctypes.c_long(_SYS_PIDFD_OPEN), pid, 0)
     return _checked("pidfd_open", result, refusals=(errno.ENOSYS, errno.EPERM))  # it needs no permission

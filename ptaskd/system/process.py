@@ -10,6 +10,7 @@ import select
 import signal
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import cache
 from typing import NamedTuple
@@ -43,6 +44,11 @@ class Process(NamedTuple):
             return None
         return cls(pid, int(fields[19]), int(fields[1]), int(fields[2]), int(fields[3]))
 
+    @property
+    def identity(self) -> tuple[int, int]:
+        """What stays the same when the process changes its parent, group or session."""
+        return self.pid, self.started
+
     def is_alive(self) -> bool:
         now = Process.find(self.pid)
         return now is not None and now.started == self.started
@@ -74,6 +80,31 @@ class Process(NamedTuple):
         finally:
             os.close(pidfd)
         return True
+
+
+class ProcessTree:
+    """Who is whose child among some processes, such as those of `live_processes()`."""
+
+    def __init__(self, processes: Iterable[Process]) -> None:
+        self._children: dict[int, list[Process]] = defaultdict(list)
+        for process in processes:
+            self._children[process.parent].append(process)
+
+    def descendants(self, *ancestors: int) -> list[Process]:
+        """The processes below the PIDs `ancestors`, without those themselves. Parents come before their children."""
+        found = []
+        parents, seen = list(ancestors), set(ancestors)
+        for parent in parents:
+            for child in self._children.get(parent, ()):
+                if child.pid not in seen:
+                    seen.add(child.pid)
+                    parents.append(child.pid)
+                    found.append(child)
+        return found
+
+
+def live_processes() -> list[Process]:
+    return [process for pid in all_pids() if (process := Process.find(pid))]
 
 
 class Leader(NamedTuple):
