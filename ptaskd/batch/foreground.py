@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ptaskd.batch.console import Console
 from ptaskd.batch.family import Family
 from ptaskd.batch.progress import Watch
+from ptaskd.batch.record import Record
 from ptaskd.batch.resume import Successes, without_positions
 from ptaskd.batch.source import Source
 from ptaskd.batch.supervisor import Order, SupervisorProcess
@@ -25,6 +26,7 @@ _STDOUT = 1
 class Foreground:
     def __init__(
         self,
+        record: Record,
         store: Store,
         console: Console,
         keeper: SupervisorProcess,
@@ -32,6 +34,7 @@ class Foreground:
         successes: Successes,
         fail_fast: bool,
     ) -> None:
+        self._record = record
         self._store = store
         self._console = console
         self._keeper = keeper
@@ -92,6 +95,7 @@ class Foreground:
 
     def _look(self) -> list[int]:
         self._looked_at, self._has_news = time.monotonic(), False
+        self._record.check_store()
         ended = self._watch.look(self._keeper.hints(), stopping=self.ordered is not None)
         self._gathering = min(max(20 * (time.monotonic() - self._looked_at), _SHORTEST_GATHERING), _LONGEST_GATHERING)
         return ended

@@ -1,6 +1,5 @@
 """Where a batch keeps its store: in a temporary directory, or in one that stays and can be resumed."""
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -10,10 +9,12 @@ from ptaskd.batch.history import History
 from ptaskd.batch.options import RunOptions
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch, Settings
-from ptaskd.errors import UsageError
+from ptaskd.errors import PtaskdError, UsageError
+from ptaskd.ipc.slots import Slots
 from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Selection
 from ptaskd.store import Store
 from ptaskd.system.files import open_private, write_file
+from ptaskd.system.flock import try_lock
 
 
 class Record:
@@ -23,7 +24,11 @@ class Record:
         if run_options.record is not None and (not run_options.record or os.path.isfile(run_options.record)):
             raise UsageError(f"--record takes a directory, which {run_options.record!r} is not; name one, new or used")
         self.temporary = run_options.record is None
-        self.paths = paths = Paths(run_options.record or tempfile.mkdtemp(prefix="ptaskd-"), base=os.getcwd())
+        try:
+            base = os.getcwd()
+        except FileNotFoundError:
+            raise UsageError("the working directory has been deleted; change to one that exists") from None
+        self.paths = paths = Paths(run_options.record or tempfile.mkdtemp(prefix="ptaskd-"), base=base)
         cleanup.callback(self.discard)
         self._launch = Launch(run_options.flags, batch=True)
         self.settings = self._launch.settings(paths)._replace(max_output=None)
@@ -37,16 +42,35 @@ class Record:
         with suppress(FileExistsError):
             os.makedirs(paths.directory)
         paths.create()
+        Slots(paths).refuse_other_machine()
         self.paths = paths = paths.pinned()
-        cleanup.callback(os.close, lock := open_private(paths.batch_lock, os.O_RDWR | os.O_CREAT))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another batch is using {paths.directory}; wait for it, or record elsewhere") from None
+        cleanup.callback(os.close, self.lock())
         self.history = History(paths, Launch.load(paths))  # another batch may have ended just now
         if not self.temporary:
             self.history.save()  # it may have come from the flags that are about to be replaced
-        self._launch.save(paths)
+        self.save_launch()
+
+    def lock(self) -> int:
+        """Keep other batches out for as long as the returned descriptor is open."""
+        descriptor = open_private(self.paths.batch_lock, os.O_RDWR | os.O_CREAT)
+        if not try_lock(descriptor):
+            os.close(descriptor)
+            raise UsageError(f"another batch is using {self.paths.directory}; wait for it, or record elsewhere")
+        return descriptor
+
+    def save_launch(self) -> None:
+        self._launch.save(self.paths)
+
+    def has_store(self) -> bool:
+        return os.path.exists(self.paths.database)
+
+    def check_store(self) -> None:
+        """Without its store, a batch cannot know which tasks have run, so it must not go on."""
+        if not self.has_store():
+            raise PtaskdError(
+                f"the batch's store in {self.paths.directory} was deleted while it ran, with its results and its "
+                "queued tasks; run the batch again"
+            )
 
     @staticmethod
     def take_over(store: Store, settings: Settings) -> None:

@@ -60,13 +60,13 @@ def _perform(run_options: RunOptions, given: Input, record: Record, console: Con
     family = Family()
     pacer = Pacer() if run_options.stream else None
     keeper = cleanup.enter_context(closing(SupervisorProcess(record, run_options.fail_fast, pacer)))
-    store = cleanup.enter_context(Store(record.paths, record.settings))
+    store = cleanup.enter_context(Store(record.paths, record.settings, create=False))
     record.begin_run(store.queries.last_id(), run_options.resume)
     successes = _successes(run_options, record, store)
     grouped = InOrder if run_options.keep_order else Printer
     printer = Streaming(record, store, console, pacer) if pacer else grouped(record, store, console)
     watch = Watch(store, console, printer, given.is_script, report)
-    front = Foreground(store, console, keeper, watch, successes, run_options.fail_fast)
+    front = Foreground(record, store, console, keeper, watch, successes, run_options.fail_fast)
     signals: list[int] = []
 
     def interrupt(number: int) -> None:
@@ -84,6 +84,7 @@ def _perform(run_options: RunOptions, given: Input, record: Record, console: Con
             front.run(source, family)
         except BaseException:
             front.order(Order.STOP)
+            record.check_store()  # its loss is the cause of whatever else has failed
             raise
         watch.close()
     console.flush()
@@ -105,7 +106,7 @@ def _dry_run(run_options: RunOptions, given: Input, record: Record, console: Con
     if "handler" in run_options.flags and (warning := handler.warning(run_options.flags["handler"])):
         say(warning)
     successes, complaints = Successes([], None, temporary=True), list[str]()
-    if run_options.resume and os.path.exists(record.paths.database):
+    if run_options.resume and record.has_store():
         record.paths.check()
         successes = _successes(run_options, record, cleanup.enter_context(Store(record.paths, record.settings)))
 

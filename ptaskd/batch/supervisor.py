@@ -129,7 +129,7 @@ def _become_keeper(
         launcher = partial(BatchLauncher, pacer=pacer, temporary=record.temporary)
         pool = Pool(record.paths, record.settings, Log(record.paths.log), messenger, launcher)
         script = Tree(script_token, None)
-        finished = _supervise(pool, messenger, orders, tell, script)
+        finished = _supervise(record, pool, messenger, orders, tell, script)
         deadline = time.monotonic() + record.settings.grace
         if not finished:
             script.send(signal.SIGTERM, signal.SIGCONT)
@@ -145,10 +145,12 @@ def _become_keeper(
         os._exit(0)
 
 
-def _supervise(pool: Pool, messenger: Messenger, orders: int, tell: int, script: Tree) -> bool:
+def _supervise(record: Record, pool: Pool, messenger: Messenger, orders: int, tell: int, script: Tree) -> bool:
     """Run the pool until it has stopped. True if that was because all was done."""
     slots = Slots(pool.paths)
     supervisor = Supervisor(pool, slots, Intake(pool.paths, pool.settings, LOCK_TIMEOUT))
+    supervisor.repairs.keep(pool.paths.launch, record.save_launch)
+    supervisor.repairs.keep(pool.paths.batch_lock, record.lock)
     reply: control.Message = {}
     try:
         _start(supervisor, slots)
@@ -168,7 +170,7 @@ def _supervise(pool: Pool, messenger: Messenger, orders: int, tell: int, script:
             supervisor.stop(graces[order := Order(given) if given else Order.STOP])
         if supervisor.signals.take() & {signal.SIGTERM, signal.SIGINT}:
             supervisor.stop(pool.settings.grace)
-        if told != (trouble := supervisor.trouble.current) and (told := trouble):
+        if told != (trouble := supervisor.trouble.current) and (told := trouble) and record.has_store():
             with suppress(OSError):
                 os.write(2, os.fsencode(f"ptaskd: {trouble}; the batch keeps trying\n"))
         messenger.send(0)
