@@ -1,6 +1,7 @@
 #!/bin/sh
 # Makes .venv if there is none, installs ptaskd into it, and runs the tests. Arguments go to pytest.
 #
+#   scripts/test.sh --quick                           runs a part of the tests, in under a minute
 #   PYTHON=/opt/conda/bin/python scripts/test.sh      tests on that Python, in an environment of its own below .venv
 set -eu
 python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
