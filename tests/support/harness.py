@@ -16,15 +16,18 @@ import psutil
 import pytest
 
 import ptaskd
+from ptaskd.config.paths import Paths
+from ptaskd.ipc import control
 
 PTASKD = [sys.executable, "-m", "ptaskd"]
 MARK = "PTASKD_TEST_MARK"
 PATIENCE = 40
+"""The seconds after which a test gives up waiting."""
 
 
-def until(condition, what=None):
+def until(condition, what=None, seconds=PATIENCE):
     """Return the first true value of `condition`, or fail."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
         time.sleep(0.01)
@@ -137,7 +140,7 @@ class Pool:
 
     @contextmanager
     def stopping(self, *flags):
-        """A stop that is under way inside the block, and has succeeded after it."""
+        """Run `ptaskd stop` during the block, and check after the block that it succeeds."""
         with self.spawn("stop", *flags) as stop:
             until(lambda: "is stopping" in self.log().rpartition(" started with ")[2])
             yield
@@ -154,7 +157,7 @@ class Pool:
     def close(self):
         """Stop the pool, and fail if any process of it is left."""
         try:
-            if self.processes() and (self / ".ptaskd").is_dir():
+            if self.processes() and (self / ".ptaskd").is_dir() and not self._stop_through_socket():
                 self.run("stop", "--grace", "0", code=None)
             with suppress(AssertionError):
                 until(lambda: not self.processes())
@@ -163,6 +166,14 @@ class Pool:
             names = [process.cmdline() for process in left]
             kill(*(process.pid for process in left))
         assert not names, f"processes were left behind: {names}"
+
+    def _stop_through_socket(self):
+        """Ask the supervisor to stop, which saves starting a Python. Return whether that ended every process."""
+        try:
+            control.ask(Paths(self.directory), {"do": "stop", "grace": 0}, 1)
+            return until(lambda: not self.processes(), seconds=1)
+        except (ptaskd.PtaskdError, OSError, AssertionError):
+            return False
 
 
 class Gate:
@@ -198,7 +209,7 @@ class Gate:
 
 
 def on_terminal(pool, *arguments, env=None, once_drawn=lambda: None):
-    """What a command writes to a terminal of 80 columns."""
+    """Return what a command writes to a terminal of 80 columns."""
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     drawn = b""
@@ -212,7 +223,7 @@ def on_terminal(pool, *arguments, env=None, once_drawn=lambda: None):
 
 
 def require(found, what):
-    """Skip a test for want of `what`, unless all tests must run."""
+    """Skip the test if `what` was not found, or fail it if PTASKD_TEST_REQUIRE_ALL is set."""
     if not found:
         (pytest.fail if os.environ.get("PTASKD_TEST_REQUIRE_ALL") else pytest.skip)(f"{what} is not installed")
     return found
