@@ -171,8 +171,10 @@ def test_an_import_that_hangs_in_the_check_ends_with_the_checking_process(batch,
     (batch / "slow.py").write_text(HANGING)
     code = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "from ptaskd import config, paths; from ptaskd.execution.check import check_runners\n"
-        "check_runners(here := paths.Paths('.'), config.parse_settings(here, {}, {'call': 'slow:f'}))"
+        "from ptaskd.config.paths import Paths\n"
+        "from ptaskd.config.settings import parse_settings\n"
+        "from ptaskd.execution.check import check_runners\n"
+        "check_runners(here := Paths('.'), parse_settings(here, {}, {'call': 'slow:f'}))"
     )
     with subprocess.Popen([sys.executable, "-c", code], env=batch.env, stderr=subprocess.DEVNULL) as checking:
         pids = hanging_pids(batch)

@@ -125,7 +125,7 @@ def test_a_deleted_state_directory_is_named_and_the_pool_can_be_stopped(pool):
     supervisor = supervisor_of(pool)
     delete(pool, ".ptaskd")
     until(lambda: holder(pool, 0) == supervisor and (pool / ".ptaskd/launch.json").exists())
-    until(lambda: "tasks.db is missing" in pool.log())
+    until(lambda: (pool / ".ptaskd/ptaskd.log").exists() and "tasks.db is missing" in pool.log())
     assert f"{pool.directory}/.ptaskd/tasks.db is gone" in pool.run("list", code=1).stderr
     pool.run("restart")
     assert not is_alive(supervisor) and len(pool.finish("true")) == 1
