@@ -48,7 +48,10 @@ def main() -> int:
         print(f"VIOLATION {kind}: {count}")
         for violation in [each for each in violations if each.kind == kind][:SHOWN_OF_A_KIND]:
             print(f"    {violation.detail}")
-    print(f"{len(violations)} violations" + f"; the evidence is in {root}" * bool(violations))
+    if violations:
+        print(f"{len(violations)} violations; the evidence is in {root}")
+    else:
+        print("0 violations")
     if not violations:
         shutil.rmtree(root)
     return 1 if violations else 0

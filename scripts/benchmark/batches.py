@@ -11,9 +11,9 @@ import psutil
 from benchmark.figures import Figure, at_least, at_most, compare_rates
 from benchmark.peers import xargs_trial
 from benchmark.pools import EMPTY_FUNCTION, PTASKD, Pool, write_empty_function
-from benchmark.site import WORKERS, Site, numbered
 from benchmark.throughput import PLAIN
 from benchmark.timing import clock, expect, medians, run
+from benchmark.workspace import WORKERS, Workspace, numbered
 
 _RUN = [PTASKD, "run", "-n", str(WORKERS)]
 _SCRIPT = """
@@ -25,52 +25,52 @@ register_tasks() {{
 """
 
 
-def batch(site: Site) -> Iterator[Figure]:
+def batch(workspace: Workspace) -> Iterator[Figure]:
     """A batch of plain commands, start-up included, against xargs."""
-    count = site.size(5000, 20)
+    count = workspace.size(5000, 20)
     lines = numbered(PLAIN, count - 1) + b"/bin/echo last\n"
 
     def ours() -> float:
-        seconds, output = clock(lambda: run([*_RUN, "-"], lines, cwd=site.scratch))
+        seconds, output = clock(lambda: run([*_RUN, "-"], lines, cwd=workspace.scratch))
         expect(output, b"last\n", "the output of the batch")
         return seconds
 
-    seconds = medians(site.rounds, ours, xargs_trial(["/bin/true"], numbered("{}", count)))
+    seconds = medians(workspace.rounds, ours, xargs_trial(["/bin/true"], numbered("{}", count)))
     what = f"`ptaskd run` on {count:,} plain commands, start-up included, against xargs"
     yield compare_rates(what, count, *seconds, at_least(0.8))
 
 
-def script(site: Site) -> Iterator[Figure]:
+def script(workspace: Workspace) -> Iterator[Figure]:
     """The tasks of a task script, also with a large array in scope."""
-    count, sizes = site.size(1000, 5), (1, 10_000)
+    count, sizes = workspace.size(1000, 5), (1, 10_000)
 
     def trial(elements: int) -> float:
-        (path := site.directory() / "tasks.sh").write_text(_SCRIPT.format(elements=elements, tasks=count))
+        (path := workspace.directory() / "tasks.sh").write_text(_SCRIPT.format(elements=elements, tasks=count))
         seconds, output = clock(lambda: run([*_RUN, str(path)], cwd=path.parent))
         done = {line for line in output.splitlines() if line.startswith(b"done ")}
         expect(done, {b"done %d %d" % (number + 1, elements) for number in range(count)}, "what the tasks printed")
         return seconds
 
-    small, large = medians(site.few_rounds, *(partial(trial, elements) for elements in sizes))
+    small, large = medians(workspace.few_rounds, *(partial(trial, elements) for elements in sizes))
     yield Figure("The tasks of a task script", count / small, " tasks/s", at_least(200))
     yield Figure(f"The same, with an array of {sizes[1]:,} in scope", count / large, " tasks/s", at_least(200))
 
 
-def stream(site: Site) -> Iterator[Figure]:
+def stream(workspace: Workspace) -> Iterator[Figure]:
     """The memory of a batch of a million lines."""
-    directory, count = site.directory(), site.million
+    directory, count = workspace.directory(), workspace.million
     write_empty_function(directory)
     (directory / "lines").write_bytes(numbered("item {}", count))
     command = [*_RUN, "--call", EMPTY_FUNCTION, "--record", "record", "lines"]
     peak = 0
-    with subprocess.Popen(command, cwd=directory, stderr=subprocess.DEVNULL) as front:
+    with subprocess.Popen(command, cwd=directory, stderr=subprocess.DEVNULL) as foreground:
         try:
-            while front.poll() is None:
-                peak = max(peak, _memory_of_tree(front.pid))
-                time.sleep(site.size(500, 20) / 1000)
+            while foreground.poll() is None:
+                peak = max(peak, _memory_of_tree(foreground.pid))
+                time.sleep(workspace.size(500, 20) / 1000)
         finally:
-            front.terminate()
-    expect(front.returncode, 0, "the exit code of the batch")
+            foreground.terminate()
+    expect(foreground.returncode, 0, "the exit code of the batch")
     expect(Pool(directory / "record").counts()["succeeded"], count, "tasks that succeeded")
     yield Figure(f"Peak PSS of all processes of a batch of {count:,} lines", peak / 2**20, " MiB", at_most(100))
 

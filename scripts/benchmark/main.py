@@ -9,22 +9,22 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmark import backlog, batches, hosts, idling, report, response, soaking, throughput
+from benchmark import backlog, batches, hosts, idle, report, response, soak, throughput
 from benchmark.figures import Figure
-from benchmark.site import Site, Skipped
 from benchmark.timing import NotDone
+from benchmark.workspace import Skipped, Workspace
 
-Measure = Callable[[Site], Iterator[Figure]]
+Measure = Callable[[Workspace], Iterator[Figure]]
 
 MEASURES: dict[str, Measure] = {
     measure.__name__: measure
     for measure in (
         *(throughput.plain, throughput.shell, throughput.call, throughput.cost),
         *(throughput.files, throughput.crowd, throughput.peers),
-        *(response.latency, response.delay, response.startup, idling.idle),
+        *(response.latency, response.delay, response.startup, idle.idle),
         *(batches.batch, batches.script),
         *(backlog.submit, backlog.million, backlog.blocked, hosts.postgres),
-        *(batches.stream, soaking.soak),
+        *(batches.stream, soak.soak),
     )
 }
 
@@ -47,9 +47,9 @@ def main() -> None:
 
 def _take(name: str, arguments: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory(prefix="ptaskd-bench-", dir=arguments.scratch) as scratch:
-        site = Site(Path(scratch), arguments.quick, 1 if arguments.quick else arguments.rounds)
+        workspace = Workspace(Path(scratch), arguments.quick, 1 if arguments.quick else arguments.rounds)
         try:
-            for figure in MEASURES[name](site):
+            for figure in MEASURES[name](workspace):
                 print(report.row(figure), flush=True)
         except (Skipped, NotDone) as error:
             print(report.absent_row(name, str(error)), flush=True)

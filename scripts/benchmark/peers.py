@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmark.site import WORKERS, Site, numbered
 from benchmark.timing import Trial, clock, expect, run, until
+from benchmark.workspace import WORKERS, Workspace, numbered
 
 XARGS = ["xargs", f"-P{WORKERS}", "-n1", "-d", r"\n"]
 
@@ -35,9 +35,9 @@ class Peer(NamedTuple):
         found = re.search(r"\d+\.\d+[.\d]*|\d{8}", answer.stdout + answer.stderr)
         return found[0] if found else "of unknown version"
 
-    def prove(self, site: Site) -> None:
+    def prove(self, workspace: Workspace) -> None:
         """/bin/true leaves no trace, so the same steps are first seen to make one file for each line."""
-        directory, made = site.directory(), site.directory()
+        directory, made = workspace.directory(), workspace.directory()
         self.runner(directory, "touch", numbered(f"{made}/{{}}", 5))
         expect(len(os.listdir(made)), 5, f"files made through {self.name}")
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
-from benchmark.site import WORKERS, Site
 from benchmark.timing import Trial, clock, expect, run, until
+from benchmark.workspace import WORKERS, Workspace
 from ptaskd.client.session import Session
 from ptaskd.config.paths import Paths
 
@@ -87,9 +87,9 @@ def write_empty_function(directory: Path) -> None:
 
 
 @contextmanager
-def started(site: Site, *flags: str, workers: int = WORKERS, settings: str = "") -> Iterator[Pool]:
+def started(workspace: Workspace, *flags: str, workers: int = WORKERS, settings: str = "") -> Iterator[Pool]:
     """A new pool, in which EMPTY_FUNCTION can be called."""
-    pool = Pool(site.directory())
+    pool = Pool(workspace.directory())
     (pool.directory / "ptaskd.toml").write_text(settings)
     write_empty_function(pool.directory)
     pool.run("start", "-n", str(workers), *flags)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmark.figures import Figure, at_most, compare_times, number
 from benchmark.pools import Pool, started
-from benchmark.site import Site
 from benchmark.timing import PATIENCE, Trial, clock, expect, medians, run
+from benchmark.workspace import Workspace
 from ptaskd import Client
 
 _REST = 0.02
@@ -40,15 +40,15 @@ class Beacon:
 
 
 @contextmanager
-def beacon(site: Site) -> Iterator[Beacon]:
-    os.mkfifo(path := site.directory() / "beacon")
+def beacon(workspace: Workspace) -> Iterator[Beacon]:
+    os.mkfifo(path := workspace.directory() / "beacon")
     with open(path, "r+b", buffering=0) as fifo:
         yield Beacon(path, fifo.fileno())
 
 
-def latency(site: Site) -> Iterator[Figure]:
+def latency(workspace: Workspace) -> Iterator[Figure]:
     """From a write to the task's first act, against a bare bash."""
-    bash, workers, environment = shutil.which("bash") or "bash", site.size(16, 2), dict(os.environb)
+    bash, workers, environment = shutil.which("bash") or "bash", workspace.size(16, 2), dict(os.environb)
 
     def bare() -> float:
         spawned = []
@@ -56,17 +56,17 @@ def latency(site: Site) -> Iterator[Figure]:
         os.waitpid(spawned[0], 0)
         return seconds
 
-    with beacon(site) as sign, started(site, workers=workers) as pool:
-        seconds = medians(site.size(300, 3), sign.through(pool), bare)
+    with beacon(workspace) as sign, started(workspace, workers=workers) as pool:
+        seconds = medians(workspace.size(300, 3), sign.through(pool), bare)
     what = f"From a write to the task's first act, {workers} idle workers, against a bare `bash -c`"
     yield compare_times(what, *seconds, at_most(1.75))
 
 
-def delay(site: Site) -> Iterator[Figure]:
+def delay(workspace: Workspace) -> Iterator[Figure]:
     """How late a delayed task starts."""
-    first = time.time() + site.size(2, 0)
-    times = [first + 0.137 * step for step in range(1, site.size(40, 2) + 1)]
-    with started(site) as pool:
+    first = time.time() + workspace.size(2, 0)
+    times = [first + 0.137 * step for step in range(1, workspace.size(40, 2) + 1)]
+    with started(workspace) as pool:
         client = Client(pool.directory)
         tasks = client.submit_many({"command": "date +%s.%N", "at": datetime.fromtimestamp(at, UTC)} for at in times)
         time.sleep(max(0, times[-1] - time.time()))
@@ -79,14 +79,14 @@ def delay(site: Site) -> Iterator[Figure]:
     )
 
 
-def startup(site: Site) -> Iterator[Figure]:
+def startup(workspace: Workspace) -> Iterator[Figure]:
     """`ptaskd status`, against a Python that does nothing."""
 
     def bare() -> float:
         return clock(lambda: run([sys.executable, "-c", "pass"]))[0]
 
-    with started(site) as pool:
-        seconds = medians(site.size(41, 1), command_trial(pool, "status", printing=b"OK: 4/4"), bare)
+    with started(workspace) as pool:
+        seconds = medians(workspace.size(41, 1), command_trial(pool, "status", printing=b"OK: 4/4"), bare)
     yield compare_times("`ptaskd status`, against `python -c pass`", *seconds, at_most(7))
 
 

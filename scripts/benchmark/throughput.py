@@ -10,27 +10,27 @@ from pathlib import Path
 from benchmark.figures import Figure, at_least, compare_rates, number
 from benchmark.peers import PEERS, Peer, xargs_trial
 from benchmark.pools import EMPTY_FUNCTION, Pool, started
-from benchmark.site import WORKERS, Site, numbered
 from benchmark.timing import Trial, expect, medians, run
+from benchmark.workspace import WORKERS, Workspace, numbered
 
 PLAIN = "/bin/true {}"
 
 
-def plain(site: Site) -> Iterator[Figure]:
+def plain(workspace: Workspace) -> Iterator[Figure]:
     """Plain commands, against xargs."""
-    count = site.size(5000, 20)
-    with started(site) as pool:
+    count = workspace.size(5000, 20)
+    with started(workspace) as pool:
         theirs = xargs_trial(["/bin/true"], numbered("{}", count))
-        seconds = medians(site.rounds, pool.trial(numbered(PLAIN, count)), theirs)
+        seconds = medians(workspace.rounds, pool.trial(numbered(PLAIN, count)), theirs)
     yield compare_rates("Plain commands (`/bin/true N`), against `xargs -P4 -n1`", count, *seconds, at_least(1))
 
 
-def cost(site: Site) -> Iterator[Figure]:
+def cost(workspace: Workspace) -> Iterator[Figure]:
     """Where the CPU time of a trivial task goes."""
-    count = site.size(5000, 10)
+    count = workspace.size(5000, 10)
     for what, flags in (("a plain command", []), ("an empty `--call`", ["--call", EMPTY_FUNCTION])):
-        with started(site, *flags) as pool:
-            pool.work_through(numbered(PLAIN, site.size(100, 1)))
+        with started(workspace, *flags) as pool:
+            pool.work_through(numbered(PLAIN, workspace.size(100, 1)))
             before = pool.cpu_times()
             pool.work_through(numbered(PLAIN, count))
             own, tasks = ((now - then) / count * 1e6 for now, then in zip(pool.cpu_times(), before, strict=True))
@@ -41,68 +41,68 @@ def cost(site: Site) -> Iterator[Figure]:
     yield Figure("CPU time of a plain command under xargs", (sum(os.times()[2:4]) - earlier) / count * 1e6, " µs")
 
 
-def shell(site: Site) -> Iterator[Figure]:
+def shell(workspace: Workspace) -> Iterator[Figure]:
     """Lines that need a shell, against xargs with bash."""
-    count = site.size(3000, 20)
+    count = workspace.size(3000, 20)
     lines, output = numbered("echo $(({} * 1))", count), numbered("{}", count)
-    with started(site) as pool:
-        seconds = medians(site.rounds, _printing(pool, lines, output), xargs_trial(["bash", "-c"], lines, output))
+    with started(workspace) as pool:
+        seconds = medians(workspace.rounds, _printing(pool, lines, output), xargs_trial(["bash", "-c"], lines, output))
     yield compare_rates("Shell lines, against `xargs -P4 -n1 bash -c`", count, *seconds, at_least(0.9))
 
 
-def call(site: Site) -> Iterator[Figure]:
+def call(workspace: Workspace) -> Iterator[Figure]:
     """--call of an empty function, against xargs on plain commands."""
-    count, factor = site.size(2500, 10), 8
-    with started(site, "--call", EMPTY_FUNCTION) as pool:
+    count, factor = workspace.size(2500, 10), 8
+    with started(workspace, "--call", EMPTY_FUNCTION) as pool:
         theirs = xargs_trial(["/bin/true"], numbered("{}", count))
-        seconds = medians(site.rounds, pool.trial(numbered("{}", factor * count)), lambda: factor * theirs())
+        seconds = medians(workspace.rounds, pool.trial(numbered("{}", factor * count)), lambda: factor * theirs())
     what = "`--call` of an empty function, against xargs on plain commands"
     yield compare_rates(what, factor * count, *seconds, at_least(8))
 
 
-def files(site: Site) -> Iterator[Figure]:
+def files(workspace: Workspace) -> Iterator[Figure]:
     """Real work: hashing and compressing the sources of Python's library, against xargs."""
-    sources = list(islice(_library_sources(), site.size(2000, 10)))
+    sources = list(islice(_library_sources(), workspace.size(2000, 10)))
     lines, count = b"".join(os.fsencode(path) + b"\n" for path in sources), len(sources)
     size = f"{count:,} files, {number(sum(path.stat().st_size for path in sources) / 2**20)} MiB"
 
     sums = run(["xargs", "-d", r"\n", "sha256sum", "--"], lines)
-    with started(site, "--handler", "sha256sum --") as pool:
-        seconds = medians(site.rounds, _printing(pool, lines, sums), xargs_trial(["sha256sum", "--"], lines, sums))
+    with started(workspace, "--handler", "sha256sum --") as pool:
+        seconds = medians(workspace.rounds, _printing(pool, lines, sums), xargs_trial(["sha256sum", "--"], lines, sums))
     yield compare_rates(f"`sha256sum` on {size}, against xargs", count, *seconds, None)
 
-    copies = site.directory()
+    copies = workspace.directory()
     for index, path in enumerate(sources):
         (copies / str(index)).write_bytes(path.read_bytes())
     lines = numbered(f"{copies}/{{}}", count)
-    with started(site, "--handler", "gzip -k --") as pool:
+    with started(workspace, "--handler", "gzip -k --") as pool:
         trials = pool.trial(lines), xargs_trial(["gzip", "-k", "--"], lines)
-        seconds = medians(site.rounds, *(partial(_compressing, trial, copies, count) for trial in trials))
+        seconds = medians(workspace.rounds, *(partial(_compressing, trial, copies, count) for trial in trials))
     yield compare_rates("`gzip` on the same files, against xargs", count, *seconds, None)
 
 
-def crowd(site: Site) -> Iterator[Figure]:
+def crowd(workspace: Workspace) -> Iterator[Figure]:
     """Plain commands with 256 workers, against 4."""
-    count, workers = site.size(5000, 20), site.size(256, 8)
+    count, workers = workspace.size(5000, 20), workspace.size(256, 8)
     lines = numbered(PLAIN, count)
-    with started(site, workers=workers) as many, started(site) as few:
-        seconds = medians(site.few_rounds, many.trial(lines), few.trial(lines))
+    with started(workspace, workers=workers) as many, started(workspace) as few:
+        seconds = medians(workspace.few_rounds, many.trial(lines), few.trial(lines))
     yield compare_rates(f"Plain commands with {workers} workers, against {WORKERS}", count, *seconds, at_least(0.7))
 
 
-def peers(site: Site) -> Iterator[Figure]:
+def peers(workspace: Workspace) -> Iterator[Figure]:
     """Plain commands, against each other tool that is installed."""
-    count, installed = site.size(3000, 5), [peer for peer in PEERS if peer.installed]
+    count, installed = workspace.size(3000, 5), [peer for peer in PEERS if peer.installed]
     for peer in installed:
-        peer.prove(site)
+        peer.prove(workspace)
 
     def scaled(peer: Peer) -> float:
-        tasks = site.size(peer.tasks, 5)
-        return peer.runner(site.directory(), "/bin/true", numbered("{}", tasks)) * count / tasks
+        tasks = workspace.size(peer.tasks, 5)
+        return peer.runner(workspace.directory(), "/bin/true", numbered("{}", tasks)) * count / tasks
 
-    with started(site) as pool:
+    with started(workspace) as pool:
         trials = [partial(scaled, peer) for peer in installed]
-        ours, *others = medians(site.few_rounds, pool.trial(numbered(PLAIN, count)), *trials)
+        ours, *others = medians(workspace.few_rounds, pool.trial(numbered(PLAIN, count)), *trials)
     for peer, theirs in zip(installed, others, strict=True):
         yield compare_rates(f"Plain commands, against {peer.name} {peer.version()}", count, ours, theirs, None)
 
@@ -127,5 +127,7 @@ def _compressing(trial: Trial, directory: Path, count: int) -> float:
 
 def _library_sources() -> Iterator[Path]:
     return (
-        path for path in sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py")) if "site-packages" not in path.parts
+        path
+        for path in sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
+        if "workspace-packages" not in path.parts
     )

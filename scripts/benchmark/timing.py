@@ -49,6 +49,6 @@ def medians(rounds: int, *trials: Trial) -> list[float]:
     seconds: list[list[float]] = [[] for _ in trials]
     for first in range(rounds):
         for offset in range(len(trials)):
-            turn = (first + offset) % len(trials)
-            seconds[turn].append(trials[turn]())
+            index = (first + offset) % len(trials)
+            seconds[index].append(trials[index]())
     return [median(each) for each in seconds]

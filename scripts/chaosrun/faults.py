@@ -17,30 +17,30 @@ LEASE = 4.0
 HOSTS = 3
 
 
-class Scene(NamedTuple):
-    """Where a fault strikes. With PostgreSQL, `relay` is this host's way to the `server`."""
+class Target(NamedTuple):
+    """The host that a fault hits. With PostgreSQL, it reaches the `server` through its `relay`."""
 
     host: Host
     random: Random
     server: Any = None
     relay: Any = None
 
-    def dawdle(self, longest: float) -> None:
+    def sleep_up_to(self, longest: float) -> None:
         time.sleep(self.random.uniform(0, longest))
 
 
 class Fault(NamedTuple):
-    strike: Callable[[Scene], None]
+    inject: Callable[[Target], None]
     alone: int
-    """How often it comes in each round, with one pool,"""
+    """How often it comes in each round of a run with one pool."""
     shared: int
-    """and with three."""
+    """How often it comes in each round of a run with three pools."""
     cuts: int
     """The most attempts that it gives a pool the right to cut short."""
 
     @property
     def name(self) -> str:
-        return self.strike.__name__.replace("_", "-")
+        return self.inject.__name__.replace("_", "-")
 
     @property
     def kills(self) -> bool:
@@ -50,9 +50,9 @@ class Fault(NamedTuple):
 FAULTS: dict[str, Fault] = {}
 
 
-def fault(alone: int, shared: int, cuts: int = 0) -> Callable[[Callable[[Scene], None]], None]:
-    def register(strike: Callable[[Scene], None]) -> None:
-        made = Fault(strike, alone, shared, cuts)
+def fault(alone: int, shared: int, cuts: int = 0) -> Callable[[Callable[[Target], None]], None]:
+    def register(inject: Callable[[Target], None]) -> None:
+        made = Fault(inject, alone, shared, cuts)
         FAULTS[made.name] = made
 
     return register
@@ -61,150 +61,150 @@ def fault(alone: int, shared: int, cuts: int = 0) -> Callable[[Callable[[Scene],
 def plan(seed: int, kills: int, shared: bool, only: list[str] | None) -> list[Fault]:
     """Shuffled rounds of the faults, up to so many kills. Each round has every fault at least once."""
     chosen = [FAULTS[name] for name in only or FAULTS]
-    deck = [each for each in chosen for _ in range(each.shared if shared else each.alone)]
-    if not any(each.kills for each in deck):
+    one_round = [each for each in chosen for _ in range(each.shared if shared else each.alone)]
+    if not any(each.kills for each in one_round):
         raise ValueError("the faults must include a kill that suits this store")
     random, planned = Random(seed), []
     while True:
-        for each in random.sample(deck, len(deck)):
+        for each in random.sample(one_round, len(one_round)):
             if each.kills and (kills := kills - 1) < 0:
                 return planned
             planned.append(each)
 
 
 @fault(alone=13, shared=5, cuts=1)
-def kill_worker(scene: Scene) -> None:
-    """More often than not, one that has a process running."""
-    workers = until(scene.host.workers, "a worker")
-    busy = [worker for worker in workers if scene.random.random() < 0.5 and _has_children(worker)]
-    kill([scene.random.choice(busy or workers)])
+def kill_worker(target: Target) -> None:
+    """Kill a worker. One that is running a task is the more likely victim."""
+    workers = until(target.host.workers, "a worker")
+    busy = [worker for worker in workers if target.random.random() < 0.5 and _has_children(worker)]
+    kill([target.random.choice(busy or workers)])
 
 
 @fault(alone=2, shared=1)
-def kill_supervisor(scene: Scene) -> None:
-    """With the writers in full flow, so the last worker to leave must save what the pipe holds."""
-    until(scene.host.staying_workers, "a worker that stays")
-    kill([scene.host.supervisor()])
-    scene.host.run("start")
+def kill_supervisor(target: Target) -> None:
+    """Kill the supervisor while the writers write, so the last worker to leave must save what the pipe holds."""
+    until(target.host.staying_workers, "a worker that stays")
+    kill([target.host.supervisor()])
+    target.host.run("start")
 
 
 @fault(alone=1, shared=1, cuts=WORKERS)
-def kill_pool(scene: Scene) -> None:
-    """The supervisor and the workers. Their tasks run on, with nobody to watch them."""
-    with scene.host.nothing_in_the_pipes():
-        _kill_pool(scene.host)
-    scene.host.run("start")
+def kill_pool(target: Target) -> None:
+    """Kill the supervisor and the workers. Their tasks run on, with nobody to watch them."""
+    with target.host.nothing_in_the_pipes():
+        _kill_pool(target.host)
+    target.host.run("start")
 
 
 @fault(alone=1, shared=1, cuts=WORKERS)
-def kill_everything(scene: Scene) -> None:
-    with scene.host.nothing_in_the_pipes():
-        _kill_pool(scene.host)
-        kill(scene.host.processes())
-    scene.host.run("start")
+def kill_everything(target: Target) -> None:
+    with target.host.nothing_in_the_pipes():
+        _kill_pool(target.host)
+        kill(target.host.processes())
+    target.host.run("start")
 
 
 @fault(alone=1, shared=0, cuts=WORKERS)
-def kill_while_stopping(scene: Scene) -> None:
-    """A worker, in the midst of a stop and with the writers in full flow."""
-    victim = scene.random.choice(until(scene.host.workers, "a worker"))
-    scene.host.supervisor().send(signal.SIGTERM)
-    scene.dawdle(0.01)
+def kill_while_stopping(target: Target) -> None:
+    """Kill a worker during a stop, while the writers write."""
+    victim = target.random.choice(until(target.host.workers, "a worker"))
+    target.host.supervisor().send(signal.SIGTERM)
+    target.sleep_up_to(0.01)
     kill([victim])
-    scene.host.run("stop")
-    scene.host.run("start")
+    target.host.run("stop")
+    target.host.run("start")
 
 
 @fault(alone=1, shared=0, cuts=WORKERS)
-def kill_then_stop(scene: Scene) -> None:
-    """The supervisor, so that `stop` has to see to the workers itself."""
-    until(scene.host.staying_workers, "a worker that stays")
-    kill([scene.host.supervisor()])
-    scene.host.run("stop")
-    scene.host.run("start")
+def kill_then_stop(target: Target) -> None:
+    """Kill the supervisor, so that `stop` has to end the workers itself."""
+    until(target.host.staying_workers, "a worker that stays")
+    kill([target.host.supervisor()])
+    target.host.run("stop")
+    target.host.run("start")
 
 
 @fault(alone=1, shared=0)
-def kill_while_reloading(scene: Scene) -> None:
-    """The supervisor. Its old workers are leaving, so there may be no other process."""
-    (supervisor := scene.host.supervisor()).send(signal.SIGHUP)
-    scene.dawdle(0.6)
-    with scene.host.nothing_in_the_pipes():
+def kill_while_reloading(target: Target) -> None:
+    """Kill the supervisor during a reload. Its old workers are leaving, so there may be no other process."""
+    (supervisor := target.host.supervisor()).send(signal.SIGHUP)
+    target.sleep_up_to(0.6)
+    with target.host.nothing_in_the_pipes():
         kill([supervisor])
-    scene.host.run("start")
+    target.host.run("start")
 
 
 @fault(alone=0, shared=1, cuts=WORKERS)
-def kill_host(scene: Scene) -> None:
-    """For longer than its lease, so that the others take its tasks."""
-    with scene.host.nothing_in_the_pipes():
-        _kill_pool(scene.host)
+def kill_host(target: Target) -> None:
+    """Keep a host down for longer than its lease, so that the others take its tasks."""
+    with target.host.nothing_in_the_pipes():
+        _kill_pool(target.host)
     time.sleep(1.3 * LEASE)
-    scene.host.run("start")
+    target.host.run("start")
 
 
 @fault(alone=4, shared=2)
-def freeze(scene: Scene) -> None:
-    """Any process, perhaps with a lock in its hand. The next faults do not wait for the thaw."""
-    victim = scene.random.choice(scene.host.processes())
+def freeze(target: Target) -> None:
+    """Suspend any process, which may hold a lock. The next faults do not wait until it continues."""
+    victim = target.random.choice(target.host.processes())
     victim.send(signal.SIGSTOP)
-    threading.Timer(scene.random.uniform(0.01, 0.7), victim.send, [signal.SIGCONT]).start()
+    threading.Timer(target.random.uniform(0.01, 0.7), victim.send, [signal.SIGCONT]).start()
 
 
 @fault(alone=1, shared=1, cuts=WORKERS)
-def restart(scene: Scene) -> None:
-    scene.host.run("restart", "--grace", scene.random.choice(["0", "30ms"]))
+def restart(target: Target) -> None:
+    target.host.run("restart", "--grace", target.random.choice(["0", "30ms"]))
 
 
 @fault(alone=1, shared=0)
-def drain(scene: Scene) -> None:
-    scene.host.run("restart", "--drain")
+def drain(target: Target) -> None:
+    target.host.run("restart", "--drain")
 
 
 @fault(alone=1, shared=0, cuts=WORKERS)
-def race(scene: Scene) -> None:
-    """A stop and a start at once."""
-    for command in [scene.host.spawn("stop"), scene.host.spawn("start")]:
-        scene.host.finish(command)
-    scene.host.run("start")
+def race(target: Target) -> None:
+    """Run a stop and a start at once."""
+    for command in [target.host.spawn("stop"), target.host.spawn("start")]:
+        target.host.finish(command)
+    target.host.run("start")
 
 
 @fault(alone=1, shared=1)
-def reload(scene: Scene) -> None:
-    scene.host.run("reload")
+def reload(target: Target) -> None:
+    target.host.run("reload")
 
 
 @fault(alone=1, shared=0)
-def scale(scene: Scene) -> None:
-    scene.host.run("scale", scene.random.randint(2, WORKERS))
+def scale(target: Target) -> None:
+    target.host.run("scale", target.random.randint(2, WORKERS))
 
 
 @fault(alone=0, shared=1, cuts=HOSTS * WORKERS)
-def restart_server(scene: Scene) -> None:
-    scene.server.restart(scene.random.choice(["fast", "immediate"]))
+def restart_server(target: Target) -> None:
+    target.server.restart(target.random.choice(["fast", "immediate"]))
 
 
 @fault(alone=0, shared=1, cuts=WORKERS)
-def cut_connections(scene: Scene) -> None:
-    scene.relay.cut()
-    scene.dawdle(LEASE / 4)
-    scene.relay.heal()
+def cut_connections(target: Target) -> None:
+    target.relay.cut()
+    target.sleep_up_to(LEASE / 4)
+    target.relay.heal()
 
 
 @fault(alone=0, shared=1, cuts=HOSTS * WORKERS)
-def pull_cable(scene: Scene) -> None:
-    """Silence, for less than the lease or for more. What was held back arrives afterwards."""
-    scene.relay.freeze()
-    scene.dawdle(1.5 * LEASE)
-    scene.relay.heal()
+def pull_cable(target: Target) -> None:
+    """Hold back all traffic, for less than the lease or for more. It arrives afterwards."""
+    target.relay.freeze()
+    target.sleep_up_to(1.5 * LEASE)
+    target.relay.heal()
 
 
 @fault(alone=0, shared=2)
-def lose_reply(scene: Scene) -> None:
-    """Of a turn that records a success, and that has taken effect."""
-    scene.relay.trap(b"succeeded", "lose reply")
-    scene.relay.sprung.wait(1)
-    scene.relay.trap(b"what no request says", "lose reply")
+def lose_reply(target: Target) -> None:
+    """Lose the reply to a transaction that records a success, after it has taken effect."""
+    target.relay.trap(b"succeeded", "lose reply")
+    target.relay.sprung.wait(1)
+    target.relay.trap(b"what no request says", "lose reply")
 
 
 def _has_children(worker: Process) -> bool:

@@ -17,7 +17,7 @@ import psutil
 import ptaskd
 from chaosrun import checker, workload
 from chaosrun.checker import Violation
-from chaosrun.faults import HOSTS, LEASE, Fault, Scene
+from chaosrun.faults import HOSTS, LEASE, Fault, Target
 from chaosrun.host import MARK, PATIENCE, Host, Stuck, kill, marked, until
 from chaosrun.workload import SETTINGS, WORKERS, Line
 from chaosrun.writers import FifoWriter, Submitter, Writer
@@ -56,11 +56,11 @@ class Run:
         if self._sabotage:
             environment |= {"PYTHONPATH": str(_HERE / "sabotage"), "PTASKD_SABOTAGE": " ".join(self._sabotage)}
         if self._postgres:
-            self._scenes, desk = self._three_pools(environment)
+            self._targets, client_host = self._three_pools(environment)
         else:
-            self._scenes = [Scene(desk := Host(self._root / "pool", SETTINGS, environment), self._random)]
-        self._hosts = [scene.host for scene in self._scenes]
-        self._client = ptaskd.Client(desk.directory)
+            self._targets = [Target(client_host := Host(self._root / "pool", SETTINGS, environment), self._random)]
+        self._hosts = [target.host for target in self._targets]
+        self._client = ptaskd.Client(client_host.directory)
         self._cleanup.callback(lambda: kill(marked(f"{self._root}/")))
         return self
 
@@ -70,27 +70,27 @@ class Run:
     def perform(self, tasks: int, plan: list[Fault]) -> list[Violation]:
         try:
             self._start()
-            self._endure(tasks, plan)
+            self._inject_faults(tasks, plan)
             self._settle()
             self._look_for_leaks()
             self._stop()
         except Stuck as error:
             self._violations.append(Violation("stuck", str(error)))
-        self._judge(tasks, sum(each.kills for each in plan[: self.done.total()]))
+        self._check_results(tasks, sum(each.kills for each in plan[: self.done.total()]))
         return self._violations
 
-    def _three_pools(self, environment: dict[str, str]) -> tuple[list[Scene], Host]:
-        """Each host reaches the server through a relay of its own. The desk runs no pool, and has none."""
-        sys.path.append(str(_HERE.parents[1] / "tests"))
+    def _three_pools(self, environment: dict[str, str]) -> tuple[list[Target], Host]:
+        """Each host reaches the server through a relay of its own. The client has no pool and no relay."""
+        sys.path.append(str(_HERE.parents[1] / "tests/support"))
         from postgres_server import Relay, Server
 
         server = self._cleanup.enter_context(Server())
-        url, scenes = server.new_database(), []
+        url, targets = server.new_database(), []
         for name in (f"host-{number}" for number in range(1, HOSTS + 1)):
             relay = self._cleanup.enter_context(Relay(server))
             settings = f'store = "{relay.reroute(url)}"\nhost = "{name}"\nlease = {LEASE}\n{SETTINGS}'
-            scenes.append(Scene(Host(self._root / name, settings, environment), self._random, server, relay))
-        return scenes, Host(self._root / "desk", f'store = "{url}"\nhost = "desk"\n{SETTINGS}', environment)
+            targets.append(Target(Host(self._root / name, settings, environment), self._random, server, relay))
+        return targets, Host(self._root / "client", f'store = "{url}"\nhost = "client"\n{SETTINGS}', environment)
 
     def _start(self) -> None:
         for host, command in [(host, host.spawn("start")) for host in self._hosts]:
@@ -101,25 +101,25 @@ class Run:
         for writer in self._writers:
             writer.start()
 
-    def _endure(self, tasks: int, plan: list[Fault]) -> None:
+    def _inject_faults(self, tasks: int, plan: list[Fault]) -> None:
         """Before each fault the writers get their next share, so it finds them and the workers busy."""
         batches = list(workload.batches(self._seed, tasks))
         upcoming, given = iter(batches), 0
         for step, fault in enumerate(plan, 1):
             for batch in islice(upcoming, (due := len(batches) * step // len(plan)) - given):
-                self._give(batch)
-            given, scene = due, self._random.choice(self._scenes)
-            scene.dawdle(0.05)
+                self._enqueue(batch)
+            given, target = due, self._random.choice(self._targets)
+            target.sleep_up_to(0.05)
             self._may_cut += fault.cuts
-            fault.strike(scene)
+            fault.inject(target)
             self.done[fault.name] += 1
             until(self._keeps_up, f"the pools to go on after {fault.name}, which was fault {step}", self._progress)
             if sys.stderr.isatty():
                 print(f"fault {step} of {len(plan)}", end="\r", file=sys.stderr)
         for batch in upcoming:
-            self._give(batch)
+            self._enqueue(batch)
 
-    def _give(self, batch: list[Line]) -> None:
+    def _enqueue(self, batch: list[Line]) -> None:
         self._lines += len(batch)
         self._batches.put(batch)
 
@@ -156,32 +156,32 @@ class Run:
         for host in self._hosts:
             ptaskd.Client(host.directory).scale(WORKERS)
             until(lambda host=host: len(host.workers()) == len(host.staying_workers()) == WORKERS, "all workers")
-        self._gather()
+        self._fill_every_slot()
         workers = [worker for host in self._hosts for worker in host.workers()]
         before = {each: _descriptors(each) for each in (*workers, *(host.supervisor() for host in self._hosts))}
         for _ in range(3 * len(workers)):
-            self._give([Line(self._lines + 1 + offset, "quick") for offset in range(4)])
+            self._enqueue([Line(self._lines + 1 + offset, "quick") for offset in range(4)])
         self._wait_for_all()
-        self._compare({worker: before.pop(worker) for worker in workers})
+        self._compare_descriptors({worker: before.pop(worker) for worker in workers})
         for _ in range(_ROUNDS_OF_DEATHS):
             kill([worker for host in self._hosts for worker in host.workers()])
-            self._gather()
-        self._compare(before)
+            self._fill_every_slot()
+        self._compare_descriptors(before)
 
-    def _gather(self) -> None:
+    def _fill_every_slot(self) -> None:
         """Every slot must still be able to run a task, all at one moment."""
         count = WORKERS * len(self._hosts)
         with open(self._root / "journal") as journal:
             journal.seek(0, os.SEEK_END)
             for _ in range(count):
-                self._give([Line(self._lines + 1, "gathering")])
+                self._enqueue([Line(self._lines + 1, "gathering")])
             entries: list[str] = []
             until(lambda: entries.extend(journal.readlines()) or len(entries) >= count, f"{count} tasks at once")
         (self._root / "dismissed").touch()
         self._wait_for_all()
         (self._root / "dismissed").unlink()
 
-    def _compare(self, before: dict[Process, int]) -> None:
+    def _compare_descriptors(self, before: dict[Process, int]) -> None:
         """A process may be in the middle of a sync, so only descriptors that stay open count."""
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
         for process, had in before.items():
@@ -197,7 +197,7 @@ class Run:
             with suppress(psutil.Error):
                 self._violations.append(Violation("left-running", " ".join(psutil.Process(process.pid).cmdline())))
 
-    def _judge(self, tasks: int, kills: int) -> None:
+    def _check_results(self, tasks: int, kills: int) -> None:
         spans = checker.read_journal(self._root / "journal")
         reasons = {task.id: self._reasons(task) for task in self._client.list()}
         accepted = [line for writer in self._writers for line in writer.accepted]

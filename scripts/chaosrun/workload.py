@@ -1,4 +1,4 @@
-"""What the pools are given to do, from a seed: tasks of several manners, in batches."""
+"""What the pools are given to do, from a seed: tasks of several behaviours, in batches."""
 
 import json
 import shlex
@@ -26,14 +26,14 @@ env = "GPU"
 [resources.memory]
 amount = {MEMORY}
 """
-_MANNERS = {"quick": 950, "brief": 20, "slow": 10, "escaping": 5, "anonymous": 5, "failing": 5, "crashing": 5}
+_BEHAVIOURS = {"quick": 950, "brief": 20, "slow": 10, "escaping": 5, "anonymous": 5, "failing": 5, "crashing": 5}
 
 
 class Line(NamedTuple):
     """One task to be. Its `number` is the run's own, and has nothing to do with the id that it gets."""
 
     number: int
-    manner: str
+    behaviour: str
     queue: str = "default"
     gpu: int = 0
     memory: int = 0
@@ -45,7 +45,7 @@ class Line(NamedTuple):
 
     def as_mapping(self, root: Path) -> dict[str, Any]:
         options = {
-            "command": f". {shlex.quote(str(root / 'task.sh'))} {self.number} {self.manner}",
+            "command": f". {shlex.quote(str(root / 'task.sh'))} {self.number} {self.behaviour}",
             "name": self.name,
             "queue": self.queue,
             "needs": {name: count for name in ("gpu", "memory") if (count := getattr(self, name))},
@@ -56,7 +56,7 @@ class Line(NamedTuple):
     def as_bytes(self, root: Path) -> bytes:
         """A shell line where that says it all, and otherwise JSON."""
         options = self.as_mapping(root)
-        plain = self.manner != "brief" and not options.keys() & {"needs", "after"}
+        plain = self.behaviour != "brief" and not options.keys() & {"needs", "after"}
         return (options["command"] if plain else json.dumps(options)).encode() + b"\n"
 
 
@@ -71,8 +71,8 @@ def batches(seed: int, tasks: int) -> Iterator[list[Line]]:
 
 
 def _plain(random: Random, numbers: range) -> list[Line]:
-    manners = random.choices(list(_MANNERS), list(_MANNERS.values()), k=len(numbers))
-    return [Line(*pair) for pair in zip(numbers, manners, strict=True)]
+    behaviours = random.choices(list(_BEHAVIOURS), list(_BEHAVIOURS.values()), k=len(numbers))
+    return [Line(*pair) for pair in zip(numbers, behaviours, strict=True)]
 
 
 def _single(random: Random, numbers: range) -> list[Line]:

@@ -16,27 +16,30 @@ from contextlib import suppress
 from pathlib import Path
 
 ARM = signal.SIGUSR2
-STEPS = {"splice", "write", "pwrite", "ftruncate", "rename", "link", "unlink", "mkfifo", "lockf", "fork"}
-STEPS |= {"wait4"}
+STEPS = {"splice", "write", "pwrite", "ftruncate", "rename", "link", "unlink", "mkfifo", "lockf", "fork", "wait4"}
 
 
-class Fuse:
-    """The side that runs inside the pool."""
+class StepCounter:
+    """Runs inside the pool's processes. Once it is armed, it counts steps and kills its process after the last."""
 
     def __init__(self, directory):
         self._directory = Path(directory)
-        self._left = self._counted = self._changes = 0
+        self._fatal_step = self._counted = self._changes = 0
         self.dormant = False
-        """Count nothing before the daemon changes directory. So the forks of detaching pass the fuse on to it."""
+        """No step counts until the daemon changes directory, so the counter stays armed while it detaches."""
         signal.signal(ARM, lambda *_: self.arm())
-        os.register_at_fork(after_in_child=lambda: self._counted and sys.setprofile(None))
+        os.register_at_fork(after_in_child=self._disarm_child)
+
+    def _disarm_child(self):
+        if self._counted:
+            sys.setprofile(None)
 
     def arm(self):
-        self._left, steps, self._with_parent = json.loads((self._directory / "order").read_text())
+        self._fatal_step, steps, self._with_parent = json.loads((self._directory / "request").read_text())
         self._steps, self._counted = {*STEPS, *steps}, 0
         sys.setprofile(None)
-        (self._directory / "order").unlink()
-        sys.setprofile(self._count if self._left else None)
+        (self._directory / "request").unlink()
+        sys.setprofile(self._count if self._fatal_step else None)
 
     def _count(self, frame, event, function):
         if event == "c_return" and function.__name__ == "chdir":
@@ -45,11 +48,12 @@ class Fuse:
         if self.dormant or not (signalled or (event == "c_return" and self._is_step(function))):
             return
         self._counted += 1
-        if self._counted == self._left:
+        if self._counted == self._fatal_step:
             step, caller = ("pidfd_send_signal", frame.f_back) if signalled else (function.__name__, frame)
-            (self._directory / "blown").write_text(f"{step} in {caller.f_code.co_qualname}")
-            for pid in [os.getppid()] * self._with_parent + [os.getpid()]:
-                os.kill(pid, signal.SIGKILL)
+            (self._directory / "last-step").write_text(f"{step} in {caller.f_code.co_qualname}")
+            if self._with_parent:
+                os.kill(os.getppid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def _is_step(self, function):
         if not isinstance(connection := function.__self__, sqlite3.Connection):
@@ -61,10 +65,10 @@ class Fuse:
 
 
 class Crasher:
-    """The test's side. Its commands cost a fork, where a new interpreter would cost ten times as much."""
+    """Runs in the test. It forks for each command, because a new interpreter would cost ten times as much."""
 
     def __init__(self, pool, directory):
-        self._order, self._blown = directory / "order", directory / "blown"
+        self._request, self._last_step = directory / "request", directory / "last-step"
         directory.mkdir()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         self._server = subprocess.Popen(
@@ -81,21 +85,21 @@ class Crasher:
         """Have a process die after so many more steps; 0 is never. Without a `pid`, that is the next command."""
         from harness import is_alive, until
 
-        self._order.write_text(json.dumps([step, list(also), with_parent]))
+        self._request.write_text(json.dumps([step, list(also), with_parent]))
         if pid:
             with suppress(ProcessLookupError):
                 os.kill(pid, ARM)
-            until(lambda: not self._order.exists() or not is_alive(pid), "the fuse to be set")
-            self._order.unlink(missing_ok=True)
+            until(lambda: not self._request.exists() or not is_alive(pid), "the counter to be armed")
+            self._request.unlink(missing_ok=True)
 
     @property
     def blown(self):
-        return self._blown.exists()
+        return self._last_step.exists()
 
     def take_last_step(self):
-        """After which step a process died, if one did."""
-        step = self._blown.read_text() if self.blown else None
-        self._blown.unlink(missing_ok=True)
+        """Return the step after which a process died, or None if none died."""
+        step = self._last_step.read_text() if self.blown else None
+        self._last_step.unlink(missing_ok=True)
         return step
 
     def close(self):
@@ -108,13 +112,13 @@ def serve(directory):
     import ptaskd.daemon.stop
     import ptaskd.store.sqlite
 
-    fuse = Fuse(directory)
+    counter = StepCounter(directory)
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             os.dup2(2, 1)
-            if Path(directory, "order").exists():
-                fuse.dormant = True
-                fuse.arm()
+            if Path(directory, "request").exists():
+                counter.dormant = True
+                counter.arm()
             sys.argv[1:] = json.loads(line)
             try:
                 ptaskd.cli.main.main()

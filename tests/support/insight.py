@@ -1,4 +1,4 @@
-"""Quick looks at a pool's processes, for tests that would spend most of their time in `ptaskd status`."""
+"""Finding, freezing and watching a pool's processes, without the cost of running `ptaskd status`."""
 
 import os
 import signal

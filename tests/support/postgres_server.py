@@ -115,7 +115,7 @@ class Server:
 
 
 class Relay:
-    """One host's way to the server, through threads of this process."""
+    """A proxy between one host and the server. It runs in threads of this process."""
 
     def __init__(self, server):
         self.directory = Path(tempfile.mkdtemp(prefix="ptaskd-relay-"))
@@ -152,7 +152,7 @@ class Relay:
         self._flowing.set()
 
     def trap(self, marker, fault):
-        """Spring once, on the next request that contains the bytes `marker`. `fault` is one of:
+        """Inject a fault once, on the next request that contains the bytes `marker`. `fault` is one of:
 
         `lose request` and `lose reply`, which end that connection; `cut`, which loses the reply and stays cut;
         `freeze`, before the request arrives; and `freeze midway`, once all but its last bytes have.
@@ -176,28 +176,28 @@ class Relay:
     def _accept(self):
         with suppress(OSError):
             while True:
-                threading.Thread(target=self._carry, args=[self._listener.accept()[0]], daemon=True).start()
+                threading.Thread(target=self._forward, args=[self._listener.accept()[0]], daemon=True).start()
 
-    def _carry(self, client):
+    def _forward(self, client):
         with suppress(OSError), client, socket.socket(socket.AF_UNIX) as server:
             self._sockets |= {client, server}
             self._flowing.wait()
             if not self._refusing:
                 server.connect(str(self._server.directory / SOCKET))
-                replies = threading.Thread(target=self._carry_replies, args=[server, client], daemon=True)
+                replies = threading.Thread(target=self._forward_replies, args=[server, client], daemon=True)
                 replies.start()
                 with suppress(OSError):
-                    self._carry_requests(client, server)
+                    self._forward_requests(client, server)
                 server.shutdown(socket.SHUT_RDWR)
                 replies.join()
         self._sockets -= {client, server}
 
-    def _carry_requests(self, client, server):
+    def _forward_requests(self, client, server):
         while request := client.recv(1 << 20):
             self.round_trips += request.endswith(b"S\0\0\0\4")
             if (trap := self._trap) and trap[0] in request:
                 self._trap = None
-                request = self._spring(trap[1], request, client, server)
+                request = self._inject(trap[1], request, client, server)
                 self.sprung.set()
                 if not request:
                     return
@@ -205,7 +205,7 @@ class Relay:
             server.sendall(request)
         self._flowing.wait()
 
-    def _carry_replies(self, server, client):
+    def _forward_replies(self, server, client):
         with suppress(OSError):
             while reply := server.recv(1 << 20):
                 self._flowing.wait()
@@ -213,7 +213,7 @@ class Relay:
             self._flowing.wait()
             client.shutdown(socket.SHUT_RDWR)
 
-    def _spring(self, fault, request, client, server):
+    def _inject(self, fault, request, client, server):
         """Returns what is left to pass on, if the connection lives."""
         if fault.startswith("freeze"):
             passed = len(request) - 3 if fault == "freeze midway" else 0

@@ -62,12 +62,12 @@ def overlook_exit_codes(real, self):
 
 
 @sabotage("overlap", "ptaskd.system.process.Tree.kill")
-def spare_the_tasks_of_dead_workers(real, self, patience):
+def spare_the_tasks_of_dead_workers(real, self, timeout):
     return True
 
 
 @sabotage("too-many", "ptaskd.pool.supervisor.loop.Supervisor.start")
-def hire_more_workers(real, self):
+def start_too_many_workers(real, self):
     self.wanted *= 2
     return real(self)
 

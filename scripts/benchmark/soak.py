@@ -10,8 +10,8 @@ import psutil
 
 from benchmark.figures import Figure, at_most, number
 from benchmark.pools import EMPTY_FUNCTION, started
-from benchmark.site import Site, numbered
 from benchmark.timing import expect
+from benchmark.workspace import Workspace, numbered
 from ptaskd import Client
 
 _WAVES = 50
@@ -23,11 +23,11 @@ class Footprint(NamedTuple):
     disk: float
 
 
-def soak(site: Site) -> Iterator[Figure]:
+def soak(workspace: Workspace) -> Iterator[Figure]:
     """A million calls with `keep` on, in waves. The peak of the last third is held against that of the middle."""
-    waves = site.size(_WAVES, 3)
-    wave = numbered("item {}", size := -(-site.million // waves))
-    with started(site, "--call", EMPTY_FUNCTION, settings='keep = "2s"\n') as pool:
+    waves = workspace.size(_WAVES, 3)
+    wave = numbered("item {}", size := -(-workspace.million // waves))
+    with started(workspace, "--call", EMPTY_FUNCTION, settings='keep = "2s"\n') as pool:
         supervisor, footprints = pool.supervisor(), []
         for _ in range(waves):
             pool.write(wave)

@@ -11,7 +11,7 @@ class Skipped(Exception):
     """A measure needs something that is not installed."""
 
 
-class Site(NamedTuple):
+class Workspace(NamedTuple):
     """With `quick`, every size is tiny: that tries the benchmark itself, and its figures mean nothing."""
 
     scratch: Path

@@ -8,14 +8,14 @@ import psutil
 
 from benchmark.figures import Figure, at_most, number
 from benchmark.pools import started
-from benchmark.site import WORKERS, Site, numbered
 from benchmark.throughput import PLAIN
+from benchmark.workspace import WORKERS, Workspace, numbered
 
 
-def idle(site: Site) -> Iterator[Figure]:
+def idle(workspace: Workspace) -> Iterator[Figure]:
     """Wake-ups and memory of a pool that has worked, and now has nothing due."""
-    settling, seconds, count = site.size(3, 0), site.size(15, 0), site.size(5000, 8)
-    with started(site) as pool:
+    settling, seconds, count = workspace.size(3, 0), workspace.size(15, 0), workspace.size(5000, 8)
+    with started(workspace) as pool:
         pool.work_through(numbered(PLAIN, count))
         pool.run("submit", "--delay", "1h", "true")
         workers, supervisor = pool.workers(), pool.supervisor()
