@@ -1,5 +1,5 @@
-# The body of every task, sourced as `. task.sh LINE MANNER`. All that it does is append to the journal.
-line=$1 manner=$2 root=${BASH_SOURCE%/*}
+# The body of every task, sourced as `. task.sh LINE BEHAVIOUR`. All that it does is append to the journal.
+line=$1 behaviour=$2 root=${BASH_SOURCE%/*}
 who=${3:-$PTASKD_TASK_ID $PTASKD_ATTEMPT ${PTASKD_DIR##*/} ${GPU:--}}
 
 note() { echo "$1 $line $who" >> "$root/journal"; }
@@ -10,7 +10,7 @@ linger() { for _ in 1 2 3 4 5; do rest 0.02; note beat; done; }
 descriptors=(/proc/self/fd/*)
 [ ${#descriptors[@]} -le 4 ] || note leak  # 0, 1, 2 and the listing itself
 
-case $manner in
+case $behaviour in
     brief) rest 0.005 ;;
     slow) linger ;;
     failing) [ "$PTASKD_ATTEMPT" != 1 ] || exit 1 ;;

@@ -23,7 +23,7 @@ def test_two_hundred_globs_read_the_names_once(open_store):
     store.enqueue.submit([draft(name=f"job-{number}-x") for number in range(1, 5001)])
     one = steps(store, lambda each: add(each, after="*-1-x"))
     lines = [draft(after=f"*-{number}-x") for number in range(1, 201)]
-    assert steps(store, lambda each: each.arrivals.ingest("stream", 1, lines)) < 2 * one
+    assert steps(store, lambda each: each.enqueue.ingest("stream", 1, lines)) < 2 * one
     assert show(store, 5201).after == [200]
 
 

@@ -29,7 +29,7 @@ def test_running_tasks_with_a_lane_each_is_linear(open_store, lasting_order, lin
     spent = []
     for count in (100, 400):
         workers = [open_store(f"pool-{count}", resources=resources(count)) for _ in range(3)]
-        workers[0].arrivals.submit([line(number) for number in range(count)])
+        workers[0].enqueue.submit([line(number) for number in range(count)])
         spent.append(sum(steps(workers[number % 3], run_next) for number in range(count)))
         assert workers[0].stats.counts()["succeeded"] == count
     assert spent[1] < 5 * spent[0]

@@ -49,7 +49,7 @@ LINES = {
 def test_submit_failure_retry_cancel_and_prune(far, few_trips, line):
     add(far, name="n-1-x")
     for numbers in (range(1, MANY // 2), range(MANY // 2, MANY)):
-        few_trips(far.arrivals.submit, [line(number) for number in numbers])
+        few_trips(far.enqueue.submit, [line(number) for number in numbers])
     few_trips(far.attempts.finish, far.attempts.claim(1), FAILURE)
     assert counts(far) == {"failed": MANY}
     assert len(few_trips(far.changes.retry, only(1))) == MANY
@@ -62,10 +62,10 @@ def test_submit_failure_retry_cancel_and_prune(far, few_trips, line):
 
 
 def test_lines_that_follow_stored_tasks(far, few_trips):
-    far.arrivals.submit([draft(name=f"n-{number}-x", unique=str(number)) for number in range(MANY)])
+    far.enqueue.submit([draft(name=f"n-{number}-x", unique=str(number)) for number in range(MANY)])
     lines = [draft(after=[number + 1, f"n-{number}-*", f"n-{number}-x"]) for number in range(MANY)]
     lines += [draft(unique=str(number)) for number in range(MANY)]
-    few_trips(far.arrivals.ingest, "stream", 1, lines)
+    few_trips(far.enqueue.ingest, "stream", 1, lines)
     assert (counts(far), show(far, 2 * MANY).after) == ({"queued": 2 * MANY}, [MANY])
 
 
@@ -73,7 +73,7 @@ def test_lines_that_fail_on_arrival(far, few_trips):
     add(far)
     run_next(far, FAILURE)
     kinds = [draft(after=1, unique="key"), draft(after="none"), draft(needs={"none": 1})]
-    few_trips(far.arrivals.ingest, "stream", 1, [*kinds, draft()._replace(rejection="it is bad")] * MANY)
+    few_trips(far.enqueue.ingest, "stream", 1, [*kinds, draft()._replace(rejection="it is bad")] * MANY)
     assert counts(far) == {"failed": 1 + 4 * MANY}
 
 
@@ -84,14 +84,14 @@ def test_lines_that_fail_on_arrival(far, few_trips):
 def test_edit(far, few_trips, given, failed):
     add(far)
     run_next(far, FAILURE)
-    far.arrivals.submit([draft(name="x"), *(draft(name="x", after=task) for task in range(2, MANY + 1))])
+    far.enqueue.submit([draft(name="x"), *(draft(name="x", after=task) for task in range(2, MANY + 1))])
     assert len(few_trips(far.changes.edit, Selection(name="x*"), draft(**given).options, lambda old: old)) == MANY
     assert counts(far)["failed"] == 1 + failed
 
 
 def test_many_queues_and_timers(far, few_trips):
     queues = [f"q{number}" for number in range(MANY)]
-    few_trips(far.arrivals.submit, [draft(queue=queue, delay=delay) for queue in queues for delay in (0, "1ms")])
+    few_trips(far.enqueue.submit, [draft(queue=queue, delay=delay) for queue in queues for delay in (0, "1ms")])
     few_trips(far.changes.set_paused, queues, True)
     assert few_trips(far.attempts.claim, 1) is None
     few_trips(far.changes.set_paused, queues, False)
@@ -103,12 +103,12 @@ def test_many_queues_and_timers(far, few_trips):
 def test_many_amounts_that_are_too_large_for_this_host(far, few_trips, open_store, relay, url):
     small = open_store("small", store=relay.reroute(url), host="small", resources={"gpu": {"amount": 1}})
     small.hosts.join()
-    far.arrivals.submit([draft(needs={"gpu": amount}) for amount in range(MANY, 0, -1)])
+    far.enqueue.submit([draft(needs={"gpu": amount}) for amount in range(MANY, 0, -1)])
     assert few_trips(small.attempts.claim, 1).id == MANY
 
 
 def test_recording_many_attempts(far, few_trips):
-    far.arrivals.submit([draft(on_interrupt="fail"), draft()] * 20 + [draft(after=task) for task in range(1, 41)])
+    far.enqueue.submit([draft(on_interrupt="fail"), draft()] * 20 + [draft(after=task) for task in range(1, 41)])
     claims = [far.attempts.claim(worker) for worker in range(40)]
     states = few_trips(far.attempts.finish_all, [(claim, CRASH) for claim in [*claims, claims[0]]])
     assert states == ["failed", "queued"] * 20 + [None]
@@ -118,7 +118,7 @@ def test_recording_many_attempts(far, few_trips):
 def test_reclaiming_from_a_silent_host(far, few_trips, open_store, url):
     silent, logged = open_store("silent", store=url, host="silent", lease=1), []
     silent.hosts.join()
-    silent.arrivals.submit([draft()] * 40)
+    silent.enqueue.submit([draft()] * 40)
     assert all(silent.attempts.claim(worker) for worker in range(40))
     until(lambda: any(len(far.attempts.running(*each)) == 40 for each in far.hosts.silent()))
     pool = SimpleNamespace(log=SimpleNamespace(write=lambda message, level: logged.append(message)))
