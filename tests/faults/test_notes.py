@@ -60,7 +60,7 @@ def test_ctrl_c_on_submit_wait_says_that_the_task_goes_on(pool, gate):
     assert pool.state(1) == "running"
 
 
-@pytest.mark.parametrize("module", ["click", "ptaskd.cli.inspect", "sqlite3"])
+@pytest.mark.parametrize("module", ["click", "ptaskd.report.table", "sqlite3"])
 def test_ctrl_c_during_an_import_prints_nothing(pool, tmp_path, module):
     pool.configure("")
     path = module.replace(".", "/")
