@@ -1,4 +1,4 @@
-"""What can go wrong. A message names the cause and the remedy; a failed task is not an error."""
+"""The errors that ptaskd raises. A message names the cause and the remedy; a failed task is not an error."""
 
 import os
 import re

@@ -1,6 +1,5 @@
 """Where a pool keeps its files, how a command finds them, and who may own them."""
 
-import fcntl
 import os
 import stat
 import time
@@ -8,6 +7,7 @@ from contextlib import suppress
 
 from ptaskd.errors import NotRunning, UsageError
 from ptaskd.system.files import is_deleted, write_file
+from ptaskd.system.flock import has_shared_holder
 
 STATE = ".ptaskd"
 SETTINGS = "ptaskd.toml"
@@ -60,7 +60,7 @@ class Paths:
         return self.pids, self.slots, self.fifos, self.spool, self.output
 
     def pinned(self) -> "Paths":
-        """The same files, reached through a descriptor of the directory, which `close` gives back."""
+        """The same files, reached through a descriptor of the directory, which `close` closes."""
         return Paths(self.directory, self._base, pin=True)
 
     def close(self) -> None:
@@ -77,10 +77,13 @@ class Paths:
         return any(map(is_deleted, self.descriptors))
 
     def await_repair(self) -> None:
-        """A live pool whose files were deleted a moment ago is putting them back. Until then it would look stopped."""
+        """Wait briefly while a supervisor restores deleted files, because its pool looks stopped without them.
+
+        A supervisor has a shared flock on the pool's directory for as long as it lives.
+        """
         deadline = time.monotonic() + _SECONDS_TO_REPAIR
         needed = (f"{self.slots}/0", self.launch, self.batch_lock if os.path.lexists(self.batch_lock) else self.control)
-        while not all(map(os.path.lexists, needed)) and _is_held(self.root) and time.monotonic() < deadline:
+        while not all(map(os.path.lexists, needed)) and has_shared_holder(self.root) and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def create(self) -> None:
@@ -107,26 +110,10 @@ class Paths:
         check_trusted(self.state, status)
 
 
-def _is_held(directory: str) -> bool:
-    """Whether a supervisor has its shared flock on a directory."""
-    with suppress(OSError):
-        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        finally:
-            os.close(descriptor)
-    return False
-
-
 def find_pool(start: str) -> Paths:
     """The nearest pool at or above `start` that the caller owns.
 
-    Settings with no state beside them count in `start` itself: a host may use a shared store
-    without ever running a pool.
+    In `start` itself a settings file is enough, because a host may use a shared store without ever running a pool.
     """
     directory = start = os.path.realpath(start)
     Paths(start).await_repair()

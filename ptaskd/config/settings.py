@@ -1,4 +1,4 @@
-"""Settings: flags over `ptaskd.toml`, validated once. A Launch keeps what a pool was started with."""
+"""A pool's settings: `ptaskd.toml`, overridden by flags and validated once. A Launch keeps what it started with."""
 
 import json
 import os
@@ -52,7 +52,7 @@ class Settings(NamedTuple):
 
     @property
     def workers(self) -> int:
-        """The default takes reading cgroups, which is left until someone asks for it."""
+        """The default is found only when it is needed, because that reads cgroup files."""
         if self.chosen_workers is not None:
             return self.chosen_workers
         from ptaskd.system.cpus import usable_cpus
@@ -68,7 +68,7 @@ class Settings(NamedTuple):
         return self.queues[name]
 
     def policy(self, queue: str, own: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The options of a task, over the timeout and retry defaults that hold for it now."""
+        """A task's `own` options, filled in with its queue's current defaults for timeouts and retries."""
         defaults = (self.queues.get(queue) or self.queues[DEFAULT_QUEUE]).policy
         return {**defaults, **own} if defaults else own
 
@@ -151,23 +151,23 @@ def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, An
     top = parse_keys(file, TOP_KEYS, f"{SETTINGS}: ")
     flagged = parse_keys(flags, TOP_KEYS, "--")
     tables = {DEFAULT_QUEUE: {}} | top.pop("queues", {})
-    top = _over(top, flagged)
+    top = _override(top, flagged)
     queues = {}
     for name, table in tables.items():
-        own = _table(table, QUEUE_KEYS, f"{SETTINGS}: [queues.{name}] ")
+        own = _parse_table(table, QUEUE_KEYS, f"{SETTINGS}: [queues.{name}] ")
         if name == DEFAULT_QUEUE:
-            queues[name] = _queue(paths, name, _over(_over(top, own), flagged))
+            queues[name] = _make_queue(paths, name, _override(_override(top, own), flagged))
         else:
-            queues[name] = _queue(paths, name, {key: top[key] for key in INHERITED if key in top} | own)
+            queues[name] = _make_queue(paths, name, {key: top[key] for key in INHERITED if key in top} | own)
     if len({os.path.realpath(queue.fifo) for queue in queues.values()}) < len(queues):
         raise UsageError(f"{SETTINGS}: two queues have the same FIFO; give one of them another 'fifo'")
-    top["resources"] = {name: _resource(name, table) for name, table in top.get("resources", {}).items()}
+    top["resources"] = {name: _parse_resource(name, table) for name, table in top.get("resources", {}).items()}
     top["chosen_workers"] = top.get("workers")
     top.setdefault("host", os.uname().nodename)
     return Settings(queues=queues, **{key: top[key] for key in Settings._fields if key in top})
 
 
-def _table(table: Mapping[str, Any], keys: Mapping[str, Parser], where: str) -> dict[str, Any]:
+def _parse_table(table: Mapping[str, Any], keys: Mapping[str, Parser], where: str) -> dict[str, Any]:
     _refuse_misplaced(table, keys, TOP_KEYS, where, "above the first table")
     return parse_keys(table, keys, where)
 
@@ -180,13 +180,13 @@ def _refuse_misplaced(
             raise UsageError(f"{where}{key} does not belong here; move it {place}")
 
 
-def _over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """`above` over `below`, where a handler also replaces a call, and a call a handler."""
-    replaced = RUNNERS if above.keys() & RUNNERS else ()
-    return {key: value for key, value in below.items() if key not in replaced} | above
+def _override(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """`base` with the keys of `overrides`. A handler in those also replaces a call, and a call replaces a handler."""
+    replaced = RUNNERS if overrides.keys() & RUNNERS else ()
+    return {key: value for key, value in base.items() if key not in replaced} | overrides
 
 
-def _queue(paths: Paths, name: str, given: Mapping[str, Any]) -> Queue:
+def _make_queue(paths: Paths, name: str, given: Mapping[str, Any]) -> Queue:
     runner = {key: given[key] for key in RUNNERS if key in given}
     if len(runner) > 1:
         raise UsageError(f"queue {name!r} has both a handler and a call; give one of them")
@@ -206,9 +206,9 @@ def _queue(paths: Paths, name: str, given: Mapping[str, Any]) -> Queue:
     )
 
 
-def _resource(name: str, table: Mapping[str, Any]) -> Resource:
+def _parse_resource(name: str, table: Mapping[str, Any]) -> Resource:
     where = f"{SETTINGS}: [resources.{name}] "
-    given = _table(table, RESOURCE_KEYS, where)
+    given = _parse_table(table, RESOURCE_KEYS, where)
     if ("items" in given) == ("amount" in given):
         raise UsageError(f"{where}needs either 'items' or 'amount'")
     if "share" in given and "amount" in given:

@@ -10,23 +10,24 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from math import inf
 
-from ptaskd.execution.child import Child, close_all
+from ptaskd.execution.child import Child
 from ptaskd.execution.output import Capture
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.model.units import show_duration
 from ptaskd.system import libc
-from ptaskd.system.process import Tree
+from ptaskd.system.attempt_processes import AttemptProcesses
+from ptaskd.system.descriptors import close_all
 
 IMPORT_LIMIT = 600.0
 _SPILL_AFTER = 0.1
 _LINGER = 0.02
-_LOOK_EVERY = 0.02
-_KILL_PATIENCE = 5.0
+_RECHECK_INTERVAL = 0.02
+_KILL_TIMEOUT = 5.0
 _BLOCK = 1 << 16
 
 
 class Attempt:
-    """It registers its descriptors with its owner's `poller`, and never waits by itself.
+    """A running attempt. It registers its descriptors with its owner's `poller`, and its owner does the waiting.
 
     The owner calls `handle` whenever the poller returns, and at `due_at` at the latest. Once `ended` is true, it
     calls `outcome`. Before that, `end` may cut the attempt short, and so may its `timeout`.
@@ -53,11 +54,12 @@ class Attempt:
         for descriptor in (*child.outputs, *child.ends):
             self._poller.register(descriptor, select.POLLIN)
         self._exited = False
-        self._tree: Tree | None = None
+        self._processes: AttemptProcesses | None = None
+        """Set once the attempt is being ended early. From then on, all of its processes must end."""
         self._survivor: int | None = None
         """A pidfd of one process that outlasts the main one. All must end, so it is enough to wait for any."""
-        self._spill_at = self._kill_at = self._look_at = inf
-        self._verdict: tuple[Reason, str] | None = None
+        self._spill_at = self._kill_at = self._recheck_at = inf
+        self._end_cause: tuple[Reason, str] | None = None
         self.ended = False
         self._set_deadline()
         child.release()
@@ -65,7 +67,7 @@ class Attempt:
     @property
     def due_at(self) -> float:
         """The monotonic time of its next timer."""
-        return min(self._deadline, self._spill_at, self._kill_at, self._look_at)
+        return min(self._deadline, self._spill_at, self._kill_at, self._recheck_at)
 
     def handle(self, readable: Collection[int]) -> None:
         """Read output, notice the end of processes, and act on timers. Other descriptors are ignored."""
@@ -78,46 +80,46 @@ class Attempt:
             elif descriptor == self._survivor:
                 self._forget_survivor()
         if child_is_readable:
-            self._ask_child()
-        self._keep_time(time.monotonic())
-        self.ended = self._exited if self._tree is None else self._all_gone(self._tree)
+            self._check_child()
+        self._run_timers(time.monotonic())
+        self.ended = self._exited if self._processes is None else self._all_gone(self._processes)
 
     def end(self, reason: Reason, error: str, grace: float) -> None:
-        """TERM to all of its processes now, and KILL after `grace`. The first reason given stands."""
+        """Send TERM to all of its processes now, and KILL after `grace`. The first reason given stands."""
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
-        if self._tree is None and not self._exited:
-            self._verdict, self._deadline = (reason, error), inf
+        if self._processes is None and not self._exited:
+            self._end_cause, self._deadline = (reason, error), inf
             self._child.expect_end()
-            self._tree = Tree(self._token, self._child.leader)
-            self._tree.send(signal.SIGTERM, signal.SIGCONT)
+            self._processes = AttemptProcesses(self._token, self._child.leader)
+            self._processes.send(signal.SIGTERM, signal.SIGCONT)
 
     def outcome(self) -> Outcome:
         outcome = self._child.collect()
         self._read_the_rest()
         stdout, stderr = (capture.finish() for capture in self._captures)
-        if self._verdict:
-            reason, error = self._verdict
+        if self._end_cause:
+            reason, error = self._end_cause
             outcome = outcome._replace(reason=reason, error=error)
         return outcome._replace(stdout=stdout, stderr=stderr)
 
     def _set_deadline(self) -> None:
         self._deadline = time.monotonic() + (IMPORT_LIMIT if self._child.importing else self._timeout or inf)
 
-    def _ask_child(self) -> None:
+    def _check_child(self) -> None:
         if self._child.has_ended():
             self._exited, self._deadline = True, inf
             for descriptor in self._child.ends:
                 self._poller.unregister(descriptor)
-        elif self._tree is None:
+        elif self._processes is None:
             self._set_deadline()
 
-    def _keep_time(self, now: float) -> None:
+    def _run_timers(self, now: float) -> None:
         if now >= self._spill_at:
             self._spill_at = inf
             for capture in self._captures:
                 capture.spill()
-        if now >= self._look_at:
-            self._look_at = inf
+        if now >= self._recheck_at:
+            self._recheck_at = inf
             while self._paused:
                 self._poller.register(self._paused.pop(), select.POLLIN)
         if now >= self._deadline and self._child.importing:
@@ -125,23 +127,23 @@ class Attempt:
         elif now >= self._deadline:
             self.end(Reason.TIMEOUT, f"it ran past its timeout of {show_duration(self._timeout or 0)}", self._grace)
 
-    def _look_again_soon(self) -> None:
-        self._look_at = min(self._look_at, time.monotonic() + _LOOK_EVERY)
+    def _recheck_soon(self) -> None:
+        self._recheck_at = min(self._recheck_at, time.monotonic() + _RECHECK_INTERVAL)
 
-    def _all_gone(self, tree: Tree) -> bool:
+    def _all_gone(self, processes: AttemptProcesses) -> bool:
         if time.monotonic() >= self._kill_at:
-            self._kill_at = time.monotonic() + _KILL_PATIENCE
+            self._kill_at = time.monotonic() + _KILL_TIMEOUT
             self._forget_survivor()
-            tree.kill(_KILL_PATIENCE)
+            processes.kill(_KILL_TIMEOUT)
             return self._exited
         if not self._exited or self._survivor is not None:
             return False
-        if (survivor := tree.open_survivor()) is None:
-            if not tree.send(0):
+        if (survivor := processes.open_survivor()) is None:
+            if not processes.send(0):
                 return True
-            survivor = tree.open_survivor()
+            survivor = processes.open_survivor()
         if survivor is None:  # those just found have ended already, and may have forked first
-            self._look_again_soon()
+            self._recheck_soon()
         else:
             self._survivor = survivor
             self._poller.register(survivor, select.POLLIN)
@@ -157,7 +159,7 @@ class Attempt:
         if self._open[descriptor].is_full():
             self._poller.unregister(descriptor)
             self._paused.append(descriptor)
-            self._look_again_soon()
+            self._recheck_soon()
         else:
             self._read(descriptor)
 
@@ -183,7 +185,7 @@ class Attempt:
         if not owned and not ready:
             return
         deadline = time.monotonic() + (_LINGER if owned else 0)
-        for _ in range(64):  # more than two full pipes, so only a background writer can outlast this
+        for _ in range(64):  # this reads more than two full pipes hold, so only a background writer outlasts it
             if not self._open or not (ready := self._poller.poll(max(0.0, deadline - time.monotonic()) * 1000)):
                 break
             for descriptor, _ in ready:
@@ -202,7 +204,7 @@ def run_to_end(child: Child, token: str, captures: Sequence[Capture]) -> Outcome
 
 
 def discard_rest(pipes: Sequence[int]) -> None:
-    """Close the reading ends of pipes. One that still has a writer goes to a drainer."""
+    """Close the reading ends of pipes. A pipe that still has a writer is drained in the background."""
     poller = select.poll()
     for pipe in pipes:
         poller.register(pipe, 0)

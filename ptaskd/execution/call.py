@@ -12,13 +12,14 @@ import sys
 from contextlib import ExitStack, suppress
 
 from ptaskd.execution.attempt import discard_rest
-from ptaskd.execution.child import Child, Program, close_all, open_outputs, outcome_of
+from ptaskd.execution.child import Child, Program, open_outputs, outcome_of
 from ptaskd.execution.environment import TaskEnvironment
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.system import libc
+from ptaskd.system.descriptors import close_all
 
 with open(os.path.join(os.path.dirname(__file__), "callee.py"), "rb") as _file:
-    _CALLEE = _file.read()  # now, since an upgrade may replace the file while this process lives
+    _CALLEE = _file.read()  # read now, since an upgrade may replace the file while this process lives
 _RUN_CALLEE = b"with open(4, 'rb') as file: source = file.read()\nexec(compile(source, '<ptaskd>', 'exec'))"
 _MARSHAL_VERSION = 4
 _LONGEST_REPLY = 1 << 14
@@ -46,10 +47,10 @@ class Interpreter(Child):
             on_failure.pop_all()
         self._program.close_writing_ends()
         self._pidfd = self._program.ends[0]
-        self._exit = select.poll()
+        self._exit = select.poll()  # made once, because it is polled before every call
         self._exit.register(self._pidfd, select.POLLIN)
         self._imported: set[str] = set()
-        self._surroundings: TaskEnvironment | None = None
+        self._sent_environment: TaskEnvironment | None = None
         self._alive = self._reusable = True
         self._outcome: Outcome | None = None
         self.leader, self.outputs = self._program.leader, self._program.outputs
@@ -59,17 +60,19 @@ class Interpreter(Child):
         """False once it has ended, or a call has left it unfit for the next."""
         return self._alive and self._reusable and not self._exit.poll(0)
 
-    def prepare(self, target: str, item: bytes | None, surroundings: TaskEnvironment, entries: list[bytes]) -> None:
+    def prepare(self, target: str, item: bytes | None, environment: TaskEnvironment, entries: list[bytes]) -> None:
         """On `release`, call `target` on `item`, or only import it."""
         if self.owns_outputs:
             self._give_new_outputs()
-        self._target, self._item, self._place, self._entries = target, item, surroundings, entries
+        self._target, self._item, self._environment, self._entries = target, item, environment, entries
         self.importing = target not in self._imported
 
     def release(self) -> None:
-        """Send the request. An import is one of its own, so that its end is known."""
-        place = None if self._place is self._surroundings else (self._place.cwd, self._place.variables)
-        self._surroundings, self._outcome = self._place, None
+        """Send the request. An import gets a request of its own, so that the timeout can begin when it is done."""
+        place = None
+        if self._environment is not self._sent_environment:
+            place = (self._environment.cwd, self._environment.variables)
+        self._sent_environment, self._outcome = self._environment, None
         item = None if self.importing else self._item
         request = marshal.dumps((self._target, item, place, self._entries), _MARSHAL_VERSION)
         try:
@@ -96,7 +99,7 @@ class Interpreter(Child):
         return True
 
     def expect_end(self) -> None:
-        """With no more requests to come, it exits after this call, even if the module handles TERM itself."""
+        """Send no more requests, so that the process exits after this call even if the module handles TERM itself."""
         self._reusable = False
         self._socket.shutdown(socket.SHUT_WR)
 

@@ -1,6 +1,6 @@
-"""The process that runs `--call` functions. It is a script that imports nothing of ptaskd, and `call` is its other end.
+"""The process that runs `--call` functions. This script imports nothing of ptaskd. Its other end is `call.py`.
 
-Descriptor 3 is a socket, on which one request and one reply take turns. Both are in `marshal` form.
+Descriptor 3 is a socket, on which requests and replies alternate. Both are in `marshal` form.
 
 - A request is four bytes of length, and then `(target, item, place, entries)`. With no `item` the target is only
   imported. `place` is a directory and variables, sent when they change. `entries` are the attempt's own variables.
@@ -10,7 +10,7 @@ Descriptor 3 is a socket, on which one request and one reply take turns. Both ar
 Workers of the first release run this file by its path, with no argument. `reply_in_json` serves them.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each result, which outweighs a whole call
+import _signal  # type: ignore[import-not-found]  # the enums of `signal` would cost more than a whole call
 import ctypes
 import errno
 import importlib
@@ -24,7 +24,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import suppress
 from functools import reduce
 
@@ -33,6 +33,7 @@ Variables = dict[bytes, bytes]
 
 _C = ctypes.CDLL(None)
 _C_STDOUT = ctypes.c_void_p.in_dll(_C, "stdout")
+_C.malloc.argtypes, _C.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
 _MARSHAL_VERSION = 4
 _LONGEST_ERROR = 500
 _GENERATOR_FLAGS = 0x20 | 0x200  # inspect.CO_GENERATOR and CO_ASYNC_GENERATOR, without that large import
@@ -47,42 +48,62 @@ class Terminated(SystemExit):
 class Environment:
     """The variables that each call begins with, for Python and for C.
 
-    Assigning to `os.environ` calls `setenv`, which keeps every value for ever. So each variable has one buffer, which
-    is given to `putenv`, rewritten in place and never freed. `posix.environ` is the dict that `os.environ` shows.
+    Assigning to `os.environ` calls `setenv`, which keeps every value for ever, and each call has a new token.
+    So each variable has one buffer instead, which is given to `putenv` and rewritten in place.
     """
 
     def __init__(self) -> None:
-        self._wanted = dict(posix.environ)
+        self._current = python_variables()
+        self._wanted = dict(self._current)
         self._from_imports: Variables = {}
         self._buffers: dict[bytes, ctypes.Array[ctypes.c_char]] = {}
-        self._outgrown: list[object] = []
 
     def change(self, variables: Variables) -> None:
         self._wanted = self._from_imports | variables
 
     def enter(self, entries: list[bytes]) -> None:
-        if posix.environ != self._wanted:
-            for name in posix.environ.keys() - self._wanted.keys():
+        """Undo what the last call changed, and set this attempt's own variables."""
+        if self._current != self._wanted:
+            for name in self._current.keys() - self._wanted.keys():
                 del os.environb[name]
-            for name, value in self._wanted.items() - posix.environ.items():
+            for name, value in self._wanted.items() - self._current.items():
                 self._put(name + b"=" + value)
         for entry in entries:
             self._put(entry)
 
     def keep_changes(self) -> None:
         """What a module sets as it is imported holds for all of its calls."""
-        self._from_imports |= dict(posix.environ.items() - self._wanted.items())
+        self._from_imports |= dict(self._current.items() - self._wanted.items())
         self._wanted |= self._from_imports
 
     def _put(self, entry: bytes) -> None:
         name, _, value = entry.partition(b"=")
         buffer = self._buffers.get(name)
         if buffer is None or len(buffer) <= len(entry):
-            self._outgrown.append(buffer)
-            buffer = self._buffers[name] = ctypes.create_string_buffer(2 * len(entry))
+            buffer = self._buffers[name] = allocate_for_life(2 * len(entry))
         buffer.value = entry
-        _C.putenv(buffer)
-        posix.environ[name] = self._wanted[name] = value
+        if _C.putenv(buffer):
+            raise MemoryError
+        self._current[name] = self._wanted[name] = value
+
+
+def python_variables() -> MutableMapping[bytes, bytes]:
+    """A mapping whose changes show in `os.environ`.
+
+    CPython keeps the content of `os.environ` in the dict `posix.environ`, which can be changed without `setenv`.
+    No documentation promises that, so it is tried out. `os.environb` gives the same results, but is slower and leaks.
+    """
+    posix.environ[b"PTASKD_TRIAL"] = b"1"
+    is_shared = os.environ.get("PTASKD_TRIAL") == "1"
+    del posix.environ[b"PTASKD_TRIAL"]
+    return posix.environ if is_shared else os.environb
+
+
+def allocate_for_life(size: int) -> "ctypes.Array[ctypes.c_char]":
+    """Memory that is never freed. Python frees its own buffers as it exits, before C's exit handlers call `getenv`."""
+    if not (address := _C.malloc(size)):
+        raise MemoryError
+    return (ctypes.c_char * size).from_address(address)
 
 
 class Baseline:
@@ -121,12 +142,12 @@ class Baseline:
 
 
 class Outputs:
-    """The pipes to the worker. They serve call after call, until one leaves something behind that may write later."""
+    """The pipes to the worker. They serve call after call, until a call leaves a thread or a process that may write."""
 
     def __init__(self) -> None:
         self._inodes = [os.fstat(descriptor).st_ino for descriptor in (1, 2)]
         self._detached: dict[int, int] = {}
-        """For each descriptor that was a copy of a pipe, which of the two that was."""
+        """Each descriptor that was a copy of an output pipe, with 0 if that was stdout and 1 if it was stderr."""
 
     def detach(self) -> None:
         for descriptor in open_descriptors():
@@ -227,7 +248,7 @@ class Callee:
         return code, error, self._cpu_time - before, own.ru_maxrss * 1024, self._reusable, detached
 
     def _run(self, target: str, item: bytes | None) -> tuple[int | None, str | None]:
-        """An exit code, or else what the function raised."""
+        """Returns an exit code, or else a summary of what the function raised."""
         try:
             function = self._functions.get(target) or self._load(target)
             if item is not None:
@@ -262,7 +283,7 @@ class Callee:
         return function
 
     def _may_have_left_a_writer(self, children: resource.struct_rusage) -> bool:
-        """Whether a thread or a child is there, or a child has ended, which may have left children of its own."""
+        """Whether there is a thread or a child, or a child has ended that may have left children of its own."""
         before, self._page_faults_of_children = self._page_faults_of_children, children.ru_minflt
         if before != children.ru_minflt or threading.active_count() > 1:
             return True
@@ -304,7 +325,7 @@ def print_traceback(error: BaseException) -> None:
 
 
 def summary(error: BaseException) -> str:
-    """The line of a traceback that names the exception, which notes may follow and source lines precede."""
+    """The line of a traceback that names the exception, without the source lines before it or the notes after it."""
     lines = traceback.format_exception_only(error)
     return next(line for line in lines if not line.startswith(" ")).strip()[:_LONGEST_ERROR]
 

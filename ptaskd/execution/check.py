@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import NoReturn
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
@@ -18,7 +17,10 @@ from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import STREAMS, Capture, delete, directory_of
 from ptaskd.model import handler
 from ptaskd.model.task import Claim, Kind
-from ptaskd.system.process import TOKEN_VARIABLE, Tree
+from ptaskd.system.attempt_processes import AttemptProcesses
+from ptaskd.system.descriptors import close_all, redirect_to_null
+from ptaskd.system.fork import ForkedChild, signals_blocked
+from ptaskd.system.process import TOKEN_VARIABLE
 
 _SECONDS_TO_KILL = 5.0
 _REMEDIES = {
@@ -31,24 +33,24 @@ def check_runners(paths: Paths, settings: Settings) -> list[str]:
     """Raises UsageError for what cannot run. Returns notices about what can, but may not do what was meant."""
     notices = []
     if settings.shell:
-        _check_program("shell", os.fsencode(settings.shell), _surroundings(paths, settings, {}), paths)
+        _check_program("shell", os.fsencode(settings.shell), _task_environment(paths, settings, {}), paths)
     for queue in settings.queues.values():
-        place = _surroundings(paths, settings, {"env": queue.defaults.get("env", {})})
+        environment = _task_environment(paths, settings, {"env": queue.defaults.get("env", {})})
         if "handler" in queue.runner:
-            _check_program("handler", handler.split(queue.runner["handler"])[0], place, paths)
+            _check_program("handler", handler.split(queue.runner["handler"])[0], environment, paths)
             if (notice := handler.warning(queue.runner["handler"])) and notice not in notices:
                 notices.append(notice)
         if "call" in queue.runner:
-            _check_call(queue.runner["call"], place, paths, settings)
+            _check_call(queue.runner["call"], environment, paths, settings)
     return notices
 
 
-def _surroundings(paths: Paths, settings: Settings, options: dict[str, object]) -> TaskEnvironment:
+def _task_environment(paths: Paths, settings: Settings, options: dict[str, object]) -> TaskEnvironment:
     return TaskEnvironment(paths, settings, Claim(0, 0, "", 0, "", Kind.DATA, b"", options, None, {}))
 
 
-def _check_program(role: str, name: bytes, place: TaskEnvironment, paths: Paths) -> None:
-    found = command.find_program(name, place.path, place.cwd)
+def _check_program(role: str, name: bytes, environment: TaskEnvironment, paths: Paths) -> None:
+    found = command.find_program(name, environment.path, environment.cwd)
     path = os.path.join(paths.base, os.fsdecode(found or name))
     if not found and os.path.isfile(path):
         raise UsageError(f"the {role} {os.fsdecode(name)!r} is not on the PATH; write ./{os.fsdecode(name)}")
@@ -60,13 +62,13 @@ def _check_program(role: str, name: bytes, place: TaskEnvironment, paths: Paths)
         raise UsageError(f"the {role} {os.fsdecode(name)!r} was not found; check its name and the PATH")
     if not os.access(path, os.X_OK):
         raise UsageError(f"the {role} {path} is not executable; run 'chmod +x' on it")
-    if cause := diagnosis.of_program(name, place.path, place.cwd):
+    if cause := diagnosis.of_program(name, environment.path, environment.cwd):
         raise UsageError(f"the {role} {os.fsdecode(name)!r} cannot run: {cause}")
 
 
-def _check_call(target: str, place: TaskEnvironment, paths: Paths, settings: Settings) -> None:
+def _check_call(target: str, environment: TaskEnvironment, paths: Paths, settings: Settings) -> None:
     try:
-        error = _try_import(target, place, paths, settings)
+        error = _try_import(target, environment, paths, settings)
     except CannotSpawn as failure:
         error = str(failure)
     finally:
@@ -86,46 +88,36 @@ def _remedy_for_import(target: str, error: str) -> str:
     return "; put the module in that directory, or install it for that interpreter"
 
 
-def _try_import(target: str, place: TaskEnvironment, paths: Paths, settings: Settings) -> str | None:
+def _try_import(target: str, environment: TaskEnvironment, paths: Paths, settings: Settings) -> str | None:
     token = os.urandom(8).hex()
     with closing(Launcher(paths, settings)) as launcher:
-        child = launcher.call(target, None, place, [f"{TOKEN_VARIABLE}={token}".encode()])
-        with _killed_if_abandoned(Tree(token, child.leader)):
+        child = launcher.call(target, None, environment, [f"{TOKEN_VARIABLE}={token}".encode()])
+        with _killed_if_abandoned(AttemptProcesses(token, child.leader)):
             captures = [Capture(directory_of(paths, 0, "check"), stream, 0) for stream in STREAMS]
             return run_to_end(child, token, captures).error
 
 
 @contextmanager
-def _killed_if_abandoned(tree: Tree) -> Iterator[None]:
-    """A forked guard kills `tree` unless the block runs to its end, so also if this process is killed."""
+def _killed_if_abandoned(processes: AttemptProcesses) -> Iterator[None]:
+    """A forked guard kills `processes` unless the block runs to its end, so also if this process is killed."""
     reader, writer = os.pipe()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     guard = None
     try:
-        try:
-            if (guard := os.fork()) == 0:
-                _guard(tree, reader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with signals_blocked():
+            guard = ForkedChild(lambda _report: _guard(processes, reader), keep=[reader])
+            guard.close()
         yield
         os.write(writer, b"done")
     finally:
-        os.close(writer)
-        os.close(reader)
+        close_all((writer, reader))
         if guard:
             with suppress(ChildProcessError):
-                os.waitpid(guard, 0)
+                os.waitpid(guard.pid, 0)
 
 
-def _guard(tree: Tree, lifeline: int) -> NoReturn:
-    """It keeps every signal blocked, and holds none of its parent's locks or pipes."""
-    try:
-        os.setsid()
-        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {lifeline}:
-            with suppress(OSError):  # the listing's own descriptor is closed already
-                os.close(descriptor)
-        if not os.read(lifeline, 1):
-            tree.send(signal.SIGSTOP)  # or it could start a process after the last look at its children
-            tree.kill(_SECONDS_TO_KILL)
-    finally:
-        os._exit(0)
+def _guard(processes: AttemptProcesses, lifeline: int) -> None:
+    """The guard keeps every signal blocked, and holds none of its parent's locks or pipes."""
+    redirect_to_null(0, 1, 2)
+    if not os.read(lifeline, 1):
+        processes.send(signal.SIGSTOP)  # or a member could start a process after the last search for its children
+        processes.kill(_SECONDS_TO_KILL)

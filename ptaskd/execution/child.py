@@ -1,13 +1,14 @@
-"""What runs an attempt, as a worker sees it, and the usual case: a program that the worker spawns."""
+"""Child is a worker's view of whatever runs an attempt. Program is the usual kind: a process that it spawns."""
 
 import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.system import libc
+from ptaskd.system.descriptors import close_all
 from ptaskd.system.process import Leader, signal_name, ticks_since_boot
 
 
@@ -24,14 +25,14 @@ class Child(ABC):
     outputs: Sequence[int]
     """The reading ends of its stdout and stderr."""
     ends: Sequence[int]
-    """Descriptors of which one turns readable when it is time to ask `has_ended`."""
+    """When one of these descriptors turns readable, the worker asks `has_ended`."""
     owns_outputs = True
-    """False if the pipes outlive the attempt, and so never reach EOF. `collect` has the last word on that."""
+    """False if the pipes outlive the attempt, and so never reach EOF. `collect` may still change this."""
     importing = False
     """True while it imports a module, for which the attempt's timeout does not run."""
 
     def release(self) -> None:  # noqa: B027 (most children run from the moment they exist)
-        """Called once its leader is on record, for a child that could not be found otherwise."""
+        """Let the child begin. Its leader is on record by now, so it can be found if the worker dies."""
 
     def has_ended(self) -> bool:
         return True
@@ -55,7 +56,7 @@ class Program(Child):
     ) -> None:
         """`files` are its stdin and then its descriptors from 3 on. After an OSError nothing has run."""
         self.outputs, writers = open_outputs()
-        self._writing_ends: Sequence[int] = writers  # held to the end, or its exit would wake the worker twice
+        self._writing_ends: Sequence[int] = writers  # closed late, or an exit would wake the worker twice
         try:
             os.close(os.dup(files[0]))  # there must be room for the pidfd
             self.pid = libc.spawn(program, argv, env, cwd, (files[0], *writers, *files[1:]))
@@ -70,7 +71,7 @@ class Program(Child):
         self._writing_ends = ()
 
     def expect_end(self) -> None:
-        """Finding and signalling its processes takes two descriptors, which the worker may not have otherwise."""
+        """Free two descriptors. A worker at its limit needs them to find and signal the attempt's processes."""
         self.close_writing_ends()
 
     def collect(self) -> Outcome:
@@ -100,11 +101,6 @@ def outcome_of(code: int, cpu_time: float | None = None, peak_memory: int | None
     if code:
         return Outcome(Reason.EXIT, f"it exited with code {code}", code, None, cpu_time, peak_memory)
     return Outcome(None, None, 0, None, cpu_time, peak_memory)
-
-
-def close_all(descriptors: Iterable[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
 
 
 def open_outputs() -> tuple[tuple[int, int], tuple[int, int]]:

@@ -1,6 +1,6 @@
 """From a task's command to the program and arguments that run it.
 
-A shell line of plain words, whose first is an ordinary program, is run without the shell. That nearly
+A shell line that is only an ordinary program and plain words runs without the shell. That nearly
 doubles throughput, and the program cannot tell: it gets the environment that bash would have given it.
 """
 
@@ -49,7 +49,7 @@ def plain_words(line: bytes) -> list[bytes] | None:
 
 
 def as_bash_leaves(variables: Variables, cwd: bytes) -> dict[bytes, bytes] | None:
-    """What `bash -c PROGRAM` passes on, but for `_`. None if the variables would make bash do more."""
+    """The variables that `bash -c PROGRAM` passes on, except `_`. None if they would make bash behave differently."""
     level = variables.get(b"SHLVL", b"0")
     starts_rc_file = level == b"0" and (b"SSH_CLIENT" in variables or b"SSH2_CLIENT" in variables)
     reads_path_its_own_way = not variables.get(b"PATH") or b":~" in b":" + variables[b"PATH"]
@@ -69,7 +69,7 @@ def find_program(name: bytes, path: Iterable[bytes], cwd: bytes) -> bytes | None
         return name
     for directory in path:
         candidate = (directory or b".").removesuffix(b"/") + b"/" + name
-        found = candidate if directory[:1] == b"/" else os.path.join(cwd, candidate)
+        found = candidate if directory.startswith(b"/") else os.path.join(cwd, candidate)
         if os.access(found, os.X_OK) and os.path.isfile(found):
             return candidate
     return None

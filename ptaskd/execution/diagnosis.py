@@ -1,4 +1,4 @@
-"""Why a program that is there cannot run. The kernel blames the program when it is its interpreter that is missing."""
+"""Why a program that exists cannot run. The kernel reports a missing interpreter as a missing program."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ _ELF = b"\x7fELF"
 _PT_INTERP = 3
 _HEAD = 4096  # linkers put the loader's name right after the headers
 _MOST_INTERPRETERS = 5  # the kernel follows no longer chain of scripts
-_SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*([^\n\0]*?)[ \t]*(?:\n|\Z)")
+_SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*(?P<argument>[^\n\0]*?)[ \t]*(?:\n|\Z)")
 _NAME_FOR_ENV = re.compile(rb"-S\s*(?P<split>\w[\w.+-]*)(?:\s.*)?|(?P<whole>[^-=][^=]*)")
 
 
@@ -58,7 +58,7 @@ def after_failure(words: Sequence[bytes], path: Sequence[bytes], cwd: bytes) -> 
     if cause := of_program(name, path, cwd):
         return cause
     shebang = _SHEBANG.match(_read_head(name, path, cwd))
-    return _carriage_return(name) if shebang and shebang[2].endswith(b"\r") else None
+    return _carriage_return(name) if shebang and shebang["argument"].endswith(b"\r") else None
 
 
 def _carriage_return(name: bytes) -> str:

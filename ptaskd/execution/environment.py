@@ -10,11 +10,12 @@ from ptaskd.model.task import Claim
 from ptaskd.system import libc
 from ptaskd.system.process import TOKEN_VARIABLE
 
-_OF_THE_SERVICE = frozenset(
+_SYSTEMD_VARIABLES = frozenset(
     b"""NOTIFY_SOCKET LISTEN_FDS LISTEN_FDNAMES LISTEN_PID LISTEN_PIDFDID WATCHDOG_PID WATCHDOG_USEC
     INVOCATION_ID JOURNAL_STREAM""".split()
 )
-_OF_THE_ATTEMPT = (b"PTASKD_TASK_ID", b"PTASKD_ATTEMPT", b"PTASKD_WORKER", TOKEN_VARIABLE.encode())
+_TOKEN = TOKEN_VARIABLE.encode()
+_ATTEMPT_VARIABLES = (b"PTASKD_TASK_ID", b"PTASKD_ATTEMPT", b"PTASKD_WORKER", _TOKEN)
 
 
 def pool_variables(paths: Paths) -> dict[bytes, bytes]:
@@ -23,7 +24,7 @@ def pool_variables(paths: Paths) -> dict[bytes, bytes]:
 
 
 def _passed_on(variables: dict[bytes, bytes], paths: Paths) -> dict[bytes, bytes]:
-    private = _OF_THE_SERVICE.union(_OF_THE_ATTEMPT)
+    private = _SYSTEMD_VARIABLES.union(_ATTEMPT_VARIABLES)
     kept = {name: value for name, value in variables.items() if name not in private}
     return kept | {b"PTASKD_DIR": os.fsencode(paths.directory)}
 
@@ -34,7 +35,7 @@ def attempt_variables(claim: Claim) -> list[bytes]:
         b"PTASKD_TASK_ID=%d" % claim.id,
         b"PTASKD_ATTEMPT=%d" % claim.attempt,
         b"PTASKD_WORKER=%d" % claim.worker,
-        b"%s=%s" % (_OF_THE_ATTEMPT[3], claim.token.encode()),
+        b"%s=%s" % (_TOKEN, claim.token.encode()),
     ]
 
 
@@ -51,7 +52,7 @@ def granted_variables(settings: Settings, claim: Claim) -> dict[bytes, bytes]:
 
 
 class TaskEnvironment:
-    """The part that many attempts in a row have in common, prepared once."""
+    """A task's directory and variables. They are prepared once, for as long as attempts in a row have the same."""
 
     def __init__(self, paths: Paths, settings: Settings, claim: Claim) -> None:
         self._source = (claim.environment, claim.options, claim.grants)
@@ -68,25 +69,25 @@ class TaskEnvironment:
         self.variables = {
             name: value
             for name, value in (variables | self.granted | self.given).items()
-            if name not in _OF_THE_ATTEMPT
+            if name not in _ATTEMPT_VARIABLES
         }
         self.path = self.variables.get(b"PATH", os.fsencode(os.defpath)).split(b":")
 
-    def suits(self, claim: Claim) -> bool:
+    def matches(self, claim: Claim) -> bool:
         return self._source == (claim.environment, claim.options, claim.grants)
 
     @cached_property
-    def environment(self) -> libc.Environment:
+    def c_variables(self) -> libc.Environment:
         return _in_c_form(self.variables)
 
     @cached_property
-    def environment_after_bash(self) -> libc.Environment | None:
+    def c_variables_after_bash(self) -> libc.Environment | None:
         variables = None if b"PWD" in self.given else command.as_bash_leaves(self.variables, self.cwd)
         return None if variables is None else _in_c_form(variables)
 
 
 def _in_c_form(variables: dict[bytes, bytes]) -> libc.Environment:
-    return libc.Environment([b"%s=%s" % pair for pair in variables.items()], len(_OF_THE_ATTEMPT) + 1)
+    return libc.Environment([b"%s=%s" % pair for pair in variables.items()], len(_ATTEMPT_VARIABLES) + 1)
 
 
 def _names_directory(path: bytes, directory: bytes) -> bool:

@@ -22,7 +22,7 @@ _REMEDIES: dict[int | None, str] = {
 
 
 class Launcher:
-    """One worker's. It keeps what attempts in a row have in common."""
+    """Starts one worker's attempts, and keeps the environment and the interpreter that they can share."""
 
     def __init__(self, paths: Paths, settings: Settings) -> None:
         self._paths = paths
@@ -32,7 +32,7 @@ class Launcher:
         self._shell = os.fsencode(settings.shell or command.default_shell())
         self._may_skip_shell = settings.shell is None and self._shell.endswith(b"/bash")
         self._null = os.open(os.devnull, os.O_RDWR)
-        self._surroundings: TaskEnvironment | None = None
+        self._environment: TaskEnvironment | None = None
         self._interpreter: Interpreter | None = None
 
     def start(self, claim: Claim) -> Child:
@@ -46,38 +46,44 @@ class Launcher:
             return self._start(claim)
 
     def _follow_move(self) -> bool:
-        """Whether the pool's directory has moved since the last attempt."""
+        """If the pool's directory has moved since the last attempt, use its new path and return True."""
         if (directory := self._paths.directory) == self._pool_directory:
             return False
-        self._pool_directory, self._directory, self._surroundings = directory, os.fsencode(self._paths.base), None
+        self._pool_directory, self._directory, self._environment = directory, os.fsencode(self._paths.base), None
         self.drop_interpreter()
         return True
 
     def _start(self, claim: Claim) -> Child:
-        if self._surroundings is None or not self._surroundings.suits(claim):
-            self._surroundings = TaskEnvironment(self._paths, self._settings, claim)
-        place, entries = self._surroundings, attempt_variables(claim)
+        if self._environment is None or not self._environment.matches(claim):
+            self._environment = TaskEnvironment(self._paths, self._settings, claim)
+        environment, entries = self._environment, attempt_variables(claim)
         try:
             if claim.kind is Kind.SHELL:
-                return self._shell_line(claim.command, place, entries)
+                return self._start_shell_line(claim.command, environment, entries)
             if claim.kind is Kind.ARGV:
-                return self._argv(claim.command.split(b"\0"), place.cwd, place, entries)
+                return self._start_argv(claim.command.split(b"\0"), environment.cwd, environment, entries)
             if claim.kind is Kind.SCRIPT:
                 raise CannotSpawn("it is a call in a task script; run the script again, with --resume")
             if "call" in claim.options:
-                return self.call(claim.options["call"], claim.command, place, entries)
-            return self._argv(handler.fill(claim.options["handler"], claim.command), self._directory, place, entries)
+                return self.call(claim.options["call"], claim.command, environment, entries)
+            return self._start_argv(
+                handler.fill(claim.options["handler"], claim.command), self._directory, environment, entries
+            )
         except OSError as error:
-            raise _explain(error, place.cwd) from None
+            raise _explain(error, environment.cwd) from None
 
-    def call(self, target: str, item: bytes | None, place: TaskEnvironment, entries: list[bytes]) -> Child:
-        if place.cwd != self._directory and not os.path.isdir(place.cwd):
+    def call(self, target: str, item: bytes | None, environment: TaskEnvironment, entries: list[bytes]) -> Child:
+        if environment.cwd != self._directory and not os.path.isdir(environment.cwd):
             raise FileNotFoundError
-        if self._interpreter and not (self._interpreter.is_usable() and self._interpreter.granted == place.granted):
+        if self._interpreter and not (
+            self._interpreter.is_usable() and self._interpreter.granted == environment.granted
+        ):
             self.drop_interpreter()
         if self._interpreter is None:
-            self._interpreter = Interpreter(self._directory, pool_variables(self._paths), place.granted, self._null)
-        self._interpreter.prepare(target, item, place, entries)
+            self._interpreter = Interpreter(
+                self._directory, pool_variables(self._paths), environment.granted, self._null
+            )
+        self._interpreter.prepare(target, item, environment, entries)
         return self._interpreter
 
     def capture(self, directory: str, stream: str) -> Capture:
@@ -93,41 +99,45 @@ class Launcher:
         self.drop_interpreter()
         os.close(self._null)
 
-    def _shell_line(self, line: bytes, place: TaskEnvironment, entries: list[bytes]) -> Child:
+    def _start_shell_line(self, line: bytes, environment: TaskEnvironment, entries: list[bytes]) -> Child:
         words = command.plain_words(line)
-        child = self._without_shell(words, place, entries) if words and self._may_skip_shell else None
-        child = child or self._argv(command.shell_argv(self._shell, line), self._directory, place, entries)
+        child = self._start_without_shell(words, environment, entries) if words and self._may_skip_shell else None
+        child = child or self._start_argv(command.shell_argv(self._shell, line), self._directory, environment, entries)
         if words:
-            child.diagnose = partial(diagnosis.after_failure, words, place.path, place.cwd)
+            child.diagnose = partial(diagnosis.after_failure, words, environment.path, environment.cwd)
         return child
 
-    def _without_shell(self, words: list[bytes], place: TaskEnvironment, entries: list[bytes]) -> Program | None:
-        environment = place.environment_after_bash
-        if environment and (program := command.find_program(words[0], place.path, place.cwd)):
-            environment.change([*entries, b"_=" + program])
+    def _start_without_shell(
+        self, words: list[bytes], environment: TaskEnvironment, entries: list[bytes]
+    ) -> Program | None:
+        variables = environment.c_variables_after_bash
+        if variables and (program := command.find_program(words[0], environment.path, environment.cwd)):
+            variables.change([*entries, b"_=" + program])
             try:
-                return Program(program, words, environment, place.cwd, (self._null,))
+                return Program(program, words, variables, environment.cwd, (self._null,))
             except OSError:
-                pass  # the shell runs a script that has no #! line, and has its own words for the rest
+                pass  # the shell runs a script that has no #! line, and reports any other error itself
         return None
 
-    def _argv(self, words: list[bytes], relative_to: bytes, place: TaskEnvironment, entries: list[bytes]) -> Program:
-        program = command.find_program(words[0], place.path, place.cwd)
+    def _start_argv(
+        self, words: list[bytes], relative_to: bytes, environment: TaskEnvironment, entries: list[bytes]
+    ) -> Program:
+        program = command.find_program(words[0], environment.path, environment.cwd)
         if program is None:
             raise FileNotFoundError(errno.ENOENT, "there is no such program on the PATH", os.fsdecode(words[0]))
-        if b"/" in words[0] and relative_to != place.cwd:
+        if b"/" in words[0] and relative_to != environment.cwd:
             program = os.path.join(relative_to, program)
-        place.environment.change(entries)
+        environment.c_variables.change(entries)
         try:
-            child = Program(program, words, place.environment, place.cwd, (self._null,))
+            child = Program(program, words, environment.c_variables, environment.cwd, (self._null,))
         except OSError as error:
-            if cause := diagnosis.of_refusal(error, program, place.path, place.cwd):
+            if cause := diagnosis.of_refusal(error, program, environment.path, environment.cwd):
                 raise OSError(error.errno, cause, error.filename) from None
             if error.errno != errno.ENOEXEC:
                 raise
             script = [b"/bin/sh", program, *words[1:]]  # as execvp does with a script that has no #! line
-            return Program(script[0], script, place.environment, place.cwd, (self._null,))
-        child.diagnose = partial(diagnosis.after_failure, [program, *words[1:]], place.path, place.cwd)
+            return Program(script[0], script, environment.c_variables, environment.cwd, (self._null,))
+        child.diagnose = partial(diagnosis.after_failure, [program, *words[1:]], environment.path, environment.cwd)
         return child
 
 

@@ -1,9 +1,9 @@
 """An attempt's output: capturing it from pipes with flat memory, and reading it back.
 
-Little output from a short attempt goes to the store with the result, and costs no file. Anything
-else is kept as segments, files named for their stream and the offset of their first byte. Beyond the
-limit the head stays and the oldest segments of the tail go. A reader notes each gap, whether the
-limit or a full disk made it.
+If a short attempt prints little, its output goes to the store with the result, and needs no file. Other
+output is kept in segments: files named for their stream and the offset of their first byte. When output
+passes the limit, its head is kept and the oldest segments of its tail are deleted. A reader marks each gap,
+whether the limit or a full disk made it.
 """
 
 import os
@@ -30,7 +30,7 @@ def directory_of(paths: Paths, task: int, token: str) -> str:
 class Capture:
     """One stream of one attempt. With a `limit` it keeps the first and the last half of that many bytes.
 
-    Without one it keeps all: in one segment, or in many of `segment_size`, which a reader can free.
+    Without a limit it keeps everything. With a `segment_size` it splits that into segments, which a reader can free.
     """
 
     def __init__(self, directory: str, stream: str, limit: int | None, segment_size: int | None = None) -> None:
@@ -39,17 +39,17 @@ class Capture:
         self._limit = limit
         self._segment_size = segment_size
         self._most_inline = _INLINE if limit is None else min(_INLINE, limit // 2)
-        self._held = b""
+        self._buffer = b""
         self._unwritten_head = b""
-        """How the output begins, for as long as a full disk has let none of it into a file."""
+        """The beginning of the output. It is kept here while a full disk prevents writing any file."""
         self._size = 0
         self._segments: list[int] = []
         self._file: int | None = None
         self._in_files = False
 
     def write(self, data: bytes) -> None:
-        self._held += data
-        if self._in_files or len(self._held) > self._most_inline:
+        self._buffer += data
+        if self._in_files or len(self._buffer) > self._most_inline:
             self.spill()
 
     def is_full(self) -> bool:
@@ -58,8 +58,8 @@ class Capture:
 
     def spill(self) -> None:
         """Put what there is in files, where `logs` can see it and a crash cannot take it."""
-        self._in_files |= bool(self._held)
-        data, self._held = self._held, b""
+        self._in_files |= bool(self._buffer)
+        data, self._buffer = self._buffer, b""
         end = self._size + len(data)
         try:
             while self._size < end:
@@ -73,7 +73,7 @@ class Capture:
     def finish(self) -> bytes | None:
         """The whole output, if it is in no file."""
         if not self._in_files:
-            return self._held
+            return self._buffer
         if not self._segments:
             missing = self._size - len(self._unwritten_head)
             return self._unwritten_head + (gap_note(missing) if missing else b"")
@@ -109,7 +109,7 @@ class Capture:
         return self._file
 
     def _abandon_segment(self) -> None:
-        """An empty one is removed, or each write on a full disk would leave a file."""
+        """An empty segment is removed, or each write on a full disk would leave a file."""
         if self._file is not None and self._segments[-1] == self._size:
             with suppress(OSError):
                 remove(self._path(self._segments.pop()))
@@ -193,7 +193,9 @@ class Reader:
         """Go forward to where the last `count` lines begin, reading only those."""
         newlines, at_end = 0, True
         for offset, block in self._backwards():
-            end = len(block) - (at_end and block.endswith(b"\n"))
+            end = len(block)
+            if at_end and block.endswith(b"\n"):
+                end -= 1
             if at_end and not count:
                 self.position = offset + len(block)
                 return

@@ -15,7 +15,7 @@ Message = dict[str, Any]
 
 
 def ask(paths: Paths, request: Message, timeout: float | None = None) -> Message:
-    """The supervisor's reply. Raises what it refused with, NotRunning, or TimeoutError."""
+    """Send a request and return the reply. Raises the supervisor's error, NotRunning, or TimeoutError."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, _address(paths) as address:
             connection.settimeout(timeout)
@@ -33,7 +33,7 @@ def refusal(error: Exception) -> Message:
 
 
 def accepted(reply: Message) -> Message:
-    """`reply`, unless it is a refusal. That is raised."""
+    """Return `reply`, or raise the error that it carries."""
     if "error" in reply:
         raise (UsageError if reply["exit_code"] == UsageError.exit_code else PtaskdError)(reply["error"])
     return reply

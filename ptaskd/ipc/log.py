@@ -1,4 +1,4 @@
-"""The pool's own log: one line an event, appended by every process and rotated by the supervisor."""
+"""The pool's own log: every process appends one line for each event, and the supervisor rotates the file."""
 
 import os
 import time

@@ -22,6 +22,8 @@ class Note(NamedTuple):
 
 
 class Writer:
+    """Writes one worker's notes. It formats the frequent ones by hand, which is faster than `json.dumps`."""
+
     def __init__(self, slots: Slots, index: int) -> None:
         self._slots = slots
         self._index = index
@@ -51,14 +53,14 @@ def read(slots: Slots, index: int) -> Note | None:
     note = slots.note(index)
     if "outcome" in note:
         reason, *rest = note["outcome"]
-        return Note(note["token"], None, Outcome(reason and Reason(reason), *rest))
+        return Note(note["token"], None, Outcome(Reason(reason) if reason else None, *rest))
     if note.get("boot") != boot_id():
         return None
     copied = note["directory"] != slots.directory_identity() if "directory" in note else None
     if note.get("namespace") not in (None, pid_namespace()):
         return Note(note["token"], None, None, copied, note["namespace"])
-    if copied is None and slots.holder(index) is None:  # the first release tells a copy only by its live writer
+    if copied is None and slots.holder(index) is None:  # a note of the first release names no directory
         pid, started = note["worker"]
         if (worker := Process.find(pid)) and worker.started == started:
-            copied = True
+            copied = True  # its writer lives but does not hold this slot, so it holds the original
     return Note(note["token"], Leader(*note["leader"]), None, copied)

@@ -1,16 +1,15 @@
-"""Slots: who is alive, as the kernel knows it. Slot 0 is the supervisor's, 1..N are the workers'.
+"""Slots: the files whose locks show which processes of a pool are alive.
 
-A process holds a record lock on its slot's file for life. The kernel gives it back however the
-process dies, and tells anyone who asks the holder's PID, so no pid file is ever believed.
+Slot 0 is the supervisor's, and 1 to N are the workers'. A process holds a record lock on its slot's file for life.
+The kernel releases the lock however the process dies, and can name the holder's PID, so ptaskd never reads a pid file.
 
-The file also has two small fields. Their space is claimed beforehand, so they work on a full
-disk: an order for the holder, and a note from the holder for whoever cleans up after it.
+The file also has two small fields: an order for the holder, and a note from the holder for whoever cleans up
+after it. Their space is allocated beforehand, so they work on a full disk.
 """
 
 import fcntl
 import json
 import os
-import select
 import signal
 import struct
 import time
@@ -22,7 +21,9 @@ from ptaskd.config.paths import Paths
 from ptaskd.errors import PtaskdError
 from ptaskd.ipc import machine
 from ptaskd.system import libc
+from ptaskd.system.descriptors import is_readable
 from ptaskd.system.files import is_deleted, open_private, remove, write_file
+from ptaskd.system.flock import try_lock
 
 SUPERVISOR = 0
 STARTER = -1
@@ -39,8 +40,8 @@ _ORDER, _NOTE, _SIZE = 0, 128, 4096
 class Slots:
     """The slots of one pool.
 
-    A process drops its record lock when it closes any descriptor of that file, so it must do
-    all of its looking through the one object with which it took its slot.
+    A process drops its record lock when it closes any descriptor of that file, so it must
+    read slots only through the Slots object with which it took its own.
     """
 
     def __init__(self, paths: Paths) -> None:
@@ -51,7 +52,7 @@ class Slots:
         """Hold a slot from now on. False if another process has it.
 
         The flock beside the record lock passes to a child until that child executes its program.
-        So a slot does not come free while a half-spawned task is still invisible.
+        So a slot does not come free while a task is half spawned, and cannot yet be found by its token.
         """
         descriptor = inherited or open_private(self.path(index), os.O_RDWR | os.O_CREAT)
         try:
@@ -125,10 +126,7 @@ class Slots:
     def is_free(self, index: int) -> bool:
         """Whether the last holder is gone, and any child of it has executed its program."""
         with suppress(FileNotFoundError), self._open(index) as descriptor:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
+            return try_lock(descriptor)
         return True
 
     def indexes(self) -> list[int]:
@@ -146,11 +144,11 @@ class Slots:
         return [index for index in self.in_use() if self.note(index).get("has_shut") != self.holder(index)]
 
     def stop_reading(self, index: int) -> None:
-        """Say that this process has shut the FIFOs, so that no later one counts on it to save their bytes."""
+        """Note that this process has closed the FIFOs, so that no other process relies on it to save their content."""
         self.set_note(index, self.note(index) | {"has_shut": os.getpid()})
 
     def pidfd(self, index: int) -> int | None:
-        """A pidfd of the holder, for the caller to close. It cannot be that of a stranger."""
+        """A pidfd of the holder, for the caller to close. It is never of a process that has reused the PID."""
         if not (pid := self.holder(index)) or machine.other_machine(self._paths):
             return None
         try:
@@ -171,7 +169,7 @@ class Slots:
     def wait_until_gone(self, index: int, seconds: float) -> None:
         """Sleep until the holder has exited, for `seconds` at most."""
         if (pidfd := self.pidfd(index)) is not None:
-            has_exited(pidfd, seconds)
+            is_readable(pidfd, seconds)
             os.close(pidfd)
         elif self.holder(index) is not None:
             time.sleep(seconds)
@@ -182,7 +180,7 @@ class Slots:
         return [status.st_dev, status.st_ino]
 
     def prepare(self, index: int) -> None:
-        """Before a fork: from now on an order reaches the new worker, even if it has yet to take its slot."""
+        """Call this before a fork. An order then reaches the new worker, even if that has yet to take its slot."""
         os.close(open_private(self.path(index), os.O_RDWR | os.O_CREAT))
         self.set_order(index, {})
 
@@ -242,6 +240,4 @@ def send_through(pidfd: int, *numbers: int) -> None:
 
 
 def has_exited(pidfd: int, within: float) -> bool:
-    waiting = select.poll()
-    waiting.register(pidfd, select.POLLIN)
-    return bool(waiting.poll(within * 1000))
+    return is_readable(pidfd, within)

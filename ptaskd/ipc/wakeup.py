@@ -1,4 +1,4 @@
-"""Bells: private FIFOs through which any process wakes an idle worker, or the supervisor."""
+"""Wake-up pipes: private FIFOs through which any process wakes an idle worker, or the supervisor."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,7 @@ from ptaskd.system.files import is_deleted, open_private
 
 
 class WakeupPipe:
-    """A ring is a hint to go and look. It never blocks, and it is lost if nobody listens."""
+    """A wake-up is only a hint that there may be work. Sending one never blocks, and it is lost if nobody listens."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -25,13 +25,13 @@ class WakeupPipe:
     def wake(self, message: str = "") -> None:
         if self._descriptor is not None and is_deleted(self._descriptor):
             self.close()
-        try:  # noqa: SIM105 (this runs in every turn, and `suppress` is slow)
+        try:  # noqa: SIM105 (this runs in every transaction, and `suppress` is slow)
             os.write(self.fileno(), os.fsencode(message)[:1000] + b"\n" if message else b"\n")
         except (BlockingIOError, FileNotFoundError):
             pass
 
     def read(self) -> list[str]:
-        """The message of each ring since the last answer. Most are empty."""
+        """The message of each wake-up since the last call. Most are empty."""
         try:
             return os.fsdecode(os.read(self.fileno(), 1 << 16)).splitlines()
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""A lock that processes queue on in the kernel, and that a dead process gives back."""
+"""File locks. Processes wait for one in the kernel, which releases it when its holder dies."""
 
 import fcntl
 import os
@@ -11,9 +11,11 @@ from typing import NamedTuple
 from ptaskd.errors import StoreBusy, StoreHeld
 from ptaskd.system.files import is_deleted, open_private
 
-_LOOK_EVERY = 1.0
-_IDLE_LOOKS = 10
-"""A holder that has used no CPU in this many looks is stuck, even if it is not suspended."""
+_CHECK_INTERVAL = 1.0
+_IDLE_CHECKS = 10
+"""A holder that has used no CPU in this many checks is stuck, even if it is not suspended."""
+_STATE, _USER_TIME, _SYSTEM_TIME = 0, 11, 12
+"""Indexes into the fields of /proc/PID/stat that follow the name."""
 
 
 class Holder(NamedTuple):
@@ -36,8 +38,8 @@ class Holder(NamedTuple):
 class Flock:
     """A blocking flock. Each process opens its own descriptor, since a fork would share the lock.
 
-    A wait lasts as long as the holder is at work, and ends in StoreHeld if that is stuck. With `timeout`, which
-    only a main thread may ask for, it also ends in StoreBusy after that many seconds.
+    A wait lasts as long as the holder is at work, and raises StoreHeld if the holder is stuck. With a `timeout`,
+    it also raises StoreBusy after that many seconds. Only a main thread may give a `timeout`.
     """
 
     def __init__(self, path: str, timeout: float | None = None) -> None:
@@ -45,8 +47,8 @@ class Flock:
         self._timeout = timeout
         self._descriptor: int | None = None
         self._holder = Holder(0)
-        self._look_at = 0.0
-        self._idle_looks = 0
+        self._check_at = 0.0
+        self._idle_checks = 0
 
     def __enter__(self) -> None:
         while True:
@@ -54,7 +56,7 @@ class Flock:
                 self._descriptor = open_private(self._path, os.O_RDWR | os.O_CREAT)
             if not try_lock(self._descriptor):
                 self._wait(self._descriptor)
-            self._look_at, self._idle_looks = 0.0, 0
+            self._check_at, self._idle_checks = 0.0, 0
             if not is_deleted(self._descriptor):
                 return
             self.close()  # whoever comes next locks a new file, so we must too
@@ -71,14 +73,14 @@ class Flock:
     def _wait(self, descriptor: int) -> None:
         self._refuse_stuck_holder()
         if self._timeout is not None:
-            self._queue(descriptor, self._timeout)
+            self._block(descriptor, self._timeout)
             return
         pause = 0.0001  # a thread cannot be woken from a blocking flock, so it tries again and again
         while not try_lock(descriptor):
             time.sleep(pause := min(2 * pause, 0.005))
             self._refuse_stuck_holder()
 
-    def _queue(self, descriptor: int, timeout: float) -> None:
+    def _block(self, descriptor: int, timeout: float) -> None:
         def give_up(_number: int, _frame: FrameType | None) -> None:
             raise StoreBusy(f"another process has held {self._path} for over {timeout:g}s")
 
@@ -93,15 +95,15 @@ class Flock:
             raise
 
     def _refuse_stuck_holder(self) -> None:
-        """Looks once a second, for as long as this process fails to get the lock."""
+        """Check on the holder once a second, for as long as this process fails to get the lock."""
         now = time.monotonic()
-        if not self._look_at:
-            self._holder, self._look_at = Holder(0), now + _LOOK_EVERY
-        elif now >= self._look_at:
+        if not self._check_at:
+            self._holder, self._check_at = Holder(0), now + _CHECK_INTERVAL
+        elif now >= self._check_at:
             before, self._holder = self._holder, holder_of(self._path)
-            self._idle_looks = self._idle_looks + 1 if self._holder.pid and self._holder == before else 0
-            self._look_at = now + _LOOK_EVERY
-        if self._idle_looks >= (1 if self._holder.suspended else _IDLE_LOOKS):
+            self._idle_checks = self._idle_checks + 1 if self._holder.pid and self._holder == before else 0
+            self._check_at = now + _CHECK_INTERVAL
+        if self._idle_checks >= (1 if self._holder.suspended else _IDLE_CHECKS):
             raise StoreHeld(self._holder.complaint(self._path))
 
 
@@ -113,16 +115,31 @@ def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     return True
 
 
+def has_shared_holder(directory: str) -> bool:
+    """Whether a process has a shared flock on a directory. The brief exclusive lock of another probe does not count."""
+    with suppress(OSError):
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return try_lock(descriptor, fcntl.LOCK_SH) and not try_lock(descriptor, fcntl.LOCK_EX)
+        finally:
+            os.close(descriptor)
+    return False
+
+
 def holder_of(path: str) -> Holder:
-    """Who has the flock on a file. /proc/locks names a device that `stat` may not, so the inode is checked again."""
+    """The process that has the flock on a file.
+
+    /proc/locks may name another device than `stat` does. So we match the inode, and check that the file is open there.
+    """
     with suppress(OSError), open("/proc/locks") as locks:
         file = os.stat(path)
         for _, kind, _, _, pid, place, *_ in map(str.split, locks):
             if kind == "FLOCK" and place.endswith(f":{file.st_ino}") and _has_open(pid, file):
                 with open(f"/proc/{pid}/stat", errors="replace") as stat:
                     name, _, rest = stat.read().partition("(")[2].rpartition(")")
-                state, *fields = rest.split()
-                return Holder(int(pid), name, state in "Tt", int(fields[10]) + int(fields[11]))
+                fields = rest.split()
+                cpu_ticks = int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])
+                return Holder(int(pid), name, fields[_STATE] in "Tt", cpu_ticks)
     return Holder(0)
 
 

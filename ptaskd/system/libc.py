@@ -12,26 +12,20 @@ import errno
 import os
 import weakref
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 _C = ctypes.CDLL(None, use_errno=True)
 _OPAQUE = 1024  # larger than any libc's posix_spawnattr_t, posix_spawn_file_actions_t and sigset_t
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
-_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 4, 36, 37
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # the same on every architecture but Alpha and MIPS
 _MFD_CLOEXEC = 1
 EPOLLEXCLUSIVE = 1 << 28
 IN_ATTRIB, IN_MOVED_FROM, IN_DELETE, IN_MOVE_SELF = 0x4, 0x40, 0x200, 0x800
 
-_ATTRIBUTES = ctypes.create_string_buffer(_OPAQUE)
-_C.posix_spawnattr_init(_ATTRIBUTES)
-_C.posix_spawnattr_setsigdefault(_ATTRIBUTES, b"\xff" * _OPAQUE)
-_C.posix_spawnattr_setsigmask(_ATTRIBUTES, b"\0" * _OPAQUE)
-_C.posix_spawnattr_setflags(_ATTRIBUTES, _SETPGROUP | _SETSIGDEF | _SETSIGMASK)
-
 
 class Environment:
-    """`NAME=value` entries in C form: a fixed part, converted once, and a few that change."""
+    """`NAME=value` entries in C form. The `fixed` ones are converted once, and up to `changing` more follow them."""
 
     def __init__(self, fixed: Sequence[bytes], changing: int) -> None:
         self._fixed = len(fixed)
@@ -41,19 +35,34 @@ class Environment:
         self.array[self._fixed : self._fixed + len(entries)] = list(entries)
 
 
-class _Actions:
-    """What a child does before it executes its program."""
+class _FileActions:
+    """What a child does before it executes its program: it takes its descriptors, and changes its directory."""
 
     def __init__(self, cwd: bytes, files: tuple[int, ...]) -> None:
         self.buffer = ctypes.create_string_buffer(_OPAQUE)
-        _C.posix_spawn_file_actions_init(self.buffer)
-        weakref.finalize(self, _C.posix_spawn_file_actions_destroy, self.buffer)
+        _check_code(_C.posix_spawn_file_actions_init(self.buffer))
+        weakref.finalize(self, _destroy_file_actions, self.buffer)
         for target, source in enumerate(files):
-            _C.posix_spawn_file_actions_adddup2(self.buffer, source, target)
-        _C.posix_spawn_file_actions_addchdir_np(self.buffer, cwd)
+            _check_code(_C.posix_spawn_file_actions_adddup2(self.buffer, source, target))
+        _check_code(_C.posix_spawn_file_actions_addchdir_np(self.buffer, cwd))
 
 
-_actions = lru_cache(maxsize=8)(_Actions)  # a worker's pipes get the same numbers again and again
+def _destroy_file_actions(buffer: object) -> None:
+    _check_code(_C.posix_spawn_file_actions_destroy(buffer))
+
+
+_file_actions = lru_cache(maxsize=8)(_FileActions)  # a worker's pipes get the same numbers again and again
+
+
+@cache
+def _spawn_attributes() -> object:
+    """A child gets a process group of its own, the default action for every signal, and no blocked signals."""
+    attributes = ctypes.create_string_buffer(_OPAQUE)
+    _check_code(_C.posix_spawnattr_init(attributes))
+    _check_code(_C.posix_spawnattr_setsigdefault(attributes, b"\xff" * _OPAQUE))
+    _check_code(_C.posix_spawnattr_setsigmask(attributes, b"\0" * _OPAQUE))
+    _check_code(_C.posix_spawnattr_setflags(attributes, _SETPGROUP | _SETSIGDEF | _SETSIGMASK))
+    return attributes
 
 
 def spawn(program: bytes, argv: Sequence[bytes], env: Environment, cwd: bytes, files: Sequence[int]) -> int:
@@ -61,22 +70,27 @@ def spawn(program: bytes, argv: Sequence[bytes], env: Environment, cwd: bytes, f
 
     Each of `files` must be numbered above all the descriptors that they become. Returns the PID.
     """
-    pid, actions = ctypes.c_int(), _actions(cwd, tuple(files))
+    pid, actions = ctypes.c_int(), _file_actions(cwd, tuple(files))
     words = (ctypes.c_char_p * (len(argv) + 1))(*argv)
-    if code := _C.posix_spawn(ctypes.byref(pid), program, actions.buffer, _ATTRIBUTES, words, env.array):
+    if code := _C.posix_spawn(ctypes.byref(pid), program, actions.buffer, _spawn_attributes(), words, env.array):
         raise OSError(code, os.strerror(code), os.fsdecode(program))
     return pid.value
 
 
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent dies."""
-    _C.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), ctypes.c_ulong(0), ctypes.c_ulong(0), 0)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def adopts_orphans() -> bool:
     answer = ctypes.c_int()
-    _checked("prctl", _C.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(answer), 0, 0, 0))
+    _prctl(_PR_GET_CHILD_SUBREAPER, ctypes.addressof(answer))
     return bool(answer.value)
+
+
+def make_dumpable() -> None:
+    """After a change of user, /proc/self belongs to root until this is called."""
+    _prctl(_PR_SET_DUMPABLE, 1)
 
 
 def erase_variable(name: str) -> None:
@@ -91,7 +105,7 @@ def erase_variable(name: str) -> None:
 
 def pidfd_open(pid: int) -> int:
     result = _C.syscall(ctypes.c_long(_SYS_PIDFD_OPEN), pid, 0)
-    return _checked("pidfd_open", result, refusals=(errno.ENOSYS, errno.EPERM))  # it needs no permission
+    return _checked("pidfd_open", result, refusals=(errno.ENOSYS, errno.EPERM))  # only a sandbox gives EPERM
 
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
@@ -119,6 +133,17 @@ def explain_refusal(call: str, code: int) -> str:
         f"ptaskd needs the system call {call}, which this kernel ({os.uname().release}) lacks or a sandbox refuses "
         f"({os.strerror(code)}); use Linux 5.14 or later, and allow the call in any seccomp profile"
     )
+
+
+def _prctl(option: int, argument: int) -> None:
+    unused = ctypes.c_ulong(0)
+    _checked("prctl", _C.prctl(option, ctypes.c_ulong(argument), unused, unused, unused))
+
+
+def _check_code(code: int) -> None:
+    """The posix_spawn functions return their error number, and leave `errno` alone."""
+    if code:
+        raise OSError(code, os.strerror(code))
 
 
 def _checked(call: str, result: int, refusals: Sequence[int] = (errno.ENOSYS,)) -> int:

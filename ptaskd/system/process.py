@@ -1,32 +1,31 @@
-"""A process's identity, and finding and signalling all the processes of an attempt.
+"""Processes as /proc shows them: their identity, their descendants and the token that they carry.
 
-Nothing here signals a bare PID. A process is its PID and its start time in ticks since boot,
-which a step of the wall clock does not move, and a signal goes through a pidfd.
+Nothing here signals a bare PID. A process is known by its PID and its start time, and a signal goes through a pidfd.
+The start time is in ticks since boot, so a change of the wall clock does not move it.
 """
 
 import errno
 import os
-import select
 import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptaskd.system import libc
 
 TOKEN_VARIABLE = "PTASKD_TOKEN"
-_TICK = 10**9 // os.sysconf("SC_CLK_TCK")
-_TICKS_TO_SPAWN = 5 * 10**9 // _TICK
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_NANOSECONDS_PER_TICK = 10**9 // TICKS_PER_SECOND
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-"""Errors that are raised, since they say nothing of the process that was looked at. It must not pass for gone."""
-_LONGEST_POLL = 3600.0
-_MOST_LISTINGS = 20
-_LOOKS_AT_AN_EXEC = 200
+"""These errors say nothing about the process that was looked at. They are raised, or it would be taken for gone."""
+_TRIES_DURING_EXEC = 200
+
+# Indexes into the result of `_stat`.
+_STATE, _PARENT, _GROUP, _SESSION, _THREADS, _START_TIME = 0, 1, 2, 3, 17, 19
 _MEMORY_SIZE, _CODE_START, _ENVIRONMENT_START, _ENVIRONMENT_END = 20, 23, 47, 48
-"""Places in `_stat`. An exec sets the start of the code only after it has laid out the environment."""
 
 
 class Process(NamedTuple):
@@ -40,9 +39,9 @@ class Process(NamedTuple):
     def find(cls, pid: int) -> "Process | None":
         """The live process with this PID. A zombie is not live, unless threads of it still run."""
         fields = _stat(pid)
-        if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        if not fields or (fields[_STATE] in b"ZX" and int(fields[_THREADS]) <= 1):
             return None
-        return cls(pid, int(fields[19]), int(fields[1]), int(fields[2]), int(fields[3]))
+        return cls(pid, int(fields[_START_TIME]), int(fields[_PARENT]), int(fields[_GROUP]), int(fields[_SESSION]))
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -108,9 +107,9 @@ def live_processes() -> list[Process]:
 
 
 class Leader(NamedTuple):
-    """An attempt's main process, which leads its group: it had this PID at the tick `seen`.
+    """An attempt's main process, which leads its process group. It had this PID at the tick `seen`.
 
-    A `pid` of 0 means that at that tick the leader of `session` was about to spawn it.
+    A `pid` of 0 means that the worker, which leads `session`, was about to spawn it at that tick.
     """
 
     pid: int
@@ -118,120 +117,17 @@ class Leader(NamedTuple):
     seen: int
 
 
-class Tree:
-    """The processes of one attempt: its group, whatever carries its token, and their descendants.
-
-    A process once found stays a member, so it is not lost when its parent dies.
-    """
-
-    def __init__(self, token: str, leader: Leader | None) -> None:
-        self._token = token
-        self._leader = leader
-        self._known: set[tuple[int, int]] = set()
-        self._spawned: set[tuple[int, int]] = set()
-        self._reached: list[Process] = []
-
-    def send(self, *numbers: int) -> bool:
-        """Signal every member. False if none is left that we may signal.
-
-        One that has ended since it was found counts as left, for it may have forked first.
-        """
-        self._reached = [member for member in self.members() if member.send(*numbers) or not member.is_alive()]
-        return bool(self._reached)
-
-    def open_survivor(self) -> int | None:
-        """A pidfd of a member that the last `send` reached, and that still lives. It looks for no new members."""
-        while self._reached:
-            if (pidfd := self._reached.pop().open()) is not None:
-                return pidfd
-        return None
-
-    def wait(self, seconds: float) -> bool:
-        """Sleep until nothing is left. False if something outlasts `seconds`."""
-        return self._send_until_gone(0, seconds)
-
-    def kill(self, timeout: float) -> bool:
-        """KILL until nothing is left. False if something outlasts `timeout` seconds."""
-        return self._send_until_gone(signal.SIGKILL, timeout)
-
-    def _send_until_gone(self, number: int, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while self.send(number):
-            if time.monotonic() > deadline:
-                return False
-            while time.monotonic() < deadline and (pidfd := self.open_survivor()) is not None:
-                try:
-                    _wait_for_exit(pidfd, deadline)
-                finally:
-                    os.close(pidfd)
-        return True
-
-    def members(self) -> list[Process]:
-        tokens = _census()
-        children = defaultdict(list)
-        for process in tokens:
-            children[process.parent].append(process)
-        groups = self._groups(tokens)
-        unvisited = [
-            each
-            for each, token in tokens.items()
-            if token == self._token or (each.group, each.session) in groups or each[:2] in self._known
-        ]
-        members = set()
-        while unvisited:
-            if (member := unvisited.pop()) not in members:
-                members.add(member)
-                unvisited += children[member.pid]
-        self._known.update(member[:2] for member in members)
-        return sorted(members, key=lambda member: (member.started, member.pid))
-
-    def _groups(self, tokens: dict[Process, str | None]) -> set[tuple[int, int]]:
-        """The attempt's group, with its session, unless the leader's PID has passed to a later process."""
-        if self._leader is None:
-            return set()
-        pid, session, seen = self._leader
-        if any(each.pid == (pid or session) and each.started > seen for each in tokens):
-            return set()
-        if not pid:  # what earlier attempts left in the session carries their tokens, or leads no group
-            self._spawned |= {
-                (each.pid, session)
-                for each, token in tokens.items()
-                if each.session == session != each.pid == each.group
-                if token in (None, self._token) and each.started <= seen + _TICKS_TO_SPAWN
-            }
-            return self._spawned
-        return {(pid, session)}
-
-
-def _wait_for_exit(pidfd: int, deadline: float) -> None:
-    poller = select.poll()
-    poller.register(pidfd, select.POLLIN)
-    poller.poll(min(max(0.0, deadline - time.monotonic()), _LONGEST_POLL) * 1000)
-
-
 def all_pids() -> list[int]:
-    """Without psutil, which every worker would then carry."""
+    """This avoids psutil, which would make every worker larger."""
     return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
 
 
-def _census() -> dict[Process, str | None]:
-    """Every live process, with the token that it carries.
+def token_of(pid: int) -> str | None:
+    """The attempt's token in a process's environment.
 
-    One that forks and exits while we look would hide its child, so we list again until nothing is new.
+    In the middle of an exec a process shows an empty environment, so an empty one is read again.
     """
-    tokens: dict[Process, str | None] = {}
-    listed: set[int] = set()
-    for _ in range(_MOST_LISTINGS):
-        if not (new := set(all_pids()) - listed):
-            break
-        listed |= new
-        tokens |= {process: _token_of(pid) for pid in new if (process := Process.find(pid))}
-    return tokens
-
-
-def _token_of(pid: int) -> str | None:
-    """In the middle of an exec a process shows an empty environment, so that is looked at again."""
-    for look in range(_LOOKS_AT_AN_EXEC):
+    for tries in range(_TRIES_DURING_EXEC):
         try:
             with open(f"/proc/{pid}/environ", "rb") as file:
                 environment = file.read()
@@ -245,9 +141,10 @@ def _token_of(pid: int) -> str | None:
         fields = _stat(pid)
         if not fields or fields[_MEMORY_SIZE] == b"0":
             return None
+        # An exec sets the start of the code only after it has laid out the environment.
         if fields[_CODE_START] != b"0" and fields[_ENVIRONMENT_START] == fields[_ENVIRONMENT_END]:
             return None
-        time.sleep(0.001 * bool(look))
+        time.sleep(0.001 if tries else 0)
     return None
 
 
@@ -263,7 +160,7 @@ def _stat(pid: int) -> list[bytes]:
 
 
 def ticks_since_boot() -> int:
-    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // _TICK
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // _NANOSECONDS_PER_TICK
 
 
 @cache
@@ -284,3 +181,18 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+# The old name of AttemptProcesses, until its importers use the new one.
+if TYPE_CHECKING:
+    from ptaskd.system import attempt_processes
+
+    Tree = attempt_processes.AttemptProcesses
+else:
+
+    def __getattr__(name):
+        if name != "Tree":
+            raise AttributeError(name)
+        from ptaskd.system.attempt_processes import AttemptProcesses
+
+        return AttemptProcesses

@@ -1,4 +1,4 @@
-"""Signals as events. A handler only records; the process's one loop acts."""
+"""Signals as events. A handler only records its signal, and the process's event loop acts on it."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Making this process what its caller meant it to be: its descriptors, encoding, environment and user."""
+"""Setting up a process as it starts: its standard streams, encoding, environment and user."""
 
 import os
 import pwd
@@ -40,8 +40,8 @@ def undo_locale_coercion() -> None:
 
 
 def become(uid: int, gid: int) -> None:
-    """Root acts as another user from now on, for good."""
-    import ctypes
+    """Give up root for good, and go on as another user."""
+    from ptaskd.system import libc
 
     _import_all()
     try:
@@ -54,7 +54,7 @@ def become(uid: int, gid: int) -> None:
         os.environ.update(HOME=user.pw_dir, USER=user.pw_name, LOGNAME=user.pw_name)
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
-    ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # PR_SET_DUMPABLE, or /proc/self would stay root's
+    libc.make_dumpable()
 
 
 def _import_all() -> None:

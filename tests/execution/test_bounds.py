@@ -65,15 +65,19 @@ def test_a_flood_of_output_costs_neither_memory_nor_disk(pool, gate):
     assert peak_memory(worker) < before + 16 * MIB
 
 
-def test_output_is_not_truncated_by_the_task_and_silence_costs_no_file(pool):
+def test_a_silent_task_makes_no_output_file(pool):
     pool.start()
     pool.finish("sleep 0.2")
     assert os.listdir(pool / ".ptaskd/output") == []
+
+
+def test_reopening_a_stream_does_not_truncate_it(pool):
+    pool.start()
     pool.finish("echo a >&2; seq 50000; echo b > /dev/stderr; printf c > /dev/stdout")
-    assert pool.client.logs(2) == (subprocess.check_output(["seq", "50000"]) + b"c", b"a\nb\n")
+    assert pool.client.logs(1) == (subprocess.check_output(["seq", "50000"]) + b"c", b"a\nb\n")
 
 
-def test_a_huge_stream_with_no_newline_is_one_rejected_task_in_flat_memory(pool):
+def test_a_huge_line_is_rejected_in_flat_memory(pool):
     pool.start()
     before = {pid: peak_memory(pid) for pid in (pool.supervisor(), *pool.workers())}
     with open(pool.fifo, "ab", buffering=0) as writer:

@@ -89,7 +89,7 @@ def test_placeholders(item, parts):
         "nice -n 5 env A=b dash -ec -- 'cat {/}'",
     ],
 )
-def test_a_handler_that_counts_on_a_shell_is_refused_with_the_safe_form(unsafe):
+def test_a_handler_that_needs_a_shell_is_refused(unsafe):
     with pytest.raises(ValueError) as refusal:
         handler.check(unsafe)
     assert """sh -c '... "$1"' _ {}""" in str(refusal.value)
@@ -154,14 +154,20 @@ def test_a_function_gets_each_line_as_str_after_one_import(pool, work):
     assert len(work()) == checked + 1
 
 
-def test_a_coroutine_is_awaited_and_a_generator_refused(pool, work):
+def test_a_generator_is_refused(pool, work):
     assert "is a generator" in pool.start("--call", "work:generate", code=2).stderr
+
+
+def test_a_file_name_as_the_module_is_refused(pool, work):
     assert "without .py" in pool.start("--call", "work.py:later", code=2).stderr
+
+
+def test_a_coroutine_is_awaited(pool, work):
     pool.start("--call", "work:later")
     assert pool.stdout(pool.finish("item")[0]) == "later item\n"
 
 
-def test_whatever_a_function_does_costs_only_its_own_task(pool, work):
+def test_a_failing_function_affects_only_its_own_task(pool, work):
     pool.start("--call", "work:run", workers=1)
     [worker] = pool.workers()
     endings = {
@@ -201,7 +207,7 @@ def test_a_timeout_ends_a_function_with_what_it_started(pool, work):
     assert pool.client.submit("pass", wait=True).state == "succeeded"
 
 
-def test_the_programs_of_a_function_see_the_variables_of_its_own_attempt(pool):
+def test_subprocesses_of_a_function_get_the_attempts_variables(pool):
     source = "import os\ndef f(item):\n    os.system('echo $PTASKD_TASK_ID $PTASKD_ATTEMPT')\n    exec(item)\n"
     (pool / "spawning.py").write_text(source)
     pool.start("--call", "spawning:f", workers=1)

@@ -46,7 +46,7 @@ def test_a_task_has_its_own_group_and_the_usual_sigpipe(pool):
     assert (piped.state, grouped.state, pool.client.logs(piped)) == ("succeeded", "succeeded", (b"y\n", b""))
 
 
-def test_a_line_gets_the_pools_surroundings_and_a_submit_the_callers(pool, tmp_path, monkeypatch):
+def test_environment_comes_from_the_pool_or_the_submitter(pool, tmp_path, monkeypatch):
     ordinary = {"LISTEN_ADDRESS": "a", "WATCHDOG_EMAIL": "b", "PTASKD_WORKERS": "c", "LINES_TOO": "x\ny=z"}
     pool.start(workers=1, env={"WHO": "pool", "ONLY_POOL": "1", "INVOCATION_ID": "of a unit"} | ordinary)
     pool.finish(PRINT_ENVIRONMENT)
@@ -100,7 +100,7 @@ ENDINGS = {
 }
 
 
-def test_each_way_to_end_is_recorded_truly_and_costs_no_worker(pool, gate):
+def test_every_kind_of_exit_is_recorded(pool, gate):
     pool.shell("ulimit -c 0; ptaskd start -n 2")
     supervisor = pool.supervisor()
     found = {task.command: (task.reason, task.exit_code, task.signal, task.attempts) for task in pool.finish(*ENDINGS)}
@@ -123,7 +123,7 @@ def leftovers(pool):
     kill(*filter(is_alive, pids))
 
 
-def test_what_a_task_leaves_behind_stays_and_holds_no_worker(pool, leftovers):
+def test_a_background_process_outlives_its_task(pool, leftovers):
     pool.start(workers=1)
     os.mkfifo(pool / "go")
     talker = "{ read < go; head -c 1000000 /dev/zero && echo late >&2 && touch spoke; } & echo $! > talker"
@@ -172,7 +172,7 @@ def test_ending_a_task_ends_all_of_its_processes_and_no_others(pool, leftovers, 
             stranger.kill()
 
 
-def test_a_task_that_exits_0_on_term_has_not_succeeded_and_uses_up_no_retry(pool):
+def test_exit_0_after_term_counts_as_interrupted(pool):
     pool.start()
     line = "trap 'exit 0' TERM; [ $PTASKD_ATTEMPT -gt 1 ] && exit 1; touch $PTASKD_TASK_ID; sleep 600 & wait"
     again = pool.client.submit(line, retries=1, retry_delay=0)

@@ -143,7 +143,7 @@ def test_environments(compare, changes):
         compare(line, **changes)
 
 
-def test_no_variable_of_bashs_own_that_is_let_through_matters(compare):
+def test_allowed_bash_variables_change_nothing(compare):
     for name in set(bash_lists("-v")) - {"PATH"}:
         if command.as_bash_leaves({b"PATH": b"/bin", name.encode(): b"7"}, b"/"):
             compare("env -0", **{name: "7"})
