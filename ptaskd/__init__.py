@@ -4,7 +4,7 @@ The names in `__all__` are the whole public surface. They load on first use, so 
 command line pays only for what a command needs.
 """
 
-TYPE_CHECKING = False  # this file imports nothing, since Ctrl-C would show a traceback until `__main__` has begun
+TYPE_CHECKING = False  # not imported from typing, because Ctrl-C during an import here would show a traceback
 if TYPE_CHECKING:
     from ptaskd.client import Client
     from ptaskd.errors import NoSuchTask, NotRunning, PtaskdError, StoreError, UsageError, WaitTimeout

@@ -1,1 +1,1 @@
-"""The command line: arguments in, text and an exit code out. Each file holds a few related commands."""
+"""The command line. It parses arguments, calls the layers below, and prints text. The commands are in commands/."""

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def raising() -> Iterator[None]:
-    """A caller that has us ignore SIGINT, as a shell does for a background job, keeps it that way."""
+def raise_keyboard_interrupt() -> Iterator[None]:
+    """Make Ctrl-C raise KeyboardInterrupt, unless SIGINT is ignored, as it is in a shell's background job."""
     if signal.getsignal(signal.SIGINT) is not signal.SIG_DFL:
         yield
         return
@@ -20,7 +20,7 @@ def raising() -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def caused(error: BaseException | None) -> bool:
+def is_cause_of(error: BaseException | None) -> bool:
     """Whether Ctrl-C is behind an error. One that lands in an import may come out as another exception."""
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__cause__ or error.__context__

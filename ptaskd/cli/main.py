@@ -4,7 +4,6 @@ import gc
 import os
 import signal
 import sys
-from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -12,26 +11,19 @@ import click
 
 from ptaskd import __version__
 from ptaskd.cli import interrupts
-from ptaskd.errors import PtaskdError, describe
-from ptaskd.model.task import printable
+from ptaskd.cli.output import say
+from ptaskd.errors import PtaskdError, describe, suggestion
 from ptaskd.system import startup
 
 SECTIONS = {
-    "The pool": {
-        "start": "lifecycle",
-        "status": "status",
-        "stop": "lifecycle",
-        "restart": "lifecycle",
-        "reload": "lifecycle",
-        "scale": "lifecycle",
-    },
-    "Tasks": {"submit": "submit", "list": "inspect", "show": "inspect", "logs": "logs", "wait": "wait"},
-    "Changing tasks": dict.fromkeys(("cancel", "retry", "edit", "pause", "resume", "prune"), "change"),
-    "Without a daemon": {"run": "run"},
-    "Watching": {"top": "top", "metrics": "status"},
-    "Setting up": {"completion": "completion", "units": "units"},
+    "The pool": ("start", "status", "stop", "restart", "reload", "scale"),
+    "Tasks": ("submit", "list", "show", "logs", "wait"),
+    "Changing tasks": ("cancel", "retry", "edit", "pause", "resume", "prune"),
+    "Without a daemon": ("run",),
+    "Watching": ("top", "metrics"),
+    "Setting up": ("completion", "units"),
 }
-_MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+_COMMANDS = [name for section in SECTIONS.values() for name in section]
 _TAKES_NO_TASK = {
     "start": "to add a task, use 'ptaskd submit', and to start a paused queue, 'ptaskd resume QUEUE'",
     "stop": "to end a task, use 'ptaskd cancel ID', and to hold a queue back, 'ptaskd pause QUEUE'",
@@ -43,19 +35,17 @@ _OUT_OF_MEMORY = "this command ran out of memory; give it fewer tasks at a time,
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
+        if cmd_name not in _COMMANDS:
             return None
-        commands = vars(import_module(f"ptaskd.cli.{_MODULES[cmd_name]}")).values()
+        commands = vars(import_module(f"ptaskd.cli.commands.{cmd_name}")).values()
         return next(each for each in commands if isinstance(each, click.Command) and each.name == cmd_name)
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[Any, Any, list[str]]:
-        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
-            from ptaskd.errors import suggestion
-
-            ctx.fail(f"there is no command {args[0]!r}; {suggestion(args[0], _MODULES)}")
+        if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"there is no command {args[0]!r}; {suggestion(args[0], _COMMANDS)}")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -65,7 +55,7 @@ class Commands(click.Group):
                 formatter.write_dl([(f"{each.name:10}", each.get_short_help_str(66)) for each in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Errors become one line and an exit code here, before click would make its own of them."""
+        """Turn each error into one line and an exit code, before click can handle it in its own way."""
         try:
             try:
                 return super().invoke(ctx)
@@ -87,14 +77,13 @@ class Commands(click.Group):
                 raise click.UsageError(f"{error.message}; {advice}", error.ctx) from None
             raise
         except Exception as error:
-            if interrupts.caused(error):
+            if interrupts.is_cause_of(error):
                 ctx.exit(128 + signal.SIGINT)
             if not isinstance(error, ImportError):
                 raise
             remedy = "install ptaskd again, on a Python that was built with sqlite3 and ctypes"
             message, code = f"{sys.executable} cannot import what ptaskd needs ({error}); {remedy}", 1
-        with suppress(OSError):
-            print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
+        say(message)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(code)
 
@@ -113,7 +102,7 @@ def ptaskd(directory: str | None) -> None:
     """
     gc.freeze()
     gc.enable()
-    click.get_current_context().with_resource(interrupts.raising())
+    click.get_current_context().with_resource(interrupts.raise_keyboard_interrupt())
 
 
 def main() -> None:

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ptaskd.client import selection as selecting
-from ptaskd.client.selection import Filters, Which
+from ptaskd.client.selection import Filters, Which, parse_id, parse_selection, require_selection
 from ptaskd.client.session import Session, collect
 from ptaskd.config.paths import Paths, find_pool
 from ptaskd.errors import NoSuchTask, UsageError
@@ -18,7 +17,7 @@ from ptaskd.model.options import Duration, TaskOptions
 from ptaskd.model.task import Attempt, Draft, Logs, Selection, State, Task
 
 if TYPE_CHECKING:
-    from ptaskd.client.tracking import Verdict
+    from ptaskd.client.wait_result import WaitResult
     from ptaskd.intake.drafts import Drafter
 
 Word = str | bytes | os.PathLike[str]
@@ -35,7 +34,7 @@ class Client:
     """
 
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
-        """Without `directory`: the pool that PTASKD_DIR names, or else the nearest at or above this one."""
+        """The default is the pool that PTASKD_DIR names, or else the nearest at or above the current directory."""
         directory = directory or os.environ.get("PTASKD_DIR")
         self._paths = Paths(directory) if directory else find_pool(os.getcwd())
 
@@ -48,7 +47,7 @@ class Client:
         from ptaskd.store.waits import Waits
 
         with Session(self._paths, strict=True) as session:
-            draft, waits = drafter(session, given).draft(command), Waits(session.store)
+            draft, waits = make_drafter(session, given).draft(command), Waits(session.store)
             with waits.durable_turn():  # or the task could end and be pruned before it is read
                 totals = waits.totals()
                 task = session.task(session.submit([draft])[0])
@@ -62,45 +61,45 @@ class Client:
     def submit_many(
         self, commands: Iterable[Command | Mapping[str, Any]], **given: Unpack[TaskOptions]
     ) -> builtins.list[Task]:
-        """Add all or none. A mapping is as a JSON line: `command`, and options that beat the given ones."""
+        """Add all or none. A mapping is like a JSON line: it has `command`, and options that override the keywords."""
         if isinstance(commands, str | bytes):
             raise UsageError("submit_many takes several commands; for one, use submit")
         with Session(self._paths, strict=True) as session:
-            maker = drafter(session, given)
-            ids = session.submit(collect(_draft(maker, each, number) for number, each in enumerate(commands, 1)))
+            drafter = make_drafter(session, given)
+            ids = session.submit(collect(_draft(drafter, each, number) for number, each in enumerate(commands, 1)))
             tasks = {task.id: task for task in session.tasks(ids)}
         return [tasks[task] for task in ids if task in tasks]
 
     def list(self, *which: Which, **filters: Unpack[Filters]) -> builtins.list[Task]:
         """The selected tasks by id; with no selection, all."""
         with Session(self._paths) as session:
-            return [*session.tasks(session.select(selecting.selection(which, filters) or Selection()))]
+            return [*session.tasks(session.select(parse_selection(which, filters) or Selection()))]
 
     def show(self, task: int | str | Task) -> Task:
         """One task, as it stands now."""
         with Session(self._paths) as session:
-            return session.task(selecting.one(task))
+            return session.task(parse_id(task))
 
     def attempts(self, task: int | str | Task) -> builtins.list[Attempt]:
         """Each run of a task, with its CPU time and peak memory."""
         with Session(self._paths) as session:
-            return session.store.queries.attempts(session.task(selecting.one(task)))
+            return session.store.queries.attempts(session.task(parse_id(task)))
 
     def obstacles(self, task: int | str | Task) -> builtins.list[str]:
         """Why a queued task is not running yet, in sentences."""
         with Session(self._paths) as session:
-            return session.obstacles(session.task(selecting.one(task)))
+            return session.obstacles(session.task(parse_id(task)))
 
     def logs(
         self, *which: Which, attempt: int | None = None, tail: int | None = None, **filters: Unpack[Filters]
     ) -> Logs:
         """What the selected tasks have printed so far, joined in order of id."""
-        from ptaskd.client.logs import pieces
+        from ptaskd.client.logs import read_output
 
         options.parse_keys({"attempt": attempt, "tail": tail}, {"attempt": options.whole(1), "tail": options.whole(0)})
         with Session(self._paths) as session:
-            ids = session.select(selecting.required(selecting.selection(which, filters), "read"))
-            found = [*pieces(session, ids, attempt, tail)]
+            ids = session.select(require_selection(parse_selection(which, filters), "read"))
+            found = [*read_output(session, ids, attempt, tail)]
         return Logs(*(b"".join(data for stream, data in found if stream == each) for each in Logs._fields))
 
     def wait(self, *which: Which, timeout: Duration | None = None, **filters: Unpack[Filters]) -> builtins.list[Task]:
@@ -113,17 +112,17 @@ class Client:
 
         seconds = options.parse_keys({"timeout": timeout}, {"timeout": units.duration}).get("timeout")
         with Session(self._paths) as session, Waiter(session, seconds) as waiter:
-            return _ended(waiter.wait(selecting.selection(which, filters)))
+            return _ended(waiter.wait(parse_selection(which, filters)))
 
     def cancel(self, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]) -> builtins.list[Task]:
         """Queued tasks never start, and running ones are ended. Returns those that were open."""
-        chosen = selecting.required(selecting.selection(which, filters), "cancel")
+        chosen = require_selection(parse_selection(which, filters), "cancel")
         with Session(self._paths) as session:
             return [*session.tasks(session.cancel(chosen, dry_run))]
 
     def retry(self, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]) -> builtins.list[Task]:
         """Queue ended tasks again, with those that failed for depending on them. Returns all of these."""
-        chosen = selecting.required(selecting.selection(which, filters), "retry")
+        chosen = require_selection(parse_selection(which, filters), "retry")
         with Session(self._paths) as session:
             return [*session.tasks(session.retry(chosen, dry_run))]
 
@@ -136,7 +135,7 @@ class Client:
         **given: Unpack[TaskOptions],
     ) -> builtins.list[Task]:
         """Change tasks that are not running. `name` and `queue` are new values; filters go in `where`."""
-        chosen = selecting.required(selecting.selection(which, where or {}), "edit")
+        chosen = require_selection(parse_selection(which, where or {}), "edit")
         with Session(self._paths, strict=True) as session:
             return [*session.tasks(session.edit(chosen, {**given, "command": command}, dry_run))]
 
@@ -158,7 +157,7 @@ class Client:
         **filters: Unpack[Filters],
     ) -> builtins.list[int]:
         """Delete ended tasks and their output, except those that an open task depends on. Returns their ids."""
-        chosen = selecting.required(selecting.selection(which, filters, older_than), "prune")
+        chosen = require_selection(parse_selection(which, filters, older_than), "prune")
         with Session(self._paths) as session:
             return session.prune(chosen, dry_run)
 
@@ -172,24 +171,24 @@ class Client:
         control.ask(self._paths, {"do": "scale", **wanted})
 
 
-def drafter(session: Session, given: Mapping[str, Any]) -> Drafter:
-    """Makes drafts that run in this process's directory."""
+def make_drafter(session: Session, given: Mapping[str, Any]) -> Drafter:
+    """A drafter for tasks that run in this process's directory."""
     from ptaskd.intake.drafts import Drafter
 
     return Drafter(session.settings_for_new_tasks(), options.parse_options(given), os.getcwd())
 
 
-def _ended(verdict: Verdict) -> list[Task]:
-    if verdict.pruned:
-        raise NoSuchTask(verdict.pruned_message)
-    return verdict.tasks
+def _ended(result: WaitResult) -> list[Task]:
+    if result.pruned:
+        raise NoSuchTask(result.pruned_message)
+    return result.tasks
 
 
-def _draft(maker: Drafter, command: Command | Mapping[str, Any], number: int) -> Draft:
+def _draft(drafter: Drafter, command: Command | Mapping[str, Any], number: int) -> Draft:
     try:
         if not isinstance(command, Mapping):
-            return maker.draft(command, None, number)
+            return drafter.draft(command, None, number)
         own = options.parse_options({key: value for key, value in command.items() if key != "command"})
-        return maker.draft(command.get("command"), own, number)
+        return drafter.draft(command.get("command"), own, number)
     except UsageError as error:
         raise UsageError(f"line {number}: {error}") from None

@@ -10,50 +10,50 @@ from ptaskd.errors import NoSuchTask, StoreAway
 from ptaskd.execution.output import STREAMS, Reader, directory_of
 from ptaskd.model.task import Output
 
-Piece = tuple[str, bytes]
-"""Some bytes, and whether they are of `stdout` or `stderr`."""
+Chunk = tuple[str, bytes]
+"""The name of a stream, `stdout` or `stderr`, and some of its bytes."""
 
 
-def pieces(
+def read_output(
     session: Session,
     ids: Sequence[int],
     attempt: int | None = None,
     tail: int | None = None,
     waiter: Waiter | None = None,
-) -> Iterator[Piece]:
-    """The output of each task in turn. With a `waiter` that tracks them, each is read until it has ended."""
+) -> Iterator[Chunk]:
+    """The output of each task in order. With a `waiter` that tracks them, each is read until it has ended."""
     for output in session.store.queries.outputs(ids, attempt):
         if waiter and output.task_open:
             yield from _follow(session, waiter, output.task, attempt, tail)
         elif output.token:
-            yield from _Recording(session, output, tail).read(output)
+            yield from _AttemptOutput(session, output, tail).read(output)
         elif attempt is not None and len(ids) == 1:
             raise NoSuchTask(f"task {output.task} has no attempt {attempt}; 'ptaskd show {output.task}' lists them")
 
 
-def _follow(session: Session, waiter: Waiter, task: int, only: int | None, tail: int | None) -> Iterator[Piece]:
-    """From the attempt that runs now, or the first that will, through each later one."""
-    number, recording, up = only, None, True
+def _follow(session: Session, waiter: Waiter, task: int, only: int | None, tail: int | None) -> Iterator[Chunk]:
+    """Follow the current attempt, or the first if none has begun, and each later one. `only` names a single attempt."""
+    number, current, up = only, None, True
     while True:
         with suppress(StoreAway):
             output = next(session.store.queries.outputs([task], number), None)
             if output is None:
                 return
             if output.token:
-                recording, number = recording or _Recording(session, output, tail), output.attempt
-                yield from recording.read(output)
+                current, number = current or _AttemptOutput(session, output, tail), output.attempt
+                yield from current.read(output)
             if output.attempt_ended and only is None:
-                number, recording, tail = output.attempt + 1, None, None
+                number, current, tail = output.attempt + 1, None, None
                 continue
             if output.attempt_ended or not output.task_open:
                 return
             if not up:
-                raise waiter.down(1)
-        up = waiter.pause(0, 1)
-        waiter.look()
+                raise waiter.not_running(1)
+        up = waiter.sleep(0, 1)
+        waiter.refresh()
 
 
-class _Recording:
+class _AttemptOutput:
     """The two streams of one attempt. Files have all that was kept; the store may have only an excerpt."""
 
     def __init__(self, session: Session, output: Output, tail: int | None) -> None:
@@ -62,7 +62,7 @@ class _Recording:
         directory = directory_of(session.paths, output.task, output.token or "")
         self._readers = [Reader(directory, stream) for stream in STREAMS]
 
-    def read(self, output: Output) -> Iterator[Piece]:
+    def read(self, output: Output) -> Iterator[Chunk]:
         tail, self._tail = self._tail, None
         for stream, reader, inline in zip(STREAMS, self._readers, (output.stdout, output.stderr), strict=True):
             if inline is None and output.attempt_ended and not output.interrupted and not reader.segments():

@@ -1,4 +1,4 @@
-"""From what a user names to a Selection."""
+"""Turning the ids and filters that a user gives into a Selection."""
 
 from collections.abc import Iterable
 from typing import TypedDict
@@ -20,8 +20,8 @@ class Filters(TypedDict, total=False):
     all: bool
 
 
-def selection(which: Iterable[Which], filters: Filters, older_than: object = None) -> Selection | None:
-    """None if nothing at all is named."""
+def parse_selection(which: Iterable[Which], filters: Filters, older_than: object = None) -> Selection | None:
+    """Returns None if the user gave neither ids nor filters."""
     parsers = {"state": _states, "queue": options.word, "name": options.label, "all": options.switch}
     given = options.parse_keys({**filters, "older_than": older_than}, parsers | {"older_than": units.duration})
     named, spans = False, list[tuple[int, int]]()
@@ -41,13 +41,13 @@ def selection(which: Iterable[Which], filters: Filters, older_than: object = Non
     )
 
 
-def required(chosen: Selection | None, verb: str) -> Selection:
+def require_selection(chosen: Selection | None, verb: str) -> Selection:
     if chosen is None:
         raise UsageError(f"say which tasks to {verb}: ids such as 7 or 3-9, --state, --queue, --name, or --all")
     return chosen
 
 
-def one(which: int | str | Task) -> int:
+def parse_id(which: int | str | Task) -> int:
     first, last = _span(which, "'ptaskd list' shows the ids, and selects with --name or --queue")
     if first != last:
         raise UsageError(f"{which} is a range; give one id")

@@ -1,4 +1,4 @@
-"""A session: one operation's view of a pool, in terms of task ids. It belongs to one thread."""
+"""The operations on a pool that the commands and `Client` share. They take selections, and return task ids."""
 
 import os
 import re
@@ -12,10 +12,11 @@ from ptaskd.config.settings import Launch, Settings, read_settings_file
 from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
 from ptaskd.ipc.slots import NUDGE, SUPERVISOR, Slots
 from ptaskd.model import options
+from ptaskd.model.status import Status
 from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
 from ptaskd.store import Store
 
-_CANCEL_PATIENCE = 10.0
+_CANCEL_TIMEOUT = 10.0
 MAX_SUBMITTED = 5_000_000
 MAX_SUBMITTED_BYTES = 1 << 30
 _IN_PARTS = "nothing was added; submit them in parts, or write the lines to the FIFO, which takes any number"
@@ -57,7 +58,10 @@ def _relative_to(directory: str, drafts: Iterable[Draft]) -> Iterator[Draft]:
 
 
 class Session:
-    """With `strict`, the settings file of a stopped pool must be good. Without, the last good one serves."""
+    """A pool's store, slots and settings, opened for one operation in one thread.
+
+    If a stopped pool's settings file is invalid, a `strict` session raises. Any other uses the last valid settings.
+    """
 
     def __init__(self, paths: Paths, strict: bool = False) -> None:
         paths.await_repair()
@@ -92,8 +96,18 @@ class Session:
         local = self.slots.holder(SUPERVISOR) is not None or self.slots.workers()
         return bool(local) or any(host.alive for host in self.store.hosts.all())
 
+    def status(self) -> Status:
+        """The pool's workers, counts and warnings. A store that cannot be read is a warning, not an error."""
+        from ptaskd.client.status import read_status
+
+        return read_status(self.paths, self.settings, self.store)
+
+    def queue_names(self) -> list[str]:
+        """The queues of the settings, and then those of the store. A name may appear twice."""
+        return [*self.settings.queues, *(each.name for each in self.store.stats.queues())]
+
     def catch_up(self, timeout: float | None = None) -> bool:
-        """Return once every line written so far is a task. False if there is no supervisor to see to that."""
+        """Return once every line written so far is a task. Returns False if no supervisor runs."""
         from ptaskd.ipc import control
 
         try:
@@ -103,13 +117,13 @@ class Session:
         return True
 
     def settings_for_new_tasks(self) -> Settings:
-        """Where no pool runs here, the store knows best which queues take data."""
+        """If no pool runs here, the store says which queues take data, since other hosts may serve them."""
         if self.slots.holder(SUPERVISOR) is not None:
             return self.settings
         return self.settings.with_runners(self.store.hosts.runners())
 
     def submit(self, drafts: Sequence[Draft]) -> list[int]:
-        """All are on disk before this returns."""
+        """Add the tasks, and return their ids once all are on disk."""
         self._refuse_finished_batch()
         environment = b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
         moves_with_pool = self.settings.store is None and not (Launch.load(self.paths) or Launch()).batch
@@ -124,7 +138,7 @@ class Session:
         return self.store.queries.tasks(sorted(set(ids)))
 
     def task(self, task: int) -> Task:
-        for found in self.tasks([task]):
+        if found := next(self.tasks([task]), None):
             return found
         raise NoSuchTask(f"there is no task {task}; 'ptaskd list --all' shows the ids")
 
@@ -140,14 +154,14 @@ class Session:
         return reasons or ["it waits for a free worker"]
 
     def cancel(self, selection: Selection, dry_run: bool = False) -> list[int]:
-        """Returns once the running ones have ended, if there is anyone to end them."""
+        """If the pool is up, this returns only when the running tasks have ended."""
         with suppress(TimeoutError):
-            self.catch_up(_CANCEL_PATIENCE)
+            self.catch_up(_CANCEL_TIMEOUT)
         ids = self.store.changes.cancel(self._checked(selection), dry_run)
         if not dry_run:
             for index in self.store.attempts.workers_to_cancel():
                 self.slots.send(index, NUDGE)
-            deadline, running = time.monotonic() + self.settings.grace + _CANCEL_PATIENCE, ids
+            deadline, running = time.monotonic() + self.settings.grace + _CANCEL_TIMEOUT, ids
             while (running := self.store.queries.still_open(running)) and self.is_up() and time.monotonic() < deadline:
                 time.sleep(0.01)
         return ids
@@ -176,7 +190,7 @@ class Session:
             "to hold a task back, use 'ptaskd cancel ID'" if paused else "to run a task again, use 'ptaskd retry ID'"
         )
         self._check_queue(queue, f"{verb} takes a queue, not an id; {instead}")
-        known = [queue] if queue else [*self.settings.queues, *(each.name for each in self.store.stats.queues())]
+        known = [queue] if queue else self.queue_names()
         self.store.changes.set_paused(known, paused)
 
     def prune(self, selection: Selection, dry_run: bool = False) -> list[int]:
@@ -197,14 +211,14 @@ class Session:
 
     def _check_queue(self, name: object, advice_for_id: str) -> None:
         """A misspelt queue is an error, not an empty selection."""
-        if name is None or name in [*self.settings.queues, *(each.name for each in self.store.stats.queues())]:
+        if name is None or name in self.queue_names():
             return
         if re.fullmatch(r"[0-9]+(-[0-9]+)?", str(name)):
             raise UsageError(f"there is no queue {name!r:.80}; {advice_for_id}")
         self.settings.queue(str(name))
 
     def _current_settings(self, strict: bool) -> Settings:
-        """A running pool's are those that it accepted. A stopped pool's are those that it would start with."""
+        """The settings that a running pool has loaded, or those that a stopped pool would start with."""
         paths, launch = self.paths, Launch.load(self.paths)
         if launch and (launch.batch or self.slots.holder(SUPERVISOR) is not None):
             return launch.settings(paths)

@@ -1,4 +1,4 @@
-"""How a pool is, from what the kernel says of its slots. No pid file is believed."""
+"""Reading the status of a pool. The locks on its slots say who is alive; pid files are never read."""
 
 import os
 from contextlib import closing, suppress
@@ -16,7 +16,7 @@ from ptaskd.store import Store
 from ptaskd.system.flock import holder_of
 
 
-def status(paths: Paths, settings: Settings, store: Store) -> Status:
+def read_status(paths: Paths, settings: Settings, store: Store) -> Status:
     slots = Slots(paths)
     supervisor, warnings = slots.holder(SUPERVISOR), []
     note = slots.note(SUPERVISOR) if supervisor is not None else {}
@@ -29,9 +29,9 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
         warnings.append(str(error))
     tasks = {task.worker: task for task in running if task.host == settings.host}
     workers = [WorkerStatus(index, pid or None, tasks.get(index)) for index, pid in slots.workers().items()]
-    if counts and (trouble := note.get("stuck") or note.get("trouble")):
-        warnings.append(trouble)
-    warnings += [each for each in _stuck_holders(paths) if each not in warnings]
+    if counts and (problem := note.get("stuck") or note.get("trouble")):
+        warnings.append(problem)
+    warnings += [each for each in _suspended_lock_holders(paths) if each not in warnings]
     if note.get("stopping"):
         warnings.append("the pool is stopping")
     if workers and supervisor is None:
@@ -39,7 +39,9 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
     if supervisor == OUT_OF_REACH:
         warnings.append("the pool runs in another PID namespace or on another machine, so its PIDs are unknown here")
     if supervisor:
-        warnings += _frozen([supervisor, *(worker.pid for worker in workers if worker.pid)]) + _replaced_fifos(settings)
+        warnings += _suspended_processes(
+            [supervisor, *(worker.pid for worker in workers if worker.pid)]
+        ) + _replaced_fifos(settings)
     return Status(
         supervisor_pid=supervisor or None,
         workers=workers,
@@ -53,17 +55,17 @@ def status(paths: Paths, settings: Settings, store: Store) -> Status:
     )
 
 
-def _stuck_holders(paths: Paths) -> list[str]:
-    """An idle pool has not run into the lock yet, so its supervisor is woken to put this in the log."""
+def _suspended_lock_holders(paths: Paths) -> list[str]:
+    """An idle pool has not tried the lock yet, so this also wakes its supervisor, which logs the warning."""
     holders = {lock: holder_of(lock) for lock in (paths.store_lock, paths.queue_lock)}
     complaints = [with_real_paths(holder.complaint(lock)) for lock, holder in holders.items() if holder.suspended]
-    with closing(WakeupPipe(paths.supervisor_wakeup)) as bell:
+    with closing(WakeupPipe(paths.supervisor_wakeup)) as wakeup:
         for complaint in complaints:
-            bell.wake(complaint)
+            wakeup.wake(complaint)
     return complaints
 
 
-def _frozen(pids: list[int]) -> list[str]:
+def _suspended_processes(pids: list[int]) -> list[str]:
     warnings = []
     for pid in pids:
         with suppress(psutil.Error):

@@ -1,18 +1,17 @@
-"""Waiting for tasks to end. It looks at the store, less and less often, so it needs nothing of the pool."""
+"""Waiting for tasks to end. A wait polls the store, less and less often, so it needs no help from the pool."""
 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from ptaskd.client.nested_wait import NestedWait, own_attempt
 from ptaskd.client.session import Session
-from ptaskd.client.tracking import Tracker, Verdict
+from ptaskd.client.wait_deadlock import DeadlockDetector, OwnAttempt, own_attempt
+from ptaskd.client.wait_result import PoolTracker, TaskTracker, WaitResult
 from ptaskd.errors import NotRunning, StoreAway, UsageError, WaitTimeout
-from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Selection
+from ptaskd.model.task import ENDED, OPEN, Selection
 from ptaskd.model.units import show_duration
 from ptaskd.store.waits import Totals, Waits
-from ptaskd.system.files import write_file
 
 Progress = Callable[[int, int], None]
 """Called now and then with how many tasks have ended during the wait, and how many are left."""
@@ -21,7 +20,10 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
 
 
 class Waiter:
-    """A context manager. Its verdict has the first `most_failures` unsuccessful tasks, or with None all tasks."""
+    """One wait. Use it as a context manager.
+
+    Its result lists all the tasks. If `most_failures` is given, it lists only that many of the unsuccessful ones.
+    """
 
     def __init__(
         self,
@@ -37,20 +39,20 @@ class Waiter:
         self._progress = progress
         self._most_failures = most_failures
         self._began = self._woke = time.monotonic()
-        self._tracker: Tracker | None = None
-        self._nested: NestedWait | None = None
+        self._tracker: TaskTracker | None = None
+        self._deadlock: DeadlockDetector | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._nested:
-            self._nested.close()
+        if self._deadlock:
+            self._deadlock.close()
 
-    def wait(self, selection: Selection | None) -> Verdict:
-        """Without a selection, it answers for all that ended since the last such wait."""
+    def wait(self, selection: Selection | None) -> WaitResult:
+        """With no selection, wait until no task is open, and report on all that ended since the last such wait."""
         if selection is None:
-            return self._for_everything()
+            return self._until_pool_is_empty()
         self._catch_up()
         with self._store.snapshot():
             self.track(self._session.select(selection), self._waits.totals())
@@ -58,111 +60,94 @@ class Waiter:
 
     def track(self, ids: Sequence[int], totals: Totals) -> None:
         """Begin to wait for `ids`, none of which was pruned when `totals` were read."""
-        self._tracker = Tracker(self._store, ids, totals)
+        self._tracker = TaskTracker(self._store, ids, totals)
         own = self._refuse_own_task(ids)
-        if own and self._timeout is None:  # a wait that gives up in the end frees its worker
-            self._nested = NestedWait(self._session, *own)
+        if own and self._timeout is None:  # a wait with a timeout frees its worker in the end
+            self._deadlock = DeadlockDetector(self._session, own)
 
-    def until_ended(self) -> Verdict:
+    def until_ended(self) -> WaitResult:
         """Returns at a moment when none of the tracked tasks is open."""
         tracker, up = self._tracker, True
         assert tracker is not None
         total = 0
         while True:
             with suppress(StoreAway), self._store.snapshot():
-                tracker.look()
+                tracker.refresh()
                 if not tracker.open:
-                    return self._verdict(list(tracker.states), tracker.unsuccessful(), tracker.pruned)
+                    return self._result(list(tracker.states), tracker.unsuccessful(), tracker.pruned)
                 if not up:
-                    raise self.down(len(tracker.open))
+                    raise self.not_running(len(tracker.open))
             total = max(total, len(tracker.open))
-            up = self.pause(total - len(tracker.open), len(tracker.open))
+            up = self.sleep(total - len(tracker.open), len(tracker.open))
 
-    def look(self) -> None:
-        """For one who follows the tracked tasks one by one, between two pauses."""
+    def refresh(self) -> None:
+        """Read the tracked tasks again. A caller that polls in a loop of its own does this after each `sleep`."""
         if self._tracker:
             with suppress(StoreAway):
-                self._tracker.look()
+                self._tracker.refresh()
 
-    def pause(self, done: int, left: int) -> bool:
-        """Sleep before the next look. Returns whether the pool was up before that look."""
-        if self._nested and self._tracker and self._tracker.open:
-            self._nested.check(self._tracker.open)
+    def sleep(self, done: int, left: int) -> bool:
+        """Sleep until the next poll is due. Returns whether the pool is up."""
+        if self._deadlock and self._tracker and self._tracker.open:
+            self._deadlock.check(self._tracker.open)
         if self._progress:
             self._progress(done, left)
         now = time.monotonic()
-        share = max(0.01, min(left / done / 4, 1) if done else 0)  # of the time so far; more while the end is far off
-        pause = min(max((now - self._began) * share, _SHORTEST_PAUSE), _LONGEST_PAUSE) + min(4 * (now - self._woke), 2)
+        pause = _poll_interval(done, left, waited=now - self._began, poll_took=now - self._woke)
         if (time_left := self._time_left()) is not None and time_left <= 0:
-            raise self._out_of_time(f"{left} task{'s are' if left > 1 else ' is'} still open")
+            raise self._timed_out(f"{left} task{'s are' if left > 1 else ' is'} still open")
         time.sleep(min(pause, time_left or pause))
         self._woke = time.monotonic()
         with suppress(StoreAway):
             return self._session.is_up()
         return True
 
-    def down(self, left: int) -> NotRunning:
-        return NotRunning(f"the pool is not running, so {left} task{'s' * (left > 1)} cannot end; run 'ptaskd start'")
+    def not_running(self, left: int) -> NotRunning:
+        tasks = "tasks" if left > 1 else "task"
+        return NotRunning(f"the pool is not running, so {left} {tasks} cannot end; run 'ptaskd start'")
 
-    def _refuse_own_task(self, ids: Sequence[int] | None) -> tuple[int, str] | None:
-        """None stands for all tasks. Returns the task and token of the attempt in which this process runs, if any."""
+    def _refuse_own_task(self, ids: Sequence[int] | None) -> OwnAttempt | None:
+        """Returns the attempt in which this process runs, if any. If `ids` is None, the wait is for all tasks."""
         own = own_attempt(self._waits)
-        if own and (ids is None or self._store.queries.waits_for(ids, own[0])):
-            raise UsageError(f"task {own[0]} would wait for itself; name the other tasks, by id, --name or --queue")
+        if own and (ids is None or self._store.queries.waits_for(ids, own.task)):
+            raise UsageError(f"task {own.task} would wait for itself; name the other tasks, by id, --name or --queue")
         return own
 
-    def _verdict(self, ended: Sequence[int], unsuccessful: Sequence[int], pruned: int) -> Verdict:
+    def _result(self, ended: Sequence[int], unsuccessful: Sequence[int], pruned: int) -> WaitResult:
         wanted = ended if self._most_failures is None else unsuccessful[: self._most_failures]
-        return Verdict([*self._session.tasks(wanted)], len(unsuccessful), pruned)
+        return WaitResult([*self._session.tasks(wanted)], len(unsuccessful), pruned)
 
-    def _for_everything(self) -> Verdict:
+    def _until_pool_is_empty(self) -> WaitResult:
         """A task may write a line as its last act, so the pool is empty only if it stays so across a sync."""
-        queries, figures = self._store.queries, self._store.stats
+        queries, stats = self._store.queries, self._store.stats
         with self._store.snapshot():
             self._refuse_own_task(None)
-            since, before, counts = self._read_mark(), self._waits.totals(), figures.counts()
-            failed_before = len(queries.ended_since(since, UNSUCCESSFUL))
-        first = ended = sum(counts[state] for state in ENDED)
+            tracker, counts = PoolTracker(self._store, self._session.paths.wait_mark), stats.counts()
+        ended_before = sum(counts[state] for state in ENDED)
         left, empty_at, up = 0, None, True
         self._catch_up()
         while True:
             try:
                 with self._store.snapshot():
-                    counts, mark = figures.counts(), queries.mark()
+                    counts, mark = stats.counts(), queries.mark()
                     left, ended = sum(counts[state] for state in OPEN), sum(counts[state] for state in ENDED)
                     if not left and empty_at == mark:
-                        verdict = self._verdict_since(since, before, failed_before)
+                        everything = tracker.ended() if self._most_failures is None else []
+                        unsuccessful = tracker.unsuccessful()
+                        result = self._result(everything, unsuccessful, tracker.count_pruned(len(unsuccessful)))
                         break
             except StoreAway:
-                self.pause(0, max(left, 1))
+                self.sleep(0, max(left, 1))
                 continue
             if not left:
                 empty_at = mark
                 self._catch_up()
             elif not up:
-                raise self.down(left)
+                raise self.not_running(left)
             else:
-                up = self.pause(max(0, ended - first), left)
-        with suppress(OSError):
-            write_file(self._session.paths.wait_mark, f"{mark[0]} {mark[1]}\n".encode())
-        return verdict
-
-    def _verdict_since(self, mark: int, before: Totals, failed_before: int) -> Verdict:
-        """A failure that is missing was retried or pruned. The totals say how many can have been pruned."""
-        queries, totals = self._store.queries, self._waits.totals()
-        unsuccessful = queries.ended_since(mark, UNSUCCESSFUL)
-        missing = failed_before + totals.failures - before.failures - len(unsuccessful)
-        pruned = max(0, min(missing, totals.pruned_failures - before.pruned_failures))
-        return self._verdict(
-            queries.ended_since(mark, ENDED) if self._most_failures is None else [], unsuccessful, pruned
-        )
-
-    def _read_mark(self) -> int:
-        identity = self._store.queries.mark()[0]
-        with suppress(OSError, ValueError), open(self._session.paths.wait_mark) as file:
-            store, number = file.read().split()
-            return int(number) if store == identity else 0
-        return 0
+                up = self.sleep(max(0, ended - ended_before), left)
+        tracker.save_mark(*mark)
+        return result
 
     def _catch_up(self) -> None:
         time_left = self._time_left()
@@ -170,7 +155,7 @@ class Waiter:
             if not self._session.catch_up(None if time_left is None else max(time_left, 1.0)):
                 self._require_empty_spools()
         except TimeoutError:
-            raise self._out_of_time("lines in the FIFO are not tasks yet") from None
+            raise self._timed_out("lines in the FIFO are not tasks yet") from None
         self._woke = time.monotonic()
 
     def _require_empty_spools(self) -> None:
@@ -180,12 +165,18 @@ class Waiter:
         try:
             with self._store.transaction():
                 if lines := sum(len(each.drafts) for each in intake.arrivals(self._store.enqueue.position)):
-                    raise self.down(lines)
+                    raise self.not_running(lines)
         finally:
             intake.lock.close()
 
     def _time_left(self) -> float | None:
         return None if self._timeout is None else self._began + self._timeout - time.monotonic()
 
-    def _out_of_time(self, detail: str) -> WaitTimeout:
+    def _timed_out(self, detail: str) -> WaitTimeout:
         return WaitTimeout(f"after {show_duration(self._timeout or 0)}, {detail}; the work goes on")
+
+
+def _poll_interval(done: int, left: int, waited: float, poll_took: float) -> float:
+    """A share of the time waited so far, which is larger while the end is far off. A slow poll adds to it."""
+    share = max(0.01, min(left / done / 4, 1) if done else 0)
+    return min(max(waited * share, _SHORTEST_PAUSE), _LONGEST_PAUSE) + min(4 * poll_took, 2)

@@ -10,7 +10,7 @@ SAFE_FORM = """sh -c '... "$1"' _ {}"""
 _SHELLS = {"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "fish"}
 _PLACEHOLDER = re.compile(rb"\{(|\.|/|//|/\.)\}")
 _OF_GNU_PARALLEL = re.compile(r"(?<![$\])])(?<!\\\w)\{(?:[#%]|-?\d+(?:\.|/|//|/\.)?|=.*?=|##|\+[./]+|/?\.{2,3})\}")
-"""Not `${1}`, which is the shell's, nor `[a-z]{2}` or `\\d{2}`, which are counts in a regular expression."""
+"""It does not match the shell's `${1}`, nor a count in a regular expression, such as `[a-z]{2}` or `\\d{2}`."""
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
 
 
@@ -36,15 +36,19 @@ def split(handler: str) -> tuple[bytes, ...]:
 
 def fill(handler: str, item: bytes) -> list[bytes]:
     """The argv that handles `item`."""
-    return [item if word == b"{}" else _fill_word(word, item) if b"{" in word else word for word in split(handler)]
+    return [_fill_word(word, item) for word in split(handler)]
 
 
 def _fill_word(word: bytes, item: bytes) -> bytes:
+    if word == b"{}":
+        return item
+    if b"{" not in word:
+        return word
     return _PLACEHOLDER.sub(lambda match: _PARTS[match[1]](item), word)
 
 
 def check(handler: str) -> str:
-    """`handler`, unless it counts on a shell or would let an item become code. Raises ValueError."""
+    """Return `handler`, or raise ValueError if it needs a shell or would let an item run as code."""
     try:
         words = split(handler)
     except ValueError as error:
@@ -61,7 +65,7 @@ def check(handler: str) -> str:
 
 
 def warning(handler: str) -> str | None:
-    """What to say of placeholders that GNU parallel would fill, and that stay as they are here."""
+    """A warning if the handler has placeholders that GNU parallel fills and ptaskd does not."""
     if not (found := list(dict.fromkeys(_OF_GNU_PARALLEL.findall(handler)))):
         return None
     text = f"the handler passes on {' and '.join(found)} as plain text; "
@@ -80,7 +84,8 @@ def _shell_scripts(words: tuple[bytes, ...]) -> list[bytes]:
         rest, has_script = iter(words[position + 1 :]), False
         for argument in rest:
             if not argument.startswith((b"-", b"+")):
-                scripts += [argument] * has_script
+                if has_script:
+                    scripts.append(argument)
                 break
             if argument in (b"--rcfile", b"--init-file"):
                 next(rest, None)

@@ -48,7 +48,7 @@ class Option(NamedTuple):
 
 
 def utf8(value: str) -> bytes:
-    """The bytes that a pool makes of text. Those that are not UTF-8 travel as by `os.fsdecode`."""
+    """Encode text. Bytes that `os.fsdecode` turned into surrogates become those bytes again."""
     try:
         return value.encode(errors="surrogateescape")
     except UnicodeEncodeError as error:
@@ -117,19 +117,19 @@ def _glob(value: object) -> str:
     return label(value)
 
 
-def _pairs(value: object, alone: str | None = None) -> Mapping[Any, Any]:
-    """A mapping, given as one or as `KEY=VALUE` words. A bare KEY has the value `alone`."""
+def _pairs(value: object, default: str | None = None) -> Mapping[Any, Any]:
+    """Accept a mapping, or a list of `KEY=VALUE` words. A KEY without `=` gets the value `default`."""
     if isinstance(value, Mapping):
         return value
     if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
         raise ValueError('needs an object, such as {"NAME": 1}')
-    if alone is None and not all("=" in each for each in value):
+    if default is None and not all("=" in each for each in value):
         raise ValueError("needs the form NAME=VALUE")
-    return dict(each.split("=", 1) if "=" in each else (each, alone) for each in value)
+    return dict(each.split("=", 1) if "=" in each else (each, default) for each in value)
 
 
 def _needs(value: object) -> dict[str, int]:
-    return {word(name): whole(1)(count) for name, count in _pairs(value, alone="1").items()}
+    return {word(name): whole(1)(count) for name, count in _pairs(value, default="1").items()}
 
 
 def _variables(value: object) -> dict[str, str]:
@@ -170,11 +170,11 @@ OPTIONS = {
 PARSERS = {key: option.parse for key, option in OPTIONS.items()}
 
 POLICY = ("timeout", "retries", "retry_delay", "on_interrupt")
-"""Options whose defaults apply when an attempt runs, and so reach tasks that are queued already."""
+"""The defaults of these options are read when an attempt runs, so a change affects tasks that are already queued."""
 
 
 def parse_keys(given: Mapping[str, Any], parsers: Mapping[str, Parser], where: str = "") -> dict[str, Any]:
-    """Every value of `given` but None, through the parser of its key."""
+    """Parse each value of `given` with the parser of its key, and leave out those that are None."""
     parsed = {}
     for key, value in given.items():
         if key not in parsers:
@@ -194,7 +194,7 @@ def parse_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `above` over those of `below`. Variables add up, and `cwd` may be relative."""
+    """Merge options, with `above` winning. Variables are combined, and a relative `cwd` is joined to the other."""
     merged = {**below, **above}
     if "env" in below and "env" in above:
         merged["env"] = {**below["env"], **above["env"]}

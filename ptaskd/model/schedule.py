@@ -98,7 +98,7 @@ def holdings(held: Iterable[Grants]) -> Holdings:
 
 
 def grant(needs: Mapping[str, int], resources: Mapping[str, Resource], held: Holdings) -> Grants | None:
-    """All of `needs`, from what is free, or None. Items go out least used first."""
+    """Grant all of `needs` from what is free, or return None. The least used items are granted first."""
     grants: dict[str, int | list[str]] = {}
     for name, count in needs.items():
         resource = resources[name]
@@ -116,7 +116,7 @@ def grant(needs: Mapping[str, int], resources: Mapping[str, Resource], held: Hol
 
 
 class Transition(NamedTuple):
-    """What becomes of a task after an attempt, with its new tallies."""
+    """What becomes of a task after an attempt, with its new counts of failures and crashes."""
 
     state: State
     failures: int
@@ -127,13 +127,14 @@ class Transition(NamedTuple):
 def transition(
     outcome: Outcome, policy: Mapping[str, Any], failures: int, crashes: int, cancelled: bool, chance: float
 ) -> Transition:
-    """What follows `outcome`, after so many failures and crashes. `chance`, from 0 to 1, is the jitter."""
+    """Decide what follows `outcome`, given the earlier failures and crashes. `chance`, from 0 to 1, sets the jitter."""
     if outcome.reason is None:
         return Transition(State.SUCCEEDED, failures, crashes)
     if cancelled:
         return Transition(State.CANCELLED, failures, crashes)
     if outcome.reason is Reason.INTERRUPTED:
-        crashes += outcome.crashed
+        if outcome.crashed:
+            crashes += 1
         final = crashes >= MAX_CRASHES or policy.get("on_interrupt") == "fail"
         return Transition(State.FAILED if final else State.QUEUED, failures, crashes)
     if failures >= policy.get("retries", 0):
@@ -143,6 +144,6 @@ def transition(
 
 
 def retry_delay(first: float, failures: int, chance: float) -> float:
-    """`first`, doubled for each earlier failure up to an hour, plus up to a tenth."""
+    """The delay starts at `first` and doubles with each failure, up to an hour. Jitter adds up to a tenth."""
     doubled = first * 2.0 ** min(failures, 64)
     return min(doubled, max(first, MAX_RETRY_DELAY)) * (1 + JITTER * chance)

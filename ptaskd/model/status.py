@@ -17,7 +17,7 @@ class Histogram(NamedTuple):
 
 
 class QueueStats(NamedTuple):
-    """`counts` is of the tasks stored now. `ended` counts every ending, and never falls."""
+    """`counts` covers the tasks that are stored now. `ended` includes pruned and retried ones, so it never falls."""
 
     name: str
     paused: bool
@@ -57,13 +57,29 @@ class Status(NamedTuple):
     out_of_reach: bool = False
     """The supervisor runs in another PID namespace or on another machine, so the PIDs are None."""
 
+    @classmethod
+    def without_pool(cls, warning: str) -> "Status":
+        """The status of a directory that has no pool."""
+        return cls(
+            supervisor_pid=None,
+            workers=[],
+            workers_wanted=None,
+            fifo=None,
+            counts=None,
+            paused=None,
+            hosts=None,
+            warnings=[warning],
+        )
+
     @property
     def running(self) -> bool:
         return self.supervisor_pid is not None or self.out_of_reach
 
     def to_json(self) -> dict[str, Any]:
         """The object that `status --json` prints."""
-        workers = [{"index": slot, "pid": pid, "task_id": task and task.id} for slot, pid, task in self.workers]
+        workers = [
+            {"index": slot, "pid": pid, "task_id": task.id if task else None} for slot, pid, task in self.workers
+        ]
         hosts = None if self.hosts is None else [host._asdict() for host in self.hosts]
         counts = self.counts or dict.fromkeys(State)
         fields = {name: value for name, value in self._asdict().items() if name != "out_of_reach"}
@@ -78,7 +94,10 @@ class Usage(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """One frame of `top`. `usage` is by slot. `rates` are in tasks a second, one a frame, the newest last."""
+    """The data for one frame of `top`. `usage` is keyed by slot.
+
+    `rates` has the tasks per second of each frame so far, with the newest last. `average_rate` is their recent average.
+    """
 
     at: datetime
     directory: str
@@ -87,4 +106,4 @@ class Snapshot(NamedTuple):
     queues: list[QueueStats]
     failures: list[Task]
     rates: list[float]
-    pace: float
+    average_rate: float

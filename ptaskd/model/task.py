@@ -1,4 +1,4 @@
-"""The vocabulary: a task on its way in (Draft), at a worker (Claim, Outcome) and on record (Task)."""
+"""A task at each stage: before it is stored (Draft), at a worker (Claim, Outcome), and as users read it (Task)."""
 
 import os
 import re
@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
+
+from ptaskd.model.escaping import printable as printable
 
 DEFAULT_QUEUE = "default"
 MAX_LINE = 1 << 20
@@ -48,7 +50,7 @@ class Kind(StrEnum):
     SHELL = "shell"
     ARGV = "argv"  # the words, joined by NULs
     DATA = "data"  # an item for the task's `handler` or `call`
-    SCRIPT = "script"  # words, as for ARGV, for a subshell that a task script has parked
+    SCRIPT = "script"  # words, as for ARGV, for a waiting subshell of a task script
 
 
 class Draft(NamedTuple):
@@ -77,7 +79,7 @@ class Claim(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """How an attempt ended. No `reason` means success; output that is absent here is in files."""
+    """How an attempt ended. It succeeded if `reason` is None. A stream that is None here is in files."""
 
     reason: Reason | None = None
     error: str | None = None
@@ -104,7 +106,7 @@ class Selection(NamedTuple):
 
 
 class Output(NamedTuple):
-    """Where an attempt's output is: in the files that its `token` names, or else right here."""
+    """An attempt's output. It is in `stdout` and `stderr`, or in the files that `token` names."""
 
     task: int
     attempt: int
@@ -203,16 +205,3 @@ def decode_command(kind: str, command: bytes) -> str | list[str]:
     """A stored command as users see it: a string, or an argv."""
     text = os.fsdecode(command)
     return text.split("\0") if kind in (Kind.ARGV, Kind.SCRIPT) else text
-
-
-def printable(text: str) -> str:
-    """`text` on one line, with control characters and stray bytes written as escapes."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else _escape(each) for each in text)
-
-
-def _escape(character: str) -> str:
-    if "\udc80" <= character <= "\udcff":
-        return f"\\x{ord(character) - 0xDC00:02x}"
-    return character.encode("unicode_escape").decode()

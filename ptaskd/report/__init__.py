@@ -1,1 +1,1 @@
-"""Reports: given tasks and figures, these return text. A task's own text is never markup."""
+"""Reports turn tasks and statistics into text. They never treat a task's own text as markup."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ptaskd.model.task import Attempt, Task, printable
+from ptaskd.model.escaping import printable
+from ptaskd.model.task import Attempt, Task
 from ptaskd.model.units import show_duration, show_size
 from ptaskd.report import text
 
@@ -20,11 +21,11 @@ def details(task: Task, attempts: Sequence[Attempt], obstacles: Sequence[str], c
         ("Command", text.command_of(task)),
         ("Directory", task.cwd),
         ("Queue", task.queue),
-        ("Priority", task.priority and str(task.priority)),
+        ("Priority", str(task.priority) if task.priority else None),
         ("After", ", ".join(map(str, task.after[:_MOST_PARENTS])) + more),
         ("Needs", ", ".join(f"{name}={count}" for name, count in task.resources.items())),
         ("Submitted", text.local(task.submitted_at)),
-        ("Finished", task.finished_at and text.local(task.finished_at)),
+        ("Finished", text.local(task.finished_at) if task.finished_at else None),
     ]
     yield from (f"  {title:<10} {printable(value)}" for title, value in fields if value)
     for attempt in attempts:

@@ -1,4 +1,4 @@
-"""A JUnit report: one test case a task. It is valid XML whatever the tasks are called or print."""
+"""A JUnit report: one test case for each task. It is valid XML whatever the tasks are called or print."""
 
 import os
 import re
@@ -9,11 +9,12 @@ from functools import cached_property
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ptaskd.errors import PtaskdError, UsageError
-from ptaskd.model.task import State, Task, printable
+from ptaskd.model.escaping import printable
+from ptaskd.model.task import State, Task
 from ptaskd.report import text
 
 MOST_OUTPUT = 1 << 20
-"""The bytes of each stream that a case keeps. Readers of these files choke on much more."""
+"""The bytes of each stream that a case keeps. Programs that read these files fail on much more."""
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _TABLES = """
@@ -26,7 +27,7 @@ _IN_ORDER = """
 
 
 class Report:
-    """`close` writes it, since the totals come first, and a case's name depends on those of the others."""
+    """Only `close` writes the file, because the totals come first, and equal names must be numbered."""
 
     def __init__(self, path: str, suite: str) -> None:
         if suite != "-" and os.path.exists(path) and os.path.samefile(path, suite):
@@ -87,7 +88,7 @@ class Report:
         return cases
 
     def _number_repeated_names(self) -> None:
-        """The first of equal names stays. The others get (2), (3) and so on, passing over names that tasks have."""
+        """The first case keeps a repeated name. The others get (2), (3) and so on, skipping names that are taken."""
         previous, number = None, 1
         for task, name in self._cases.execute("SELECT id, name FROM cases ORDER BY name, id"):
             if name != previous:

@@ -17,10 +17,10 @@ class Sample(NamedTuple):
     suffix: str = ""
 
 
-class Family(NamedTuple):
+class Metric(NamedTuple):
     name: str
     kind: str
-    meaning: str
+    description: str
     samples: Sequence[Sample]
 
 
@@ -37,38 +37,40 @@ def parse_labels(given: Sequence[str]) -> dict[str, str]:
     return labels
 
 
-def metrics(status: Status, queues: Sequence[QueueStats], respawns: int, common: Mapping[str, str]) -> Iterator[str]:
-    for name, kind, meaning, samples in (*_of_the_pool(status, respawns), *_of_the_queues(queues)):
-        yield f"# HELP ptaskd_{name} {meaning}"
+def metric_lines(
+    status: Status, queues: Sequence[QueueStats], respawns: int, common: Mapping[str, str]
+) -> Iterator[str]:
+    for name, kind, description, samples in (*_pool_metrics(status, respawns), *_queue_metrics(queues)):
+        yield f"# HELP ptaskd_{name} {description}"
         yield f"# TYPE ptaskd_{name} {kind}"
         for value, labels, suffix in samples:
             pairs = ",".join(f'{label}="{_escape(content)}"' for label, content in {**common, **labels}.items())
             yield f"ptaskd_{name}{suffix}{f'{{{pairs}}}' if pairs else ''} {value}"
 
 
-def _of_the_pool(status: Status, respawns: int) -> Iterator[Family]:
-    yield Family("up", "gauge", "Whether the supervisor runs.", [Sample(int(status.running))])
-    yield Family("workers_live", "gauge", "Workers that are alive.", [Sample(len(status.workers))])
+def _pool_metrics(status: Status, respawns: int) -> Iterator[Metric]:
+    yield Metric("up", "gauge", "Whether the supervisor runs.", [Sample(int(status.running))])
+    yield Metric("workers_live", "gauge", "Workers that are alive.", [Sample(len(status.workers))])
     if status.workers_wanted is not None:
-        yield Family("workers_wanted", "gauge", "Workers that the pool should have.", [Sample(status.workers_wanted)])
-    yield Family("worker_respawns_total", "counter", "Workers that died and were replaced.", [Sample(respawns)])
+        yield Metric("workers_wanted", "gauge", "Workers that the pool should have.", [Sample(status.workers_wanted)])
+    yield Metric("worker_respawns_total", "counter", "Workers that died and were replaced.", [Sample(respawns)])
     if hosts := [Sample(int(each.alive), {"host": each.name}) for each in status.hosts or ()]:
-        yield Family("host_up", "gauge", "Whether a host that shares the store holds its lease.", hosts)
+        yield Metric("host_up", "gauge", "Whether a host that shares the store holds its lease.", hosts)
 
 
-def _of_the_queues(queues: Sequence[QueueStats]) -> Iterator[Family]:
+def _queue_metrics(queues: Sequence[QueueStats]) -> Iterator[Metric]:
     stored = [Sample(n, {"queue": each.name, "state": state}) for each in queues for state, n in each.counts.items()]
-    yield Family("tasks", "gauge", "Tasks in the store.", stored)
+    yield Metric("tasks", "gauge", "Tasks in the store.", stored)
     ended = [Sample(n, {"queue": each.name, "state": state}) for each in queues for state, n in each.ended.items()]
-    yield Family("tasks_ended_total", "counter", "Tasks that have ended, pruned ones too.", ended)
+    yield Metric("tasks_ended_total", "counter", "Tasks that have ended, pruned ones too.", ended)
     paused = [Sample(int(each.paused), {"queue": each.name}) for each in queues]
-    yield Family("queue_paused", "gauge", "Whether a queue is paused.", paused)
+    yield Metric("queue_paused", "gauge", "Whether a queue is paused.", paused)
     ages = [Sample(round(each.oldest_ready, 3), {"queue": each.name}) for each in queues]
-    yield Family("oldest_ready_task_age_seconds", "gauge", "The longest that a queued task has been ready.", ages)
+    yield Metric("oldest_ready_task_age_seconds", "gauge", "The longest that a queued task has been ready.", ages)
     waits = [sample for each in queues for sample in _histogram(each.name, each.wait)]
-    yield Family("task_wait_seconds", "histogram", "From ready to started, for each attempt.", waits)
+    yield Metric("task_wait_seconds", "histogram", "From ready to started, for each attempt.", waits)
     runs = [sample for each in queues for sample in _histogram(each.name, each.run)]
-    yield Family("task_run_seconds", "histogram", "From started to ended, for each attempt.", runs)
+    yield Metric("task_run_seconds", "histogram", "From started to ended, for each attempt.", runs)
 
 
 def _histogram(queue: str, histogram: Histogram) -> Iterator[Sample]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ptaskd.model.escaping import printable
 from ptaskd.model.status import Status
-from ptaskd.model.task import printable
 from ptaskd.report import text
 
 
@@ -20,5 +20,5 @@ def status_lines(status: Status, width: int | None, colour: bool) -> Iterator[st
         yield "Tasks: unknown"
     else:
         yield "Tasks: " + ", ".join(f"{count} {state}" for state, count in status.counts.items())
-    verdict = f"OK: {len(status.workers)}/{status.workers_wanted}" if status.running else "NOK"
-    yield text.paint(verdict, ("32" if status.running else "31") if colour else None)
+    summary = f"OK: {len(status.workers)}/{status.workers_wanted}" if status.running else "NOK"
+    yield text.paint(summary, (text.GREEN if status.running else text.RED) if colour else None)

@@ -1,9 +1,10 @@
-"""The table of `list`. It streams: the widths come from the first rows."""
+"""The table of `list`. The first rows decide the widths, so that the rest can be streamed."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
-from ptaskd.model.task import DEFAULT_QUEUE, Task, printable
+from ptaskd.model.escaping import printable
+from ptaskd.model.task import DEFAULT_QUEUE, Task
 from ptaskd.report import text
 
 _SAMPLE = 1000
@@ -16,11 +17,11 @@ _COLUMNS: dict[str, Callable[[Task], str]] = {
     "NAME": lambda task: printable(task.name or ""),
     "TIME": text.run_time,
 }
-_RIGHT = ("ID", "TIME")
+_RIGHT_ALIGNED = ("ID", "TIME")
 
 
 def table(tasks: Iterable[Task], last_id: int, width: int | None, colour: bool) -> Iterator[str]:
-    """Lines, cut to `width` if there is one. A column that says nothing about the first rows is left out."""
+    """The lines, cut to `width` if that is given. A short table leaves out the columns that would be empty."""
     rest = iter(tasks)
     first = list(islice(rest, _SAMPLE))
     widths = {}
@@ -33,13 +34,13 @@ def table(tasks: Iterable[Task], last_id: int, width: int | None, colour: bool) 
         widths["STATE"], widths["TIME"] = 9, 6
     if width and "NAME" in widths:
         widths["NAME"] = min(widths["NAME"], _WIDEST_NAME)
-    room = width and max(width - sum(each + 2 for each in widths.values()), 10)
-    titles = [text.pad(title, each, title in _RIGHT) for title, each in widths.items()]
-    yield text.paint("  ".join([*titles, "COMMAND"]), "1" if colour else None)
+    room = max(width - sum(each + 2 for each in widths.values()), 10) if width else None
+    titles = [text.pad(title, each, title in _RIGHT_ALIGNED) for title, each in widths.items()]
+    yield text.paint("  ".join([*titles, "COMMAND"]), text.BOLD if colour else None)
     for task in chain(first, rest):
         row = []
         for title, each in widths.items():
             value = text.clip(_COLUMNS[title](task) or "-", each if width and title == "NAME" else None)
             shade = text.COLOURS.get(task.state) if colour and title == "STATE" else None
-            row.append(text.paint(text.pad(value, each, title in _RIGHT), shade))
+            row.append(text.paint(text.pad(value, each, title in _RIGHT_ALIGNED), shade))
         yield "  ".join([*row, text.clip(text.command_of(task), room)])

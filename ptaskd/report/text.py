@@ -7,11 +7,14 @@ from datetime import UTC, datetime
 from typing import TextIO
 from unicodedata import combining, east_asian_width
 
-from ptaskd.model.task import State, Task, printable
+from ptaskd.model.escaping import printable
+from ptaskd.model.task import State, Task
 from ptaskd.model.units import show_duration
 
-COLOURS = {State.RUNNING: "36", State.SUCCEEDED: "32", State.FAILED: "31", State.CANCELLED: "33"}
+BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+COLOURS = {State.RUNNING: CYAN, State.SUCCEEDED: GREEN, State.FAILED: RED, State.CANCELLED: YELLOW}
 MOST_NAMED = 20
+"""How many failed tasks a summary names."""
 
 
 def is_screen(stream: TextIO) -> bool:
@@ -47,7 +50,7 @@ def result_of(task: Task) -> str:
 
 
 def name_failures(first: Sequence[Task], count: int) -> Iterator[str]:
-    """A line for each of the `first` among `count` tasks that did not succeed, and one for the rest."""
+    """Of `count` tasks that did not succeed, give a line to each of the `first`, and one line to the rest."""
     for task in first:
         how = f"failed: {task.error}" if task.error else "was cancelled"
         yield f"task {task.id} ({clip(label_of(task), 40)}) {how}"
@@ -66,14 +69,14 @@ def local(moment: datetime) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def cells(text: str) -> int:
     """How many columns `text` takes up on a terminal."""
     if text.isascii():
         return len(text)
-    return sum(0 if combining(each) else 2 if east_asian_width(each) in "WF" else 1 for each in text)
+    return sum(2 if east_asian_width(each) in "WF" else 1 for each in text if not combining(each))
 
 
 def clip(text: str, width: int | None) -> str:

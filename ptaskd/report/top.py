@@ -9,19 +9,20 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ptaskd.model.escaping import printable
 from ptaskd.model.status import Snapshot, Usage
-from ptaskd.model.task import OPEN, State, printable
+from ptaskd.model.task import OPEN, State
 from ptaskd.model.units import show_duration, show_size
 from ptaskd.report import text
 from ptaskd.report.progress import show_rate, time_left
 
 _BARS = "▁▂▃▄▅▆▇"
 _STYLES = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.CANCELLED: "yellow"}
-_WORDS = {"HOST", "QUEUE", "REASON", "AT", "COMMAND", "NOTE"}
-"""The columns that are not numbers, and so are set to the left."""
+_LEFT_ALIGNED = {"HOST", "QUEUE", "REASON", "AT", "COMMAND", "NOTE"}
 _NARROWEST = {"CPU": 4, "MEMORY": 9, "TIME": 6, "OLDEST": 6}
-"""Room for the usual values, so that columns stay in place from frame to frame."""
+"""These widths fit the usual values, so that columns stay in place from frame to frame."""
 _WIDEST_NAME = 16
+_MOST_WARNINGS = 2
 _HEADER = "bold bright_white on grey27"
 
 
@@ -33,9 +34,9 @@ class Section(NamedTuple):
 
 
 def frame(snapshot: Snapshot, width: int, height: int | None) -> RenderableType:
-    """Long sections are cut so that all fit in `height` lines. With None, nothing is."""
+    """Long sections are cut so that all fit in `height` lines. If `height` is None, nothing is cut."""
     head = [_line(each) for each in (_title(snapshot, width), _counts(snapshot), _throughput(snapshot, width))]
-    head += [_line(Text(printable(warning), "yellow")) for warning in snapshot.status.warnings[:2]]
+    head += [_line(Text(printable(warning), "yellow")) for warning in snapshot.status.warnings[:_MOST_WARNINGS]]
     sections = [each for part in (_workers, _hosts, _queues, _failures) if (each := part(snapshot)).rows]
     wanted = [len(each.rows) for each in sections]
     allowed = wanted if height is None else _share(wanted, height - len(head) - 2 * len(sections))
@@ -56,7 +57,7 @@ def _draw(section: Section, most: int, width: int) -> Iterator[RenderableType]:
     table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, width=width, header_style=_HEADER)
     for title in section.titles[:-1]:
         table.add_column(
-            title, justify="left" if title in _WORDS else "right", no_wrap=True, min_width=_NARROWEST.get(title)
+            title, justify="left" if title in _LEFT_ALIGNED else "right", no_wrap=True, min_width=_NARROWEST.get(title)
         )
     table.add_column(section.titles[-1], no_wrap=True, ratio=1)
     for *cells, last in rows:
@@ -74,10 +75,10 @@ def _line(content: Text) -> Text:
 def _title(snapshot: Snapshot, width: int) -> Text:
     status = snapshot.status
     busy = sum(worker.task is not None for worker in status.workers) if status.counts else "?"
-    verdict = (f"OK: {len(status.workers)}/{status.workers_wanted}", "green") if status.running else ("NOK", "red")
+    summary = (f"OK: {len(status.workers)}/{status.workers_wanted}", "green") if status.running else ("NOK", "red")
     name = text.clip(printable(os.path.basename(snapshot.directory)), 2 * _WIDEST_NAME)
-    left = Text.assemble((" ptaskd ", "bold reverse cyan"), (f" {name}  ", "bold"), verdict, f"  {busy} busy")
-    clock = text.local(snapshot.at)[11:]
+    left = Text.assemble((" ptaskd ", "bold reverse cyan"), (f" {name}  ", "bold"), summary, f"  {busy} busy")
+    clock = f"{snapshot.at.astimezone():%H:%M:%S}"
     return Text.assemble(left, " " * max(2, width - left.cell_len - len(clock)), (clock, "dim"))
 
 
@@ -90,7 +91,7 @@ def _counts(snapshot: Snapshot) -> Text:
 
 
 def _throughput(snapshot: Snapshot, width: int) -> Text:
-    """The bars grow from the right, so that the figures after them keep their place."""
+    """The bars grow from the right, so that the numbers after them keep their place."""
     room = max(1, width - 31)
     rates = snapshot.rates[-room:]
     highest = max(rates, default=0) or 1
@@ -99,7 +100,7 @@ def _throughput(snapshot: Snapshot, width: int) -> Text:
         line.append(_BARS[math.ceil(rate / highest * (len(_BARS) - 1))], "green" if rate else "dim")
     if rates and snapshot.status.counts:
         left = sum(snapshot.status.counts[state] for state in OPEN)
-        line.append(f"  {show_rate(snapshot.pace)}  {time_left(left, snapshot.pace)}")
+        line.append(f"  {show_rate(snapshot.average_rate)}  {time_left(left, snapshot.average_rate)}")
     return line
 
 
@@ -135,13 +136,13 @@ def _queues(snapshot: Snapshot) -> Section:
     rows = []
     for queue in sorted(snapshot.queues, key=lambda queue: not any(queue.counts[state] for state in OPEN)):
         notes = [
-            "paused" * queue.paused,
+            "paused" if queue.paused else "",
             f"limit {queue.limit}" if queue.limit else "",
             show_rate(1 / queue.spacing) if queue.spacing else "",
         ]
         counts = [Text(f"{queue.counts[state]:,}", _style(state, queue.counts[state])) for state in states]
         oldest = Text(show_duration(queue.oldest_ready) if queue.oldest_ready else "-")
-        note = Text(", ".join(filter(None, notes)), "yellow" * queue.paused)
+        note = Text(", ".join(filter(None, notes)), "yellow" if queue.paused else "")
         rows.append([Text(text.clip(queue.name, _WIDEST_NAME)), *counts, oldest, note])
     return Section(("QUEUE", *(state.upper() for state in states), "OLDEST", "NOTE"), rows)
 
@@ -149,7 +150,12 @@ def _queues(snapshot: Snapshot) -> Section:
 def _failures(snapshot: Snapshot) -> Section:
     ended = sorted(((task.finished_at, task.id, task) for task in snapshot.failures if task.finished_at), reverse=True)
     rows = [
-        [Text(str(task.id)), Text(text.local(at)[5:]), Text(text.result_of(task), "red"), Text(text.label_of(task))]
+        [
+            Text(str(task.id)),
+            Text(f"{at.astimezone():%m-%d %H:%M:%S}"),
+            Text(text.result_of(task), "red"),
+            Text(text.label_of(task)),
+        ]
         for at, _, task in ended
     ]
     return Section(("FAILED", "AT", "REASON", "COMMAND"), rows)

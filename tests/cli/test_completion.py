@@ -46,7 +46,7 @@ def test_tab_completes_in_a_real_shell(pool, shell):
     assert not (pool / "ran").exists()
 
 
-def test_the_ids_suit_the_command(pool):
+def test_offered_ids_depend_on_the_command(pool):
     pool.start()
     pool.finish("false", *["true"] * 120)
     pool.client.submit("true", delay="1h")

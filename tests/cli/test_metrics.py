@@ -38,7 +38,7 @@ def test_a_bad_label_is_refused(pool, label):
     assert "--label" in pool.run("metrics", "--label", label, code=2).stderr
 
 
-def test_the_figures_are_those_of_the_pool(pool, gate):
+def test_metrics_match_the_pool(pool, gate):
     pool.configure("[queues.other]")
     pool.start(workers=2)
     pool.finish("true", "false", "sleep 0.2")

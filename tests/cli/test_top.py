@@ -95,7 +95,7 @@ def test_ctrl_z_gives_the_terminal_back_until_fg(pool, terminal):
     terminal.expect("OK: 1/1")
 
 
-def test_a_store_that_cannot_be_read_is_a_warning_until_it_can(pool, terminal):
+def test_unreadable_store_shows_a_warning(pool, terminal):
     pool.start(workers=1)
     pool.run("stop")
     terminal.type(TOP, "Enter")

@@ -12,7 +12,7 @@ import ptaskd
 from ptaskd.model.options import OPTIONS, TaskOptions
 
 
-def test_the_public_surface():
+def test_public_api():
     assert all(getattr(ptaskd, name) for name in ptaskd.__all__)
     assert TaskOptions.__annotations__.keys() == OPTIONS.keys()
     methods = {name: each for name, each in inspect.getmembers(ptaskd.Client) if not name.startswith("_")}
@@ -43,7 +43,7 @@ def test_a_failed_task_is_a_frozen_result(pool):
         task.state = "succeeded"
 
 
-def test_errors_are_ours(pool):
+def test_errors_are_ptaskd_errors(pool):
     with pytest.raises(ptaskd.NotRunning):
         pool.client.list()
     pool.configure("")

@@ -139,7 +139,7 @@ def test_a_unique_key_holds_while_its_task_is_open(pool, gate):
     assert pool.submit("--unique", "k", "true") == 3
 
 
-def test_an_option_is_the_same_from_every_way_in(pool):
+def test_options_agree_between_flags_json_and_client(pool):
     pool.configure(
         '[resources.r]\namount = 2\n[queues.q]\n[queues.d]\nname = "n"\npriority = 3\nretries = 1\n'
         'retry_delay = "1ms"\nneeds = {r = 2}\nenv = {V = "v"}\ncwd = "sub"\n'
@@ -189,7 +189,7 @@ def test_failure_passes_down_the_graph_and_retry_revives_it(pool):
     assert [(task.state, task.attempts) for task in pool.finish()] == [("succeeded", n) for n in (2, 1, 1, 1, 1)]
 
 
-def test_a_name_means_its_open_tasks_or_else_its_latest(stopped):
+def test_after_name_prefers_open_tasks(stopped):
     client = stopped.client
     client.submit_many(["true"] * 3, name="n")
     client.cancel(1)

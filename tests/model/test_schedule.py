@@ -2,11 +2,10 @@
 
 from collections import Counter
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ptaskd.model import schedule, units
+from ptaskd.model import schedule
 from ptaskd.model.schedule import Head, Resource, Throttle
 from ptaskd.model.task import Outcome, Reason, State
 
@@ -49,7 +48,7 @@ def test_grants_never_exceed_what_exists(requests):
 
 
 @given(heads, st.lists(needs, max_size=5))
-def test_the_choice_may_run_and_overtakes_only_what_cannot(found, requests):
+def test_chosen_task_overtakes_only_blocked_tasks(found, requests):
     held = holding(requests)
     choice = schedule.choose(found, RESOURCES, held, NOW)
     assert choice == schedule.choose(found[::-1], RESOURCES, held, NOW)
@@ -67,7 +66,7 @@ def test_the_choice_may_run_and_overtakes_only_what_cannot(found, requests):
 
 
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=8), st.randoms(use_true_random=False))
-def test_a_large_request_starts_once_those_before_it_have_ended(sizes, random):
+def test_large_request_is_not_starved(sizes, random):
     large, small = Head(1, 0, {"memory": 8}, Throttle()), Head(2, 0, {"memory": 1}, Throttle())
     held = holding({"memory": size} for size in sizes)
     while held:
@@ -87,7 +86,7 @@ def test_a_clock_that_was_set_back_does_not_block_a_rate():
 
 
 @given(st.integers(0, 6), st.lists(st.sampled_from(["fail", "stop", "crash"]), min_size=30), st.floats(0, 1))
-def test_only_failures_use_up_retries_and_only_crashes_count_to_three(retries, events, chance):
+def test_failures_and_crashes_are_counted_separately(retries, events, chance):
     outcomes = {
         "fail": Outcome(Reason.EXIT),
         "stop": Outcome(Reason.INTERRUPTED),
@@ -108,16 +107,3 @@ def test_only_failures_use_up_retries_and_only_crashes_count_to_three(retries, e
 def test_the_retry_delay_doubles_up_to_its_cap(first, failures, chance):
     plain = min(first * 2 ** min(failures, 40), 3600)
     assert plain <= schedule.retry_delay(first, failures, chance) <= plain * 1.1 + 1e-9
-
-
-@pytest.mark.parametrize(
-    ("text", "seconds"), [("90", 90), ("0.5", 0.5), ("200ms", 0.2), ("5m", 300), ("1h30m", 5400), ("7d", 604800)]
-)
-def test_durations(text, seconds):
-    assert units.duration(text) == pytest.approx(seconds)
-
-
-@pytest.mark.parametrize("value", ["", "-1", "5 m", "1w", "nan", "1e3", float("nan"), float("inf"), True, "9" * 400])
-def test_what_is_no_duration(value):
-    with pytest.raises(ValueError, match="not a duration"):
-        units.duration(value)

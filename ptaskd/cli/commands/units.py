@@ -1,11 +1,11 @@
-"""units."""
+"""ptaskd units"""
 
 import pwd
 from pathlib import Path
 
 import click
 
-from ptaskd.cli.shared import say, write_lines
+from ptaskd.cli.output import say, write_lines
 
 _USER = "ptaskd"
 

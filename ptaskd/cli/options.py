@@ -1,51 +1,16 @@
-"""What the commands have in common: finding the pool, selections, task options and messages."""
+"""The arguments and flags that several commands take."""
 
-import os
-import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import reduce
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
-from ptaskd.config.paths import Paths, find_pool
 from ptaskd.model import units
 from ptaskd.model.options import OPTIONS
-from ptaskd.model.task import Selection, State, printable
-from ptaskd.system import startup
-
-if TYPE_CHECKING:
-    from ptaskd.client.session import Session
+from ptaskd.model.task import Selection, State
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def say(message: str) -> None:
-    with suppress(OSError):
-        print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
-
-
-def write_lines(lines: Iterable[str]) -> None:
-    sys.stdout.writelines(f"{line}\n" for line in lines)
-
-
-def pool_paths(here: bool = False) -> Paths:
-    """The pool that is named, or else the nearest; with `here`, the current directory's."""
-    named = click.get_current_context().find_root().params.get("directory") or os.environ.get("PTASKD_DIR")
-    paths = Paths(named or ".") if named or here else find_pool(os.getcwd())
-    paths.await_repair()
-    if named and os.geteuid() == 0 and os.path.isdir(paths.directory):
-        owner = os.lstat(paths.state if os.path.lexists(paths.state) else paths.directory)
-        if owner.st_uid != 0:
-            startup.become(owner.st_uid, owner.st_gid)
-    return paths
-
-
-def session(strict: bool = False) -> "Session":
-    from ptaskd.client.session import Session
-
-    return Session(pool_paths(), strict)
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]
@@ -59,10 +24,12 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
 
 
 def complete(what: str) -> Callable[[click.Context, click.Parameter, str], list[Any]]:
-    def candidates(context: click.Context, _parameter: click.Parameter, incomplete: str) -> list[Any]:
-        from ptaskd.cli import completion
+    """A callback that completes "ids", "queues" or "states" in the shell."""
 
-        return completion.candidates(what, pool_paths, context, incomplete)
+    def candidates(context: click.Context, _parameter: click.Parameter, incomplete: str) -> list[Any]:
+        from ptaskd.cli.commands import completion
+
+        return completion.candidates(what, context, incomplete)
 
     return candidates
 
@@ -72,7 +39,7 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
 
 
 def task_options(*names: str, without: Iterable[str] = ()) -> Callable[[Function], Function]:
-    """The flags of some options of a task, or of all, from their one definition."""
+    """Add the flags for the named options of a task, or for all options if none is named."""
     return stack(*(_flag(name) for name in names or OPTIONS if name not in without))
 
 
@@ -82,14 +49,14 @@ def _flag(name: str) -> Callable[[Any], Any]:
     return click.option(
         f"--{name.replace('_', '-')}",
         metavar=option.metavar,
-        is_flag=option.metavar is None or None,  # with False, click makes the value optional and refuses "-5"
+        is_flag=None if option.metavar else True,  # with False, click would make the value optional, and refuse "-5"
         multiple=option.repeatable,
-        help=option.help + " Repeatable." * option.repeatable,
+        help=f"{option.help} Repeatable." if option.repeatable else option.help,
         shell_complete=complete(what) if what else None,
     )
 
 
-def given(flags: dict[str, Any]) -> dict[str, Any]:
+def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that the user gave."""
     return {name: value for name, value in flags.items() if value not in (None, ()) and value is not False}
 
@@ -115,11 +82,13 @@ runner_options = stack(
     task_options("timeout", "retries", "retry_delay"),
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")
+queue_argument = click.argument("queue", required=False, shell_complete=complete("queues"))
 
 
-def selection(flags: dict[str, Any], older_than: float | None = None) -> Selection | None:
-    """Takes the flags of `selection_options` out of `flags`."""
-    from ptaskd.client import selection as selecting
+def pop_selection(flags: dict[str, Any], older_than: float | None = None) -> Selection | None:
+    """Remove the flags of `selection_options` from `flags`, and return what they select."""
+    from ptaskd.client.selection import parse_selection
 
     filters: Any = {name: flags.pop(name) for name in ("state", "queue", "name", "all")}
-    return selecting.selection(flags.pop("which"), filters, older_than)
+    return parse_selection(flags.pop("which"), filters, older_than)

@@ -1,4 +1,4 @@
-"""run."""
+"""ptaskd run"""
 
 import os
 import shlex
@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ptaskd.cli.shared import Duration, given, runner_options, say
+from ptaskd.cli.options import (
+    Duration,
+    given_flags,
+    runner_options,
+)
+from ptaskd.cli.output import say
 from ptaskd.errors import UsageError
 from ptaskd.model.units import show_duration
 from ptaskd.report import text
@@ -59,7 +64,7 @@ def run(**flags: Any) -> None:
         raise UsageError("--keep-order holds output back and --stream does not; give one of them")
     for warning in requirements.check(flags["record"] or tempfile.gettempdir()):
         say(warning)
-    began, settings = time.monotonic(), given({name: flags.pop(name) for name in _SETTINGS})
+    began, settings = time.monotonic(), given_flags({name: flags.pop(name) for name in _SETTINGS})
     result = batch.run(batch.RunOptions(flags=settings, **flags))
     if result.signal != signal.SIGPIPE:
         for line in (*text.name_failures(result.failures, result.failed), *result.complaints):
@@ -70,7 +75,7 @@ def run(**flags: Any) -> None:
 
 
 def _advice_for_several(words: list[str], flags: dict[str, Any]) -> str:
-    """As after `run --handler CMD *.tmp`, where the user most likely means the names as items."""
+    """The error for several FILEs. After `run --handler CMD *.tmp`, the user most likely means the names as items."""
     cause = f"run reads its tasks from one FILE, and was given {len(words):,}"
     listed = shlex.join(words) if len(words) <= 5 else f"{shlex.join(words[:2])} ..."
     for name in ("handler", "call"):
@@ -85,4 +90,5 @@ def _advice_for_several(words: list[str], flags: dict[str, Any]) -> str:
 def _summary(result: "Result", seconds: float) -> str:
     others = {"failed": result.failed, "did not finish": result.unfinished, "succeeded before": result.skipped}
     counts = [f"{result.succeeded:,} succeeded", *(f"{count:,} {what}" for what, count in others.items() if count)]
-    return f"{'interrupted: ' * bool(result.signal)}{', '.join(counts)}, in {show_duration(seconds)}"
+    summary = f"{', '.join(counts)}, in {show_duration(seconds)}"
+    return f"interrupted: {summary}" if result.signal else summary

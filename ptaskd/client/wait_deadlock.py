@@ -1,9 +1,10 @@
-"""A wait inside a task. It takes up a worker, so it must notice when no worker is left for what it awaits."""
+"""Detecting a deadlock of waits inside tasks. Each occupies a worker, which the awaited tasks may need."""
 
 import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from ptaskd.client.session import Session
 from ptaskd.errors import PtaskdError, StoreError
@@ -16,22 +17,29 @@ _STALE_AFTER = 10.0
 _REMEDY = "run the later work with --after instead of waiting in a task, or give the pool more room"
 
 
-def own_attempt(waits: Waits) -> tuple[int, str] | None:
-    """The id and token of the running task of this store that this process belongs to."""
+class OwnAttempt(NamedTuple):
+    task: int
+    token: str
+
+
+def own_attempt(waits: Waits) -> OwnAttempt | None:
+    """The attempt that this process belongs to, if that is a running task of this store."""
     task, token = os.environ.get("PTASKD_TASK_ID", ""), os.environ.get("PTASKD_TOKEN", "")
     if not (task + token).isascii() or not task.isdigit() or len(task) > 18:
         return None
-    return (int(task), token) if waits.is_running(int(task), token) else None
+    return OwnAttempt(int(task), token) if waits.is_running(int(task), token) else None
 
 
-class NestedWait:
-    def __init__(self, session: Session, task: int, token: str) -> None:
+class DeadlockDetector:
+    """Records in the store what this task waits for, and compares that with the waits of other tasks."""
+
+    def __init__(self, session: Session, own: OwnAttempt) -> None:
         self._session = session
         self._waits = Waits(session.store)
-        self._task, self._token = task, token
+        self._task, self._token = own
         self._key = os.urandom(8).hex()
         self._due = time.monotonic() + _INTERVAL
-        self._on_record = False
+        self._recorded = False
         self._suspected_at: float | None = None
 
     def check(self, ids: Sequence[int]) -> None:
@@ -42,7 +50,7 @@ class NestedWait:
             resources = self._session.settings.resources
             capacity = {name: resource.most * resource.share for name, resource in resources.items()}
             now = self._waits.renew(self._key, self._task, self._token, self._waits.needed(ids), capacity)
-            self._on_record = True
+            self._recorded = True
             if not self._explain(now - _STALE_AFTER):
                 self._suspected_at = None
             elif self._suspected_at is None:
@@ -52,12 +60,12 @@ class NestedWait:
         self._due = time.monotonic() + _INTERVAL
 
     def close(self) -> None:
-        if self._on_record:
+        if self._recorded:
             with suppress(StoreError):
                 self._waits.withdraw(self._key)
 
     def _give_up(self, suspected_at: float) -> str | None:
-        """The verdict and the withdrawal are one transaction, so only one wait of a deadlock fails."""
+        """The decision and the withdrawal are one transaction, so only one wait of a deadlock fails."""
         with self._session.store.transaction():
             if reason := self._explain(suspected_at):
                 self._waits.withdraw(self._key)

@@ -1,4 +1,4 @@
-"""submit."""
+"""ptaskd submit"""
 
 import gc
 import os
@@ -11,8 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ptaskd.cli.shared import given, say, session, task_options, write_lines
-from ptaskd.client import drafter
+from ptaskd.cli.options import (
+    given_flags,
+    task_options,
+)
+from ptaskd.cli.output import say, write_lines
+from ptaskd.cli.pool import open_session
+from ptaskd.client import make_drafter
 from ptaskd.client.session import Session, collect
 from ptaskd.errors import StoreAway, UsageError
 from ptaskd.intake import lines
@@ -22,8 +27,8 @@ if TYPE_CHECKING:
     from ptaskd.store.waits import Totals
 
 
-class KeepsArgv(click.Command):
-    """Words after `--` are an argv, even one word, so they are set aside before click sees them."""
+class CommandWithArgv(click.Command):
+    """Words after `--` are an argv, even one word, so they are removed before click parses the rest."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if "--" in args:
@@ -31,7 +36,7 @@ class KeepsArgv(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=KeepsArgv)
+@click.command(cls=CommandWithArgv)
 @click.argument("line", metavar="['SHELL LINE' | -- CMD ARG...]", nargs=-1)
 @click.option("--file", metavar="F", type=click.File("rb"), help="Take lines from F (- is stdin), all or none.")
 @click.option("-0", "--null", is_flag=True, help="The items of F end in NUL, and are kept exactly.")
@@ -53,28 +58,28 @@ def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait:
         raise UsageError("give one of a quoted shell line, -- and a program with its arguments, or --file")
     if null and file is None:
         raise UsageError("-0 is about the items of a file; add --file")
-    with session(strict=True) as pool:
-        maker = drafter(pool, given(flags))
+    with open_session(strict=True) as session:
+        drafter = make_drafter(session, given_flags(flags))
         if file is None:
-            drafts = collect([maker.draft(line[0] if line else argv)])
+            drafts = collect([drafter.draft(line[0] if line else argv)])
         else:
-            gc.disable()  # it would pass over all the drafts again and again, and find no garbage
-            drafts = collect(draft for some in lines.read(maker, file, null) for draft in some)
+            gc.disable()  # the collector would scan all the drafts again and again, and find no garbage
+            drafts = collect(draft for some in lines.read(drafter, file, null) for draft in some)
             gc.freeze()
             gc.enable()
         if not wait:
-            write_lines(map(str, pool.submit(drafts)))
-            _explain_delay(pool, drafts)
+            write_lines(map(str, session.submit(drafts)))
+            _explain_delay(session, drafts)
             return
         from ptaskd.store.waits import Waits
 
-        totals = Waits(pool.store).totals()
-        ids = pool.submit(drafts)
+        totals = Waits(session.store).totals()
+        ids = session.submit(drafts)
         try:
-            _explain_delay(pool, drafts)
+            _explain_delay(session, drafts)
             if file is None and _has_input():
                 say("stdin is not passed on to the task; put the data in a file, and redirect it in the command")
-            sys.exit(_follow(pool, sorted(set(ids)), totals))
+            sys.exit(_follow(session, sorted(set(ids)), totals))
         except KeyboardInterrupt:
             if ids:
                 which = str(ids[0]) if len(ids) == 1 else f"{min(ids)}-{max(ids)}"
@@ -84,12 +89,12 @@ def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait:
             raise
 
 
-def _explain_delay(pool: Session, drafts: Sequence[Draft]) -> None:
+def _explain_delay(session: Session, drafts: Sequence[Draft]) -> None:
     """The tasks are stored by now, so a store that has gone away is no failure."""
     with suppress(StoreAway):
-        if not pool.is_up():
+        if not session.is_up():
             say("the pool is stopped; the work is queued, and runs after 'ptaskd start'")
-        if paused := pool.store.stats.paused():
+        if paused := session.store.stats.paused():
             for queue in sorted({draft.options["queue"] for draft in drafts}.intersection(paused)):
                 say(f"queue {queue} is paused; the work is queued, and runs after 'ptaskd resume {queue}'")
 
@@ -100,24 +105,24 @@ def _has_input() -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
-def _follow(pool: Session, ids: list[int], totals: "Totals") -> int:
-    """Stdout is the tasks' own here, so the ids go to stderr. Returns the code of the first that fails."""
-    from ptaskd.cli.logs import write_pieces
-    from ptaskd.cli.wait import name_unsuccessful
-    from ptaskd.client.logs import pieces
+def _follow(session: Session, ids: list[int], totals: "Totals") -> int:
+    """Stream the tasks' output, and return the exit code of the first that fails. The ids go to stderr."""
+    from ptaskd.cli.commands.logs import write_output
+    from ptaskd.cli.commands.wait import report_failures
+    from ptaskd.client.logs import read_output
     from ptaskd.client.wait import Waiter
     from ptaskd.report.text import MOST_NAMED
 
     if sys.stderr.isatty() and ids:
         say(f"task {ids[0]}" if len(ids) == 1 else f"tasks {ids[0]}-{ids[-1]}")
-    with Waiter(pool, most_failures=MOST_NAMED) as waiter:
+    with Waiter(session, most_failures=MOST_NAMED) as waiter:
         waiter.track(ids, totals)
-        write_pieces(pieces(pool, ids, waiter=waiter), flush=True)
-        verdict = waiter.until_ended()
-    name_unsuccessful(verdict)
-    if verdict.tasks:
-        return _exit_code(verdict.tasks[0])
-    return 1 if verdict.pruned else 0
+        write_output(read_output(session, ids, waiter=waiter), flush=True)
+        result = waiter.until_ended()
+    report_failures(result)
+    if result.tasks:
+        return _exit_code(result.tasks[0])
+    return 1 if result.pruned else 0
 
 
 def _exit_code(task: Task) -> int:

@@ -1,14 +1,14 @@
-"""completion, and the ids and queue names that it offers."""
+"""ptaskd completion, and the ids, queues and states that the shell offers."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
-from ptaskd.config.paths import Paths
+from ptaskd.cli.pool import pool_paths
 from ptaskd.errors import PtaskdError
 from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, State
 from ptaskd.report import text
@@ -37,25 +37,26 @@ def completion(shell: str) -> None:
     click.echo(completer(root, {}, "ptaskd", "_PTASKD_COMPLETE").source())
 
 
-def candidates(what: str, locate: Callable[[], Paths], context: click.Context, incomplete: str) -> list[CompletionItem]:
-    """Where there is no pool, or it cannot be read, there are none: an error would spoil the prompt."""
+def candidates(what: str, context: click.Context, incomplete: str) -> list[CompletionItem]:
+    """If there is no pool, or it cannot be read, nothing is offered: an error would spoil the prompt."""
     from ptaskd.client.session import Session
 
     found: Mapping[str, str | None] = dict.fromkeys(map(str, State)) if what == "states" else {}
     named = context.find_root().params
-    named["directory"] = named.get("directory") and os.path.expanduser(named["directory"])
+    if named.get("directory"):
+        named["directory"] = os.path.expanduser(named["directory"])
     with suppress(PtaskdError, OSError), context.scope(cleanup=False):
-        (paths := locate()).check()  # a session would make the state directory
-        with Session(paths, strict=False) as pool:
+        (paths := pool_paths()).check()  # a session would make the state directory
+        with Session(paths, strict=False) as session:
             if what == "queues":
-                found = dict.fromkeys([*pool.settings.queues, *(each.name for each in pool.store.stats.queues())])
+                found = dict.fromkeys(session.queue_names())
             elif what == "ids":
-                found = _ids(pool.store, _STATES_FOR.get(context.command.name or "", tuple(State)))
+                found = _ids(session.store, _STATES_FOR.get(context.command.name or "", tuple(State)))
     return [CompletionItem(value, help=meaning) for value, meaning in found.items() if value.startswith(incomplete)]
 
 
 def _ids(store: "Store", states: Collection[State]) -> dict[str, str]:
-    """Of each state the tasks nearest to now, so that many successes do not hide a failure."""
+    """Takes the latest tasks of each state separately, so that many successes do not hide a failure."""
     tasks = store.queries.running()
     for state in ENDED:
         tasks += store.queries.lately(_MOST_IDS, _MOST_IDS, [state])

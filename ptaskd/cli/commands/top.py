@@ -1,4 +1,4 @@
-"""top."""
+"""ptaskd top"""
 
 import os
 import select
@@ -14,19 +14,22 @@ from datetime import UTC, datetime
 
 import click
 
-from ptaskd.cli.shared import Duration, session, write_lines
-from ptaskd.client.status import status
-from ptaskd.client.usage import Meter
+from ptaskd.cli.options import (
+    Duration,
+)
+from ptaskd.cli.output import write_lines
+from ptaskd.cli.pool import open_session
+from ptaskd.client.usage import UsageMeter
 from ptaskd.errors import PtaskdError, UsageError, describe
 from ptaskd.model.status import Snapshot
 from ptaskd.model.task import State
 from ptaskd.report import text
-from ptaskd.report.progress import Pace
+from ptaskd.report.progress import MovingRate
 from ptaskd.system.signals import Signals
 
-_FAILURES = 5
-_RATES = 500
-_ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_FAILURES_SHOWN = 5
+_RATES_KEPT = 500
+_EXIT_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 
 
 @click.command()
@@ -50,58 +53,59 @@ def top(interval: float) -> None:
         raise UsageError("--interval must be at least 100ms")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     cell_len("界")  # rich loads its tables late, and root may by then have become a user who cannot read them
-    watch = Watch()
-    snapshot = watch.look()
+    sampler = Sampler()
+    snapshot = sampler.sample()
     if not text.is_screen(sys.stdout):
         rows = Console(width=100).render_lines(frame(snapshot, 100, None))
         write_lines("".join(piece.text for piece in row).rstrip() for row in rows)
         return
-    console, signals = Console(), Signals(signal.SIGWINCH, signal.SIGTSTP, *_ENDING)
+    console, signals = Console(), Signals(signal.SIGWINCH, signal.SIGTSTP, *_EXIT_SIGNALS)
     caught = {int(signal.SIGTSTP)}
     while caught == {signal.SIGTSTP}:
         with _keyboard() as keys, console.screen() as screen:
             due = time.monotonic() + interval
             while not (caught := signals.take() - {signal.SIGWINCH}):
                 if time.monotonic() >= due:
-                    snapshot, due = watch.look_again(snapshot), time.monotonic() + interval
+                    snapshot, due = sampler.resample(snapshot), time.monotonic() + interval
                 columns, lines = os.get_terminal_size(sys.stdout.fileno())
                 console.size = (columns or 80, lines or 24)
                 with console:  # one write, so that nothing flickers
                     console.control(Control.home())
                     screen.update(frame(snapshot, *console.size))
-                if _wants_to_leave(keys, signals, due):
+                if _wait_for_quit_key(keys, signals, due):
                     return
         if caught == {signal.SIGTSTP}:
             signal.raise_signal(signal.SIGSTOP)
-    sys.exit(128 + min(caught & _ENDING))
+    sys.exit(128 + min(caught & _EXIT_SIGNALS))
 
 
-class Watch:
-    """Looks at the pool afresh each time, so it follows a reload or a restart. It remembers only rates."""
+class Sampler:
+    """Opens the pool anew for each snapshot, so that it follows a reload or a restart. It remembers only rates."""
 
     def __init__(self) -> None:
-        self._meter = Meter()
-        self._pace = Pace()
-        self._rates: deque[float] = deque(maxlen=_RATES)
+        self._meter = UsageMeter()
+        self._average = MovingRate()
+        self._rates: deque[float] = deque(maxlen=_RATES_KEPT)
         self._last: tuple[float, int] | None = None
 
-    def look(self) -> Snapshot:
-        with session() as pool, pool.store.snapshot():
-            found, queues = status(pool.paths, pool.settings, pool.store), pool.store.stats.queues()
-            failures = pool.store.queries.lately(0, _FAILURES, [State.FAILED])
+    def sample(self) -> Snapshot:
+        with open_session() as session, session.store.snapshot():
+            found, queues = session.status(), session.store.stats.queues()
+            failures = session.store.queries.lately(0, _FAILURES_SHOWN, [State.FAILED])
         now, ended = time.monotonic(), sum(count for queue in queues for count in queue.ended.values())
         if self._last:
-            self._rates.append(max(0, ended - self._last[1]) / (now - self._last[0]))
+            then, ended_before = self._last
+            self._rates.append(max(0, ended - ended_before) / (now - then))
         self._last = now, ended
-        usage, pace = self._meter.read(found.workers), max(0.0, self._pace.rate(ended, now))
+        usage, average = self._meter.read(found.workers), max(0.0, self._average.update(ended, now))
         return Snapshot(
-            datetime.now(UTC), pool.paths.directory, found, usage, queues, failures, list(self._rates), pace
+            datetime.now(UTC), session.paths.directory, found, usage, queues, failures, list(self._rates), average
         )
 
-    def look_again(self, last: Snapshot) -> Snapshot:
-        """While the store is away, the frame gives the reason, and none of the figures that came from it."""
+    def resample(self, last: Snapshot) -> Snapshot:
+        """While the store is away, the frame gives the reason in place of the numbers that came from it."""
         try:
-            return self.look()
+            return self.sample()
         except (PtaskdError, OSError) as error:
             workers = [worker._replace(task=None) for worker in last.status.workers]
             unknown = last.status._replace(
@@ -112,7 +116,7 @@ class Watch:
 
 @contextmanager
 def _keyboard() -> Iterator[list[int]]:
-    """The descriptor on which keys come one by one and unechoed, if stdin is a terminal."""
+    """If stdin is a terminal, make it deliver keys at once and without echo. Yields the descriptors to watch."""
     if not os.isatty(0):
         yield []
         return
@@ -125,8 +129,8 @@ def _keyboard() -> Iterator[list[int]]:
             termios.tcsetattr(0, termios.TCSAFLUSH, before)
 
 
-def _wants_to_leave(keys: list[int], signals: Signals, due: float) -> bool:
-    """Sleeps until a key, a signal or the time `due`."""
+def _wait_for_quit_key(keys: list[int], signals: Signals, due: float) -> bool:
+    """Sleep until a key, a signal or the time `due`. Returns whether the user has quit."""
     readable, _, _ = select.select([*keys, signals.fileno()], [], [], max(0.0, due - time.monotonic()))
     if 0 not in readable:
         return False

@@ -1,4 +1,4 @@
-"""logs."""
+"""ptaskd logs"""
 
 import os
 import sys
@@ -10,9 +10,13 @@ from typing import Any
 
 import click
 
-from ptaskd.cli.shared import pool_paths, selection, selection_options, session
-from ptaskd.client import selection as selecting
-from ptaskd.client.logs import Piece, pieces
+from ptaskd.cli.options import (
+    pop_selection,
+    selection_options,
+)
+from ptaskd.cli.pool import open_session, pool_paths
+from ptaskd.client.logs import Chunk, read_output
+from ptaskd.client.selection import require_selection
 from ptaskd.client.wait import Waiter
 from ptaskd.errors import UsageError
 from ptaskd.store.waits import Waits
@@ -33,24 +37,24 @@ def logs(follow: bool, tail: int | None, attempt: int | None, of_pool: bool, **f
       ptaskd logs --state failed --tail 5
       ptaskd logs --pool
     """
-    chosen = selection(flags)
+    chosen = pop_selection(flags)
     if of_pool and (chosen or attempt):
         raise UsageError("--pool prints the pool's own log; leave out the tasks, or --pool")
     if of_pool:
         (paths := pool_paths()).check()
         _write_pool_log(paths.log, tail, follow)
         return
-    chosen = selecting.required(chosen, "read")
-    with session() as pool, Waiter(pool) as waiter:
+    chosen = require_selection(chosen, "read")
+    with open_session() as session, Waiter(session) as waiter:
         if follow:
-            pool.catch_up()
-        ids = pool.select(chosen)
+            session.catch_up()
+        ids = session.select(chosen)
         if follow:
-            waiter.track(ids, Waits(pool.store).totals())
-        write_pieces(pieces(pool, ids, attempt, tail, waiter if follow else None), flush=follow)
+            waiter.track(ids, Waits(session.store).totals())
+        write_output(read_output(session, ids, attempt, tail, waiter if follow else None), flush=follow)
 
 
-def write_pieces(found: Iterable[Piece], flush: bool) -> None:
+def write_output(found: Iterable[Chunk], flush: bool) -> None:
     for stream, data in found:
         if stream == "stderr":
             sys.stdout.buffer.flush()

@@ -1,13 +1,19 @@
-"""wait."""
+"""ptaskd wait"""
 
 import sys
 from typing import Any
 
 import click
 
-from ptaskd.cli.shared import Duration, say, selection, selection_options, session
-from ptaskd.client.tracking import Verdict
+from ptaskd.cli.options import (
+    Duration,
+    pop_selection,
+    selection_options,
+)
+from ptaskd.cli.output import say
+from ptaskd.cli.pool import open_session
 from ptaskd.client.wait import Waiter
+from ptaskd.client.wait_result import WaitResult
 from ptaskd.model.task import Selection
 from ptaskd.report import text
 from ptaskd.report.progress import Bar
@@ -27,21 +33,21 @@ def wait(timeout: float | None, **flags: Any) -> None:
       ptaskd wait
       ptaskd wait --name 'build-*' --timeout 10m
     """
-    chosen, bar = selection(flags), Bar(sys.stderr)
-    with session() as pool:
+    chosen, bar = pop_selection(flags), Bar(sys.stderr)
+    with open_session() as session:
         try:
-            with Waiter(pool, timeout, bar.update if bar.shown else None, text.MOST_NAMED) as waiter:
-                verdict = waiter.wait(chosen)
+            with Waiter(session, timeout, bar.update if bar.shown else None, text.MOST_NAMED) as waiter:
+                result = waiter.wait(chosen)
         finally:
             bar.clear()
-        name_unsuccessful(verdict)
-        if chosen and chosen.name and not verdict.pruned and not pool.select(Selection(name=chosen.name)):
+        report_failures(result)
+        if chosen and chosen.name and not result.pruned and not session.select(Selection(name=chosen.name)):
             say(f"no task is named {chosen.name!r}, so there was nothing to wait for")
-    sys.exit(1 if verdict.failed or verdict.pruned else 0)
+    sys.exit(1 if result.failed or result.pruned else 0)
 
 
-def name_unsuccessful(verdict: Verdict) -> None:
-    for line in text.name_failures(verdict.tasks, verdict.failed):
+def report_failures(result: WaitResult) -> None:
+    for line in text.name_failures(result.tasks, result.failed):
         say(line)
-    if verdict.pruned:
-        say(verdict.pruned_message)
+    if result.pruned:
+        say(result.pruned_message)

@@ -1,0 +1,1 @@
+"""Each command is in the module of its name, which is imported only when that command runs."""

@@ -1,0 +1,66 @@
+"""ptaskd restart"""
+
+import os
+
+import click
+
+from ptaskd.cli.lifecycle import own_slot, start_pool, stop_options
+from ptaskd.cli.output import say
+from ptaskd.cli.pool import pool_paths
+from ptaskd.config.settings import Launch
+from ptaskd.errors import PtaskdError, UsageError
+from ptaskd.ipc.slots import OUT_OF_REACH, SUPERVISOR, Slots
+from ptaskd.pool import requirements
+
+
+@click.command()
+@stop_options
+def restart(grace: float | None, drain: bool) -> None:
+    """Stop, then start with the flags and scale that the pool had.
+
+    \b
+    Example:
+      ptaskd restart --drain
+    """
+    from ptaskd.config.settings import read_settings_file
+    from ptaskd.daemon import stop
+    from ptaskd.execution.check import check_runners
+    from ptaskd.pool.worker.boot import allow_descriptors
+
+    (paths := pool_paths()).check()
+    for warning in requirements.check(paths.directory):
+        say(warning)
+    launch, slots = Launch.load(paths) or Launch(), Slots(paths)
+    slots.refuse_other_machine()
+    if slots.holder(SUPERVISOR) == OUT_OF_REACH:
+        raise PtaskdError("the pool runs in another PID namespace, and would move into this one; restart it there")
+    if (own := own_slot(paths, "restart")) == SUPERVISOR:
+        raise UsageError("on_finish cannot restart its own pool, which would run it again; use 'ptaskd reload'")
+    if launch.batch:
+        raise UsageError(f"{paths.directory} holds the record of a batch, which only 'ptaskd run' can start")
+    if slots.holder(SUPERVISOR) is not None and slots.note(SUPERVISOR).get("systemd"):
+        raise PtaskdError("systemd runs this pool; use 'systemctl restart' on its unit")
+    if own is not None:
+        _take_environment_of(slots.holder(own))
+    settings = launch._replace(file=read_settings_file(paths)).settings(paths)
+    check_runners(paths, settings)  # a bad file or a missing handler must not leave the pool stopped
+    allow_descriptors(settings.workers)
+    if own is None:
+        stop.stop(paths, grace, drain, say)
+    else:
+        stop.stop_from_inside(paths, grace, drain, own, say)
+        stop.kill_supervisor(paths)
+    if not start_pool(paths, dict(launch.flags), scale=launch.scale):
+        say(f"already started in {paths.directory}")
+
+
+def _take_environment_of(worker: int | None) -> None:
+    """When a task restarts its pool, the new pool must get the old pool's environment, and not the task's."""
+    from ptaskd.pool.ownership import environment_of
+    from ptaskd.system.process import TOKEN_VARIABLE
+
+    if worker and (environment := environment_of(worker)):
+        environment.pop(TOKEN_VARIABLE, None)
+        for name in os.environ.keys() - environment.keys() - {TOKEN_VARIABLE}:  # the daemon erases the token itself
+            del os.environ[name]
+        os.environ.update(environment)

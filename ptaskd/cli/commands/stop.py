@@ -1,0 +1,35 @@
+"""ptaskd stop"""
+
+import click
+
+from ptaskd.cli.lifecycle import own_slot, stop_options
+from ptaskd.cli.output import say
+from ptaskd.cli.pool import pool_paths
+from ptaskd.errors import NotRunning
+from ptaskd.ipc.slots import SUPERVISOR
+from ptaskd.pool import requirements
+
+
+@click.command("stop")
+@stop_options
+def stop_pool(grace: float | None, drain: bool) -> None:
+    """Stop the pool. Tasks that it cuts short are queued again.
+
+    \b
+    Examples:
+      ptaskd stop
+      ptaskd stop --drain
+    """
+    from ptaskd.daemon import stop
+
+    try:
+        (paths := pool_paths()).check()
+    except NotRunning:
+        say("already stopped: there is no pool here")
+        return
+    requirements.check_kernel()
+    if (own := own_slot(paths, "stop")) is None:
+        say("stopped" if stop.stop(paths, grace, drain, say) else "already stopped")
+    else:
+        stop.stop_from_inside(paths, grace, drain, own, say)
+        say(f"the pool stops when {'on_finish' if own == SUPERVISOR else 'this task'} has ended")
