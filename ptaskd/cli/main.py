@@ -1,7 +1,6 @@
 """The entry point. A command's module is imported only when that command runs."""
 
 import gc
-import os
 import signal
 import sys
 from importlib import import_module
@@ -14,6 +13,7 @@ from ptaskd.cli import interrupts
 from ptaskd.cli.output import say
 from ptaskd.errors import PtaskdError, describe, suggestion
 from ptaskd.system import startup
+from ptaskd.system.descriptors import redirect_to_null
 
 SECTIONS = {
     "The pool": ("start", "status", "stop", "restart", "reload", "scale"),
@@ -62,7 +62,7 @@ class Commands(click.Group):
             finally:
                 sys.stdout.flush()
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            redirect_to_null(1)
             ctx.exit(128 + signal.SIGPIPE)
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)
@@ -84,7 +84,7 @@ class Commands(click.Group):
             remedy = "install ptaskd again, on a Python that was built with sqlite3 and ctypes"
             message, code = f"{sys.executable} cannot import what ptaskd needs ({error}); {remedy}", 1
         say(message)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        redirect_to_null(1)
         sys.exit(code)
 
 
