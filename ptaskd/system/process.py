@@ -117,6 +117,12 @@ class Leader(NamedTuple):
     seen: int
 
 
+def is_suspended(pid: int) -> bool:
+    """Whether a signal has stopped the process."""
+    fields = _stat(pid)
+    return bool(fields) and fields[_STATE] == b"T"
+
+
 def all_pids() -> list[int]:
     """This avoids psutil, which would make every worker larger."""
     return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
