@@ -1,6 +1,7 @@
-"""The supervisor's end of the control socket. A client that is slow to speak holds nobody up."""
+"""The supervisor's end of the control socket. A client that is slow to send its request blocks nobody."""
 
 import json
+import os
 import select
 import socket
 from collections.abc import Iterable, Iterator
@@ -13,16 +14,24 @@ Unanswered = tuple[int, control.Message | None]
 """A connection's descriptor, and its request if that has been read."""
 
 
-class Requests:
+class ControlServer:
     def __init__(self, paths: Paths, poller: select.epoll, inherited: int | None) -> None:
         self._paths = paths
         self._poller = poller
         self._listener = socket.socket(fileno=inherited) if inherited else control.listen(paths)
         self._listener.setblocking(False)
         self._listener.set_inheritable(False)
-        self._silent: dict[int, socket.socket] = {}
-        self._put_off: list[tuple[socket.socket, control.Message]] = []
+        self._unread: dict[int, socket.socket] = {}
+        self._deferred: list[tuple[socket.socket, control.Message]] = []
         poller.register(self._listener, select.EPOLLIN)
+
+    def is_out_of_descriptors(self) -> bool:
+        """Whether this process has no descriptor left with which to accept a connection."""
+        try:
+            os.close(os.dup(self.fileno()))
+        except OSError:
+            return True
+        return False
 
     def fileno(self) -> int:
         return self._listener.fileno()
@@ -36,10 +45,10 @@ class Requests:
 
     def collect(self, readable: list[int]) -> Iterator[tuple[socket.socket, control.Message]]:
         """The requests that have come in, each with the connection to answer on."""
-        again, self._put_off = self._put_off, []
+        again, self._deferred = self._deferred, []
         yield from again
-        for descriptor in self._silent.keys() & readable:
-            connection = self._silent.pop(descriptor)
+        for descriptor in self._unread.keys() & readable:
+            connection = self._unread.pop(descriptor)
             self._poller.unregister(connection)
             try:
                 request = json.loads(connection.recv(4096, socket.MSG_DONTWAIT))
@@ -51,13 +60,13 @@ class Requests:
             with suppress(OSError):
                 self._await_request(self._listener.accept()[0])
 
-    def put_off(self, connection: socket.socket, request: control.Message) -> None:
+    def defer(self, connection: socket.socket, request: control.Message) -> None:
         """The next `collect` yields this request again."""
-        self._put_off.append((connection, request))
+        self._deferred.append((connection, request))
 
     def unanswered(self) -> list[Unanswered]:
-        put_off = [(connection.fileno(), request) for connection, request in self._put_off]
-        return [*put_off, *((descriptor, None) for descriptor in self._silent)]
+        deferred = [(connection.fileno(), request) for connection, request in self._deferred]
+        return [*deferred, *((descriptor, None) for descriptor in self._unread)]
 
     def adopt(self, unanswered: Iterable[Unanswered]) -> None:
         """Go on with the connections that were open before a reload."""
@@ -65,12 +74,12 @@ class Requests:
             if request is None:
                 self._await_request(socket.socket(fileno=descriptor))
             else:
-                self.put_off(socket.socket(fileno=descriptor), request)
+                self.defer(socket.socket(fileno=descriptor), request)
 
     def close(self) -> None:
-        for each in (self._listener, *self._silent.values(), *(connection for connection, _ in self._put_off)):
+        for each in (self._listener, *self._unread.values(), *(connection for connection, _ in self._deferred)):
             each.close()
 
     def _await_request(self, connection: socket.socket) -> None:
-        self._silent[connection.fileno()] = connection
+        self._unread[connection.fileno()] = connection
         self._poller.register(connection, select.EPOLLIN)

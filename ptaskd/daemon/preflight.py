@@ -1,4 +1,4 @@
-"""Before a start or a reload: settling on the settings, and refusing bad ones while nothing has changed."""
+"""Before a start or a reload: choosing the settings, and refusing bad ones before anything has changed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,11 +8,11 @@ from ptaskd.config.settings import Launch, Settings, parse_settings, read_settin
 from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.execution.check import check_runners
 from ptaskd.intake import Intake
-from ptaskd.ipc.slots import Slots
+from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.model.schedule import Resource
 from ptaskd.model.task import DEFAULT_QUEUE, OPEN
 from ptaskd.pool import ingest
-from ptaskd.pool.worker.boot import allow_descriptors
+from ptaskd.pool.requirements import allow_descriptors
 from ptaskd.store import Store
 
 
@@ -31,7 +31,7 @@ class StartOptions(NamedTuple):
 
 
 def for_start(paths: Paths, start_options: StartOptions) -> Plan:
-    """Also makes tasks of the lines that the last pool left, under that pool's settings."""
+    """Check the settings for a start. This also makes tasks of the lines that the last pool left in its spools."""
     old, file = Launch.load(paths), read_settings_file(paths)
     settings = parse_settings(paths, file, start_options.flags)
     if old and old.batch:
@@ -39,7 +39,7 @@ def for_start(paths: Paths, start_options: StartOptions) -> Plan:
     if old and old.settings(paths).store != settings.store:
         _refuse_to_strand(paths, old)
     elif old:
-        ingest.catch_up(paths, old)
+        ingest.ingest_all(paths, old)
     with Store(paths, settings) as store:
         remembered = {**(old.runners if old else {}), **store.hosts.runners()}
     if start_options.no_handler:
@@ -52,7 +52,7 @@ def for_start(paths: Paths, start_options: StartOptions) -> Plan:
 
 
 def for_reload(paths: Paths, socket_activated: Sequence[int]) -> Plan:
-    """Runs in a child of the supervisor, on the code that is installed now."""
+    """Check the settings for a reload. This runs in a child of the supervisor, on the code that is installed now."""
     old, file = Launch.load(paths), read_settings_file(paths)
     if old is None:
         raise PtaskdError(f"{paths.launch} is gone; stop the pool and start it again")
@@ -78,15 +78,14 @@ def for_reload(paths: Paths, socket_activated: Sequence[int]) -> Plan:
 
 
 def _plan(paths: Paths, launch: Launch, stated: Settings) -> Plan:
-    """`stated` are the settings without the runners that queues remember."""
+    """Add a notice for each runner that a queue only remembers. `stated` are the settings without those runners."""
     runners = {name: queue.runner for name, queue in launch.settings(paths).queues.items() if queue.runner}
-    notices = [
-        f"queue {name} takes data, so it keeps its {kind} {value!r}"
-        + "; --no-handler drops it" * (name == DEFAULT_QUEUE)
-        for name, runner in runners.items()
-        for kind, value in runner.items()
-        if not stated.queues[name].runner
-    ]
+    notices = []
+    for name, runner in runners.items():
+        if not stated.queues[name].runner:
+            remedy = "; --no-handler drops it" if name == DEFAULT_QUEUE else ""
+            for kind, value in runner.items():
+                notices.append(f"queue {name} takes data, so it keeps its {kind} {value!r}{remedy}")
     return Plan(launch._replace(runners={**launch.runners, **runners}), notices)
 
 
@@ -95,13 +94,15 @@ def _check(paths: Paths, settings: Settings, socket_activated: Sequence[int]) ->
     _check_needs(settings)
     allow_descriptors(settings.workers)
     slots = Slots(paths)
-    Intake(paths, settings).check(socket_activated, ours_are_reading=bool(slots.workers() or slots.holder(0)))
+    Intake(paths, settings).check(socket_activated, ours_are_reading=bool(slots.workers() or slots.holder(SUPERVISOR)))
     return check_runners(paths, settings)
 
 
 def _check_needs(settings: Settings) -> None:
-    """Every line of such a queue would be rejected. With a shared store, another host may have enough."""
-    for queue in settings.queues.values() if settings.store is None else ():
+    """Refuse a queue that needs more of a resource than the pool has, since all of its lines would be rejected."""
+    if settings.store is not None:  # another host may have enough
+        return
+    for queue in settings.queues.values():
         for name, count in queue.defaults.get("needs", {}).items():
             if count > (most := settings.resources.get(name, Resource()).most):
                 raise UsageError(
@@ -111,15 +112,16 @@ def _check_needs(settings: Settings) -> None:
 
 
 def _refuse_to_strand(paths: Paths, old: Launch) -> None:
-    """Tasks in a shared store are other hosts' to run. Those in this pool's own would be forgotten."""
+    """Refuse to leave open tasks behind in SQLite. Those in a shared store may stay, since other hosts run them."""
     settings = old.settings(paths)
     if settings.store is not None:
         return
-    ingest.catch_up(paths, old)
+    ingest.ingest_all(paths, old)
     with Store(paths, settings) as store:
         counts = store.stats.counts()
     if stranded := sum(counts[state] for state in OPEN):
+        tasks = "tasks" if stranded > 1 else "task"
         raise UsageError(
-            f"{paths.database} still has {stranded} open task{'s' * (stranded > 1)}, which the new store would "
+            f"{paths.database} still has {stranded} open {tasks}, which the new store would "
             f"strand; take 'store' out of {SETTINGS} until they have ended, or run 'ptaskd cancel --all'"
         )

@@ -1,42 +1,90 @@
-"""A reload: the installed code tries the new settings in a child, and then takes this PID over by exec.
-
-What passes between the two is JSON, and must stay readable by every later release.
-"""
+"""A reload up to the hand-over: the installed code tries the new settings in a child, while the pool works on."""
 
 import json
 import os
 import select
 import signal
+import socket
 import subprocess
-import sys
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch
-from ptaskd.daemon.control_server import Unanswered
-from ptaskd.errors import PtaskdError
+from ptaskd.daemon.handover import successor_command
+from ptaskd.daemon.systemd_notify import Notifier
+from ptaskd.errors import PtaskdError, describe
 from ptaskd.ipc import control
+from ptaskd.ipc.log import ERROR
+from ptaskd.pool.supervisor.loop import Supervisor
 from ptaskd.system import libc
+from ptaskd.system.descriptors import is_readable
 from ptaskd.system.process import Leader, Tree, ticks_since_boot
-from ptaskd.system.signals import Signals
 
+RELOAD_REFUSED = "the reload is refused, and the old settings stay"
 _SECONDS_FOR_TRIAL = 60
 _SECONDS_TO_KILL = 1
 
 
-def _command(step: str, paths: Paths) -> list[str]:
-    return [sys.executable, "-P", "-m", "ptaskd.daemon.successor", step, paths.directory]
+class Reloader:
+    """Runs one trial at a time. If it passes, `hand_over` is called with the new launch and the user's notices."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        notifier: Notifier,
+        socket_activated: Sequence[int],
+        hand_over: Callable[[Launch, list[str]], None],
+    ) -> None:
+        self._supervisor = supervisor
+        self._notifier = notifier
+        self._socket_activated = socket_activated
+        self._hand_over = hand_over
+        self.trial: Trial | None = None
+        self.requested = False
+        """Whether a reload was asked for since the last trial began."""
+        self.waiting: list[socket.socket] = []
+        """The connections of the commands that wait for the result."""
+
+    def advance(self, readable: list[int]) -> None:
+        """Start a trial if one is requested, or act on the verdict of the running one."""
+        try:
+            if self._supervisor.stopping and (self.trial or self.requested):
+                self.requested = False
+                raise PtaskdError("the pool is stopping")
+            if self.trial is None and self.requested:
+                self.requested = False
+                self._notifier.send_reloading()
+                self.trial = Trial(self._supervisor.pool.paths, self._socket_activated)
+                self._supervisor.poller.register(self.trial, select.EPOLLIN)
+            elif self.trial and (self.trial.fileno() in readable or self.trial.is_overdue()):
+                self._hand_over(*self.trial.verdict())
+        except (PtaskdError, OSError) as error:
+            self._refuse(error)
+
+    def end_trial(self) -> None:
+        if self.trial:
+            self._supervisor.poller.unregister(self.trial)
+            self.trial.close()
+            self.trial = None
+
+    def _refuse(self, error: Exception) -> None:
+        self.end_trial()
+        self._supervisor.pool.log.write(f"{RELOAD_REFUSED}: {describe(error)}", ERROR)
+        if not self._supervisor.stopping:
+            self._notifier.send("READY=1")
+        while self.waiting:
+            control.answer(self.waiting.pop(), control.refusal(error))
+        self._supervisor.skip_next_sleep()
 
 
 class Trial:
-    """Its descriptor turns readable when it has a verdict."""
+    """The child that tries the new code and settings. Its descriptor turns readable when it has a verdict."""
 
     def __init__(self, paths: Paths, socket_activated: Sequence[int]) -> None:
         self._output = open(libc.memfd_create("trial"), "w+b")  # noqa: SIM115 (see `close`)
         self._child = subprocess.Popen(
-            [*_command("try", paths), *map(str, socket_activated)],
+            [*successor_command("try", paths), *map(str, socket_activated)],
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
@@ -50,14 +98,14 @@ class Trial:
     def fileno(self) -> int:
         return self._pidfd
 
-    def overdue(self) -> bool:
+    def is_overdue(self) -> bool:
         return time.monotonic() > self._deadline
 
     def verdict(self) -> tuple[Launch, list[str]]:
-        """The new launch and what to tell the user, or else the reason to refuse."""
-        finished = self._has_ended()
+        """Returns the new launch and the user's notices, or raises the reason to refuse the reload."""
+        finished = is_readable(self._pidfd)
         self._output.seek(0)
-        last = os.fsdecode(self._output.read()).strip().rpartition("\n")[2]
+        *_, last = os.fsdecode(self._output.read()).strip().split("\n")
         if not finished:
             raise PtaskdError(f"the new code did not load in {_SECONDS_FOR_TRIAL}s; does an import hang?")
         try:
@@ -68,64 +116,9 @@ class Trial:
 
     def close(self) -> None:
         """A trial that is still under way is ended, with whatever it has started."""
-        if not self._has_ended():
+        if not is_readable(self._pidfd):
             self._tree.send(signal.SIGSTOP)  # or it could start a process after the last look at its children
             self._tree.kill(_SECONDS_TO_KILL)
         os.close(self._pidfd)
         self._output.close()
         self._child.returncode = 0  # the supervisor reaps all children
-
-    def _has_ended(self) -> bool:
-        waiting = select.poll()
-        waiting.register(self._pidfd, select.POLLIN)
-        return bool(waiting.poll(0))
-
-
-class Handover(NamedTuple):
-    """The descriptors stay open across the exec, so the slot is never free and the FIFOs never unread.
-
-    Those who asked for the reload are `waiting` for `reply`. If `launch` cannot be put into effect after
-    all, `fallback` is the one to return to.
-    """
-
-    launch: Launch
-    fallback: Launch | None
-    reply: control.Message
-    echo: bool
-    slot: int
-    listener: int
-    fifos: list[int]
-    waiting: list[int]
-    unanswered: list[Unanswered]
-
-    @property
-    def descriptors(self) -> list[int]:
-        return [self.slot, self.listener, *self.fifos, *self.waiting, *(each for each, _ in self.unanswered)]
-
-    def execute(self, paths: Paths, socket_activated: Sequence[int], signals: Signals) -> None:
-        """Become the new code. Returns only by raising."""
-        with open(libc.memfd_create("handover"), "w+") as file:
-            launches = {name: each._asdict() for name, each in self._asdict().items() if isinstance(each, Launch)}
-            json.dump(self._asdict() | launches, file, default=str)
-            file.seek(0)
-            passed = (file.fileno(), *self.descriptors, *socket_activated)
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            try:
-                for number in signals.take():  # they stay pending until the new code can catch them
-                    os.kill(os.getpid(), number)
-                for descriptor in passed:
-                    os.set_inheritable(descriptor, True)
-                os.execv(sys.executable, [*_command("take-over", paths), str(file.fileno())])
-            finally:
-                for descriptor in passed:
-                    os.set_inheritable(descriptor, False)
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    @classmethod
-    def receive(cls, descriptor: int) -> "Handover":
-        with open(descriptor) as file:
-            content = json.load(file)
-        handover = cls(**content | {name: Launch(**content[name]) for name in ("launch", "fallback") if content[name]})
-        for each in handover.descriptors:
-            os.set_inheritable(each, False)
-        return handover

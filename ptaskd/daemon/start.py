@@ -7,13 +7,14 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from types import FrameType
 
 from filelock import FileLock
 
 from ptaskd.config.paths import Paths
 from ptaskd.daemon import preflight
-from ptaskd.daemon.detach import Tell, detached
+from ptaskd.daemon.detach import detached
 from ptaskd.daemon.preflight import StartOptions
 from ptaskd.daemon.service import Service
 from ptaskd.errors import PtaskdError, UsageError
@@ -22,23 +23,24 @@ from ptaskd.ipc.log import ERROR, Log
 from ptaskd.ipc.slots import STARTER, SUPERVISOR, Slots
 from ptaskd.pool import ingest
 from ptaskd.pool.supervisor.recovery import refuse_unseen_attempts
-from ptaskd.pool.worker.boot import close_all_but
+from ptaskd.system.descriptors import close_all_but
+from ptaskd.system.fork import Report
 
-Report = Callable[[list[str]], None]
+OnReady = Callable[[list[str]], None]
 """Called with what the user should know, once the workers are ready."""
 
-Say = Callable[[str], None]
-"""Called with the reason for a wait, once that has lasted SECONDS_OF_SILENCE."""
+OnWait = Callable[[str], None]
+"""Called with the reason for a wait, once that has lasted LONG_WAIT."""
 
-SECONDS_OF_SILENCE = 5.0
-_ENDED = "the start was ended before the pool was ready"
+LONG_WAIT = 5.0
+_START_ENDED = "the start was ended before the pool was ready"
 
 
 class _Terminated(BaseException):
     """TERM came before the pool was ready. Like Ctrl-C, it interrupts whatever the start waits for."""
 
 
-def start(paths: Paths, start_options: StartOptions, foreground: bool, report: Report, say: Say) -> bool:
+def start(paths: Paths, start_options: StartOptions, foreground: bool, report: OnReady, on_wait: OnWait) -> bool:
     """False if the pool runs already. In the foreground it returns when the pool has stopped."""
     paths.create()
     close_all_but(start_options.socket_activated)
@@ -46,12 +48,12 @@ def start(paths: Paths, start_options: StartOptions, foreground: bool, report: R
     if foreground:
         os.chdir(paths.directory)
         try:
-            return _serve(paths, start_options, True, report)
+            return _serve(paths, start_options, report, foreground=True)
         except _Terminated:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
-            raise PtaskdError(_ENDED) from None  # the first process of a container does not die of a signal
-    if (notices := _detach(paths, start_options, say)) is not None:
+            raise PtaskdError(_START_ENDED) from None  # the first process of a container does not die of a signal
+    if (notices := _detach(paths, start_options, on_wait)) is not None:
         report(notices)
     return notices is not None
 
@@ -81,8 +83,11 @@ def activated_fifos() -> list[int]:
     return socket_activated
 
 
-def _serve(paths: Paths, start_options: StartOptions, echo: bool, ready: Report) -> bool:
-    """False if the pool runs already. The start lock is this process's own, so `start` may die meanwhile."""
+def _serve(paths: Paths, start_options: StartOptions, ready: OnReady, foreground: bool) -> bool:
+    """Run the pool until it stops. False if one runs already.
+
+    The daemon takes the start lock itself, so it does no harm if the `start` command dies meanwhile.
+    """
     signal.signal(signal.SIGTERM, _terminate)  # until the service takes the signals over
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     slots = Slots(paths)
@@ -98,14 +103,14 @@ def _serve(paths: Paths, start_options: StartOptions, echo: bool, ready: Report)
             slots.wait_until_gone(SUPERVISOR, 0.1)
             starting.enter_context(start_lock(paths))
         if slots.order(STARTER) != earlier_order:  # `stop` has ended the start that this one waited for
-            raise PtaskdError(_ENDED)
+            raise PtaskdError(_START_ENDED)
         refuse_unseen_attempts(slots)
         starting.enter_context(_as_starter(paths, slots))
         with supervisor_lock(paths):
             launch, notices = preflight.for_start(paths, start_options)
             if launch.settings(paths).store and not slots.workers():
-                ingest.branch(paths, launch)
-            service = Service(paths, launch, echo, start_options.socket_activated)
+                ingest.start_new_streams(paths, launch)
+            service = Service(paths, launch, foreground, start_options.socket_activated)
             service.start()
             starting.close()
             ready(notices)
@@ -132,42 +137,43 @@ def _as_starter(paths: Paths, slots: Slots) -> Iterator[None]:
 
 
 def _is_leaving(slots: Slots) -> bool:
-    """Whether the supervisor is on its way out. Raises if that may take any time."""
+    """Whether the supervisor is stopping. Raises if there is no bound on how long that takes."""
     note = slots.note(SUPERVISOR)
-    if why := note.get("stuck") or (note.get("draining") and "it lets its running tasks finish"):
+    if note.get("stuck") or note.get("draining"):
+        why = note.get("stuck") or "it lets its running tasks finish"
         raise PtaskdError(f"the pool is still stopping: {why}; start it when 'ptaskd stop' has returned")
     return bool(note.get("stopping"))
 
 
-def _detach(paths: Paths, start_options: StartOptions, say: Say) -> list[str] | None:
+def _detach(paths: Paths, start_options: StartOptions, on_wait: OnWait) -> list[str] | None:
     """The new pool's notices, or None if one runs already."""
     with detached(
-        lambda tell: _run_daemon(paths, start_options, tell), paths.directory, start_options.socket_activated
+        partial(_run_daemon, paths, start_options), paths.directory, start_options.socket_activated
     ) as daemon:
-        if not daemon.has_answered(SECONDS_OF_SILENCE):
-            say("the pool is not ready yet; Ctrl-C or 'ptaskd stop' ends the start")
-        answer = daemon.answer()
+        if not daemon.has_reported(LONG_WAIT):
+            on_wait("the pool is not ready yet; Ctrl-C or 'ptaskd stop' ends the start")
+        answer = daemon.read_report()
     if answer is None:
         raise PtaskdError(f"the supervisor died as it started; see {paths.log}")
     notices: list[str] | None = control.accepted(answer)["notices"]
     return notices
 
 
-def _run_daemon(paths: Paths, start_options: StartOptions, tell: Tell) -> None:
+def _run_daemon(paths: Paths, start_options: StartOptions, report: Report) -> None:
     is_ready = False
 
     def ready(notices: list[str]) -> None:
         nonlocal is_ready
         is_ready = True
-        tell({"notices": notices})
+        report({"notices": notices})
 
     try:
-        if not _serve(paths, start_options, False, ready):
-            tell({"notices": None})
+        if not _serve(paths, start_options, ready, foreground=False):
+            report({"notices": None})
     except _Terminated:
-        tell(control.refusal(PtaskdError(_ENDED)))
+        report(control.refusal(PtaskdError(_START_ENDED)))
     except BaseException as error:
         if isinstance(error, PtaskdError | OSError) and not is_ready:
-            tell(control.refusal(error))
+            report(control.refusal(error))
         else:
             Log(paths.log).write(f"the supervisor failed: {traceback.format_exc()}", ERROR)

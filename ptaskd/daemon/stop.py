@@ -10,21 +10,24 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch, Settings
 from ptaskd.daemon.detach import SECONDS_TO_UNWIND
-from ptaskd.daemon.start import SECONDS_OF_SILENCE, Say, start_lock
+from ptaskd.daemon.start import LONG_WAIT, OnWait, start_lock
 from ptaskd.errors import NotRunning, PtaskdError, UsageError, describe
 from ptaskd.ipc import control, machine, slot_notes
 from ptaskd.ipc.log import Log
-from ptaskd.ipc.slots import NUDGE, OUT_OF_REACH, STARTER, SUPERVISOR, Slots, has_exited, send_through
+from ptaskd.ipc.slots import NUDGE, OUT_OF_REACH, STARTER, SUPERVISOR, Slots, send_through
 from ptaskd.pool.context import Pool
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT
 from ptaskd.pool.supervisor.recovery import refuse_unseen_attempts
 from ptaskd.pool.supervisor.worker_table import LEAVE, WorkerTable
 from ptaskd.store import Store
+from ptaskd.system.descriptors import is_readable
 from ptaskd.system.flock import holder_of
 
 _SECONDS_TO_ANSWER = 5.0
 _SECONDS_TO_START = 3.0
 """How long a start that is under way may take to complete, before it is ended."""
+_STUCK_TIMEOUT = 3.0
+"""How long the supervisor may fail to save the last lines, before `stop` gives up waiting for it."""
 _KILL_AFTER = 30.0
 """How long after the grace a supervisor that is still there is killed."""
 _SPARED = LEAVE | {"spared": True}
@@ -32,12 +35,12 @@ _SPARED = LEAVE | {"spared": True}
 _OUT_OF_REACH = "the pool's processes are in another PID namespace or on another machine; run 'ptaskd stop' there"
 
 
-def stop(paths: Paths, grace: float | None, drain: bool, say: Say) -> bool:
+def stop(paths: Paths, grace: float | None, drain: bool, on_wait: OnWait) -> bool:
     """Returns when nothing is left running. False if nothing was."""
     slots = Slots(paths)
     slots.refuse_other_machine()
     with ExitStack() as descriptors:
-        with _after_starts(paths, slots, say) as ended_a_start:
+        with _after_starts(paths, slots, on_wait) as ended_a_start:
             settings = _last_settings(paths)
             grace = _grace(paths, settings, grace, drain)
             if (supervisor := slots.pidfd(SUPERVISOR)) is not None:
@@ -45,19 +48,19 @@ def stop(paths: Paths, grace: float | None, drain: bool, say: Say) -> bool:
             if running := supervisor is not None or slots.holder(SUPERVISOR) is not None:
                 _ask_to_stop(paths, slots, grace)
         if running:
-            _await_supervisor(slots, supervisor, grace, say)
-    had_remains = settings is not None and _clear_remains(paths, settings, slots, grace, say)
-    return had_remains or running or ended_a_start
+            _await_supervisor(slots, supervisor, grace, on_wait)
+    had_leftovers = settings is not None and _stop_leftovers(paths, settings, slots, grace, on_wait)
+    return had_leftovers or running or ended_a_start
 
 
-def stop_from_inside(paths: Paths, grace: float | None, drain: bool, own: int, say: Say) -> None:
+def stop_from_inside(paths: Paths, grace: float | None, drain: bool, own: int, on_wait: OnWait) -> None:
     """As `stop`, for the task in the slot `own`, or for `on_finish`. Returns when all other tasks have ended.
 
     The supervisor is asked only to drain, and leaves after the caller. Ending the other tasks is done from here.
     """
     slots, settings = Slots(paths), _last_settings(paths)
     grace = _grace(paths, settings, grace, drain)
-    with _start_lock(paths, say):
+    with _start_lock(paths, on_wait):
         if slots.holder(SUPERVISOR) is not None:
             _ask_to_stop(paths, slots, None)
         if own != SUPERVISOR and "grace" not in slots.order(own):
@@ -65,15 +68,15 @@ def stop_from_inside(paths: Paths, grace: float | None, drain: bool, own: int, s
             slots.send(own, NUDGE)
     with select.epoll() as poller:
         workers = WorkerTable(Pool(paths, settings or Launch().settings(paths), Log(paths.log)), slots, poller)
-        workers.spare(own)
+        workers.exclude(own)
         workers.find_workers()
         while workers.live:
-            with _start_lock(paths, say):
+            with _start_lock(paths, on_wait):
                 for index in [index for index in workers.live if slots.order(index) == _SPARED]:
-                    workers.spare(index)
+                    workers.exclude(index)
                 workers.stop(grace)
             for descriptor, _ in poller.poll(0.1):
-                workers.notice(descriptor)
+                workers.handle_exit(descriptor)
 
 
 def kill_supervisor(paths: Paths) -> None:
@@ -89,28 +92,28 @@ def _grace(paths: Paths, settings: Settings | None, given: float | None, drain: 
     return (settings or Launch().settings(paths)).grace if given is None else given
 
 
-def _start_lock(paths: Paths, say: Say) -> AbstractContextManager[object]:
+def _start_lock(paths: Paths, on_wait: OnWait) -> AbstractContextManager[object]:
     with suppress(TimeoutError):
-        return start_lock(paths, SECONDS_OF_SILENCE)
-    say(f"waiting for another start or stop, which holds {paths.start_lock}; is it suspended?")
+        return start_lock(paths, LONG_WAIT)
+    on_wait(f"waiting for another start or stop, which holds {paths.start_lock}; is it suspended?")
     return start_lock(paths)
 
 
 @contextmanager
-def _after_starts(paths: Paths, slots: Slots, say: Say) -> Iterator[bool]:
+def _after_starts(paths: Paths, slots: Slots, on_wait: OnWait) -> Iterator[bool]:
     """Hold the start lock. A start that does not complete in time is ended. Yields whether there was one."""
     ended = False
     try:
         lock = start_lock(paths, _SECONDS_TO_START)
     except TimeoutError:
         ended = _end_start(slots)
-        lock = _start_lock(paths, say)
+        lock = _start_lock(paths, on_wait)
     with lock:
         yield ended
 
 
 def _end_start(slots: Slots) -> bool:
-    """A new order in the starter's slot also ends the starts that wait behind it."""
+    """End the start that is under way, if any. The new order in its slot also ends the starts that wait behind it."""
     if (starter := slots.pidfd(STARTER)) is None:
         if slots.holder(STARTER) == OUT_OF_REACH:
             raise PtaskdError(_OUT_OF_REACH)
@@ -118,7 +121,7 @@ def _end_start(slots: Slots) -> bool:
     with suppress(OSError):
         slots.set_order(STARTER, {"stop": os.urandom(8).hex()})
     send_through(starter, signal.SIGTERM, signal.SIGCONT)
-    if not has_exited(starter, SECONDS_TO_UNWIND) and slots.holder(STARTER) is not None:
+    if not is_readable(starter, SECONDS_TO_UNWIND) and slots.holder(STARTER) is not None:
         send_through(starter, signal.SIGKILL)
     os.close(starter)
     return True
@@ -143,71 +146,73 @@ def _ask_to_stop(paths: Paths, slots: Slots, grace: float | None) -> None:
         pass  # it has the request, and reads it when it can
 
 
-def _await_supervisor(slots: Slots, supervisor: int | None, grace: float | None, say: Say) -> None:
+def _await_supervisor(slots: Slots, supervisor: int | None, grace: float | None, on_wait: OnWait) -> None:
     """`supervisor` is its pidfd, or None if it is out of reach."""
     began = time.monotonic()
-    stuck_since = said = None
+    stuck_since, has_reported = None, False
     while not _has_left(slots, supervisor):
         now, note = time.monotonic(), slots.note(SUPERVISOR)
         if stuck := note.get("stuck"):
-            if now > (stuck_since := stuck_since or now) + 3:
+            stuck_since = stuck_since or now
+            if now > stuck_since + _STUCK_TIMEOUT:
                 raise PtaskdError(f"{stuck}; once that is mended, the stop completes by itself")
         elif grace is not None and now > began + grace + _KILL_AFTER:
             if supervisor is None:
                 raise PtaskdError(_OUT_OF_REACH)
             send_through(supervisor, signal.SIGKILL)
-        elif (trouble := note.get("trouble")) and said is None and now > began + SECONDS_OF_SILENCE:
-            say(said := f"the pool is still stopping: {trouble}")
+        elif (error := note.get("trouble")) and not has_reported and now > began + LONG_WAIT:
+            on_wait(f"the pool is still stopping: {error}")
+            has_reported = True
         if supervisor is not None:
             send_through(supervisor, signal.SIGCONT)
 
 
 def _has_left(slots: Slots, supervisor: int | None) -> bool:
-    """Waits a moment for it. A supervisor that is out of reach is known only by its slot."""
+    """Whether the supervisor exits within a moment. One that is out of reach is known only by its slot."""
     if supervisor is not None:
-        return has_exited(supervisor, 0.25)
+        return is_readable(supervisor, 0.25)
     time.sleep(0.02)
     return slots.holder(SUPERVISOR) != OUT_OF_REACH
 
 
-def _clear_remains(paths: Paths, settings: Settings, slots: Slots, grace: float | None, say: Say) -> bool:
+def _stop_leftovers(paths: Paths, settings: Settings, slots: Slots, grace: float | None, on_wait: OnWait) -> bool:
     """Do what a supervisor would for workers and tasks that outlived theirs. True if there were any.
 
-    The start lock is free between the steps, so a long drain holds up neither a start nor a sterner stop.
+    The start lock is free between the steps, so a long drain holds up neither a start nor a stop with less grace.
     """
     found = False
     with select.epoll() as poller, Store(paths, settings, LOCK_TIMEOUT, create=False) as store:
         workers = WorkerTable(Pool(paths, settings, Log(paths.log)), slots, poller)
         while True:
-            with _start_lock(paths, say):
+            with _start_lock(paths, on_wait):
                 if slots.holder(SUPERVISOR) is not None:  # a new pool has started, and sees to the rest
                     return found
                 if OUT_OF_REACH in slots.workers().values():
                     raise PtaskdError(_OUT_OF_REACH)
                 refuse_unseen_attempts(slots)
                 workers.find_workers()
-                found |= bool(workers.live) or any(map(workers.has_remains, workers.vacated))
+                found |= bool(workers.live) or any(map(workers.has_leftover_processes, workers.vacated))
                 workers.stop(grace)
-                if _recover(paths, workers, slots, store, say) and not workers.live:
+                if _recover(paths, workers, slots, store, on_wait) and not workers.live:
                     slots.remove_stale_pid_files()
                     machine.forget_machine(paths)
                     return found
             for descriptor, _ in poller.poll(0.5 if workers.live else 0.02):
-                workers.notice(descriptor)
+                workers.handle_exit(descriptor)
 
 
-def _recover(paths: Paths, workers: WorkerTable, slots: Slots, store: Store, say: Say) -> bool:
-    """Whether dead workers have left no process. Those are ended without the store; a start records the rest."""
+def _recover(paths: Paths, workers: WorkerTable, slots: Slots, store: Store, on_wait: OnWait) -> bool:
+    """Whether all processes of dead workers are gone. If the store fails, the next start records their attempts."""
     try:
         workers.recover(store)
     except PtaskdError as error:
-        if any(map(workers.has_remains, workers.vacated)):
+        if any(map(workers.has_leftover_processes, workers.vacated)):
             return False
         if not workers.live and any(
             (note := slot_notes.read(slots, index)) and note.outcome for index in workers.vacated
         ):
             holder = holder_of(paths.store_lock)
             why = holder.complaint(paths.store_lock) if holder.suspended else describe(error)
-            say(f"the last results are kept, and the next start records them: {why}")
+            on_wait(f"the last results are kept, and the next start records them: {why}")
         return True
     return not workers.vacated

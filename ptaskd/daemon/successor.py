@@ -6,9 +6,9 @@ import traceback
 
 from ptaskd.config.paths import Paths
 from ptaskd.daemon import preflight
-from ptaskd.daemon import start as starting
-from ptaskd.daemon.reload import Handover
+from ptaskd.daemon.handover import Handover
 from ptaskd.daemon.service import Service
+from ptaskd.daemon.start import activated_fifos, supervisor_lock
 from ptaskd.errors import PtaskdError
 from ptaskd.ipc import control
 from ptaskd.ipc.log import ERROR, Log
@@ -26,8 +26,8 @@ def try_settings(paths: Paths, socket_activated: list[int]) -> None:
 def take_over(paths: Paths, descriptor: int) -> None:
     try:
         handover = Handover.receive(descriptor)
-        with starting.supervisor_lock(paths):
-            service = Service(paths, handover.launch, handover.echo, starting.activated_fifos(), handover)
+        with supervisor_lock(paths):
+            service = Service(paths, handover.launch, handover.echo, activated_fifos(), handover)
             service.take_over(handover)
             service.run()
     except Exception:

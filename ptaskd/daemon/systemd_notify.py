@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 _STATUS_INTERVAL = 1.0
-_MORE_MICROSECONDS = 30_000_000
+_STOP_EXTENSION_MICROSECONDS = 30_000_000
 
 
 class Notifier:
-    """A pool that has detached is silent: a socket in its environment is that of whoever started it."""
+    """A detached pool sends nothing, since a socket in its environment belongs to the service that started it."""
 
     def __init__(self, foreground: bool) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "") if foreground else ""
@@ -29,10 +29,10 @@ class Notifier:
                 sender.connect(self._address)  # or a full socket would count as writable
                 sender.send("\n".join(assignments).encode())
 
-    def reloading(self) -> None:
+    def send_reloading(self) -> None:
         self.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
-    def report(self, summary: Callable[[], str], stopping: bool) -> float | None:
+    def send_status(self, summary: Callable[[], str], stopping: bool) -> float | None:
         """Send the status text, at most once a second, and keep asking for time while the pool stops.
 
         Returns the seconds until it must be called again.
@@ -41,7 +41,10 @@ class Notifier:
             return None
         if (left := self._status_at - time.monotonic()) > 0:
             return left
-        self.send(f"STATUS={summary()}", *[f"EXTEND_TIMEOUT_USEC={_MORE_MICROSECONDS}"] * stopping)
+        assignments = [f"STATUS={summary()}"]
+        if stopping:
+            assignments.append(f"EXTEND_TIMEOUT_USEC={_STOP_EXTENSION_MICROSECONDS}")
+        self.send(*assignments)
         self._status_at = time.monotonic() + _STATUS_INTERVAL
         return _STATUS_INTERVAL if stopping else None
 

@@ -20,7 +20,7 @@ def unit_directory(scope: str) -> Path:
 
 def install(scope: str, directory: Path, force: bool) -> list[Path]:
     """Returns the files that it wrote. Without `force` it writes none if one of them would replace another."""
-    wanted = {directory / source.name: _naming_us(source.read_bytes()) for source in _sources(scope)}
+    wanted = {directory / source.name: _with_our_command(source.read_bytes()) for source in _sources(scope)}
     changed = {path: unit for path, unit in wanted.items() if not path.is_file() or path.read_bytes() != unit}
     if not force and (taken := [str(path) for path in changed if os.path.lexists(path)]):
         raise PtaskdError(f"this would replace {' and '.join(taken)}; nothing was written, and --force allows it")
@@ -35,7 +35,7 @@ def install(scope: str, directory: Path, force: bool) -> list[Path]:
 
 
 def closed_to_others() -> Path | None:
-    """A directory that keeps other users from running this installation."""
+    """A directory whose mode keeps other users from running this installation, if there is one."""
     for needed in (Path(_command()[0]), Path(sys.executable), _PACKAGE):
         for directory in (*reversed(needed.parents), *reversed(needed.resolve().parents)):
             if not directory.stat().st_mode & stat.S_IXOTH:
@@ -56,7 +56,7 @@ def _command() -> list[str]:
     return [os.path.abspath(sys.argv[0])]
 
 
-def _naming_us(unit: bytes) -> bytes:
+def _with_our_command(unit: bytes) -> bytes:
     program, *arguments = _command()
     if not program.isprintable() or set(program) & set("\"'\\"):
         raise UsageError(f"systemd cannot run {program}; install ptaskd under a path with no quote or backslash")

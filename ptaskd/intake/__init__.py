@@ -16,14 +16,14 @@ from ptaskd.intake import lines
 from ptaskd.intake.drafts import Drafter
 from ptaskd.intake.fifo import Fifo, check_sharing
 from ptaskd.intake.pipe import Pipe
-from ptaskd.intake.spool import Positions, Spool
+from ptaskd.intake.spool import FifoState, Positions, Spool
 from ptaskd.model.task import Draft
 from ptaskd.system import libc
 from ptaskd.system.files import open_private, remove, sync_file
 from ptaskd.system.flock import Flock
 
 _RESERVE = (1 << 20) + (1 << 17)
-"""Room on disk that is given up at a stop, so that a full pipe can be saved on a full disk."""
+"""The size of a file that is deleted at a stop, so that a full pipe can be saved on a full disk."""
 
 
 class Arrival(NamedTuple):
@@ -49,10 +49,10 @@ class Intake:
 
     def check(self, socket_activated: Sequence[int], ours_are_reading: bool) -> None:
         """Raise whatever would keep `open` from working, and change nothing."""
-        borrowed = self._match(socket_activated)
+        activated = self._activated_by_queue(socket_activated)
         for name, queue in self._settings.queues.items():
-            if name in borrowed:
-                check_trusted(queue.fifo, status := os.fstat(borrowed[name]))
+            if name in activated:
+                check_trusted(queue.fifo, status := os.fstat(activated[name]))
                 check_sharing(queue, status.st_mode)
             else:
                 check_sharing(queue, queue.fifo_mode)
@@ -60,12 +60,12 @@ class Intake:
 
     def open(self, socket_activated: Sequence[int], ours_are_reading: bool) -> None:
         """Begin to read every queue's FIFO. Needs the lock. `socket_activated` are FIFOs that systemd holds."""
-        borrowed = self._match(socket_activated)
+        activated = self._activated_by_queue(socket_activated)
         for name, queue in self._settings.queues.items():
             for spool in self._spools(name):
                 spool.create()
-            if name in borrowed:
-                self._add(Pipe(queue, self._spools(name)[0], borrowed[name], socket_activated=True), ours_are_reading)
+            if name in activated:
+                self._add(Pipe(queue, self._spools(name)[0], activated[name], socket_activated=True), ours_are_reading)
                 continue
             fifo, pipes = Fifo(self._paths, queue), list[Pipe]()
             fifo.install(ours_are_reading)
@@ -86,17 +86,17 @@ class Intake:
         return spools | {fifo.path: fifo.restore for fifo, _ in self._fifos}
 
     def watch(self, poller: select.epoll) -> None:
-        """Of all the processes that wait, a write wakes the one that called this first."""
+        """Have `poller` report new bytes. A write wakes one waiting process: the one that called this first."""
         for descriptor in self.pipes:
             with suppress(FileNotFoundError):
                 poller.unregister(descriptor)
             poller.register(descriptor, select.EPOLLIN | select.EPOLLET | libc.EPOLLEXCLUSIVE)
 
     def drain(self, descriptors: Iterable[int] | None = None) -> tuple[bool, bool]:
-        """Empty some pipes, or all, into their spools. Returns whether a spool grew, and whether to go on."""
+        """Empty some pipes, or all, into their spools. Returns whether a spool grew, and whether bytes are left."""
         with self.lock:
             results = [self.pipes[descriptor].drain() for descriptor in descriptors or self.pipes]
-        return any(grew for grew, _ in results), any(attached is None for _, attached in results)
+        return any(each.grew for each in results), any(each.fifo is FifoState.NOT_EMPTY for each in results)
 
     def arrivals(self, committed: Positions) -> Iterator[Arrival]:
         """Some of the lines of each spool that are not tasks yet."""
@@ -111,33 +111,36 @@ class Intake:
                     drafts = [draft for line in found.lines if (draft := lines.parse(drafter, line))]
                     yield Arrival(found.stream, found.position, drafts, found.more)
 
-    def settled(self, committed: Positions) -> list[tuple[Spool, str, int]]:
-        """The spools that are worth a `reclaim`, once the store has synced. After a power cut, an empty one may be."""
+    def reclaimable(self, committed: Positions) -> list[tuple[Spool, str, int]]:
+        """The spools to `reclaim` once the store has synced. After a power cut, even an empty spool may need that."""
         spools = [spool for spool in self._all_spools() if os.path.exists(spool.path)]
         positions = [(spool, committed(spool.stream())) for spool in spools]
         with self.lock:
-            return [(spool, *found) for spool, position in positions if (found := spool.position(position))]
+            return [(spool, *found) for spool, position in positions if (found := spool.reclaimable(position))]
 
-    def reclaim(self, settled: Iterable[tuple[Spool, str, int]]) -> None:
-        for spool, stream, position in settled:
+    def reclaim(self, reclaimable: Iterable[tuple[Spool, str, int]]) -> None:
+        for spool, stream, position in reclaimable:
             with self.lock:
                 spool.reclaim(stream, position)
 
-    def branch(self, committed: Positions) -> None:
+    def start_new_streams(self, committed: Positions) -> None:
         """Give each spool a stream that no copy of this directory has. No other process may be reading."""
         for spool in self._all_spools():
             if os.path.exists(spool.path):
                 position = committed(spool.stream())
                 with self.lock:
-                    spool.branch(position)
+                    spool.start_new_stream(position)
 
     def sync(self) -> None:
         for spool in self._all_spools():
             if spool.has_content():
                 sync_file(spool.path)
 
-    def shut(self) -> None:
-        """Stop reading, as the last process of the pool. Needs the lock. After OSError, call it again."""
+    def shut_down(self) -> None:
+        """Stop reading, as the last process of the pool. Needs the lock. After OSError, call it again.
+
+        The inode that the public path names is closed last, once new writers have been sent to the other one.
+        """
         remove(self._paths.reserve)
         for fifo, pipes in self._fifos:
             public = fifo.public()
@@ -147,7 +150,7 @@ class Intake:
                         fifo.swap()
                 if pipe in self.pipes.values():
                     pipe.linger()
-                    pipe.shut()
+                    pipe.shut_down()
                     self.pipes = {number: each for number, each in self.pipes.items() if each is not pipe}
         self.close()
 
@@ -167,8 +170,8 @@ class Intake:
     def _all_spools(self) -> list[Spool]:
         return [spool for name in self._drafters for spool in self._spools(name)]
 
-    def _match(self, socket_activated: Sequence[int]) -> dict[str, int]:
-        """The queue of each socket_activated descriptor."""
+    def _activated_by_queue(self, socket_activated: Sequence[int]) -> dict[str, int]:
+        """The descriptors that systemd passed, by the name of their queue."""
         by_path = {os.path.realpath(queue.fifo): name for name, queue in self._settings.queues.items()}
         matched = {}
         for descriptor in socket_activated:

@@ -13,7 +13,7 @@ TOO_LONG = "it is longer than 1 MiB; put the data in a file and name the file"
 
 
 class Drafter:
-    """Makes drafts whose options lie over `given`, and over the defaults of their queue.
+    """Makes drafts. A task's own options override `given`, which overrides the defaults of its queue.
 
     `caller` is the directory of whoever submits. Without one, tasks run in the pool's.
     """
@@ -26,7 +26,7 @@ class Drafter:
         self.options = self._options(self.queue, {})
 
     def draft(self, command: object, own: Mapping[str, Any] | None = None, line: int | None = None) -> Draft:
-        """`command` is a shell line, an argv or a data item. `own` options beat the given ones."""
+        """`command` is a shell line, an argv or a data item. `own` are the options of this task alone."""
         queue = self._settings.queue(own["queue"]) if own and "queue" in own else self.queue
         return Draft(*encode(command, queue), self._options(queue, own) if own else self.options, None, line)
 
@@ -64,7 +64,9 @@ def encode(command: object, queue: Queue) -> tuple[Kind, bytes]:
         raise UsageError(f"the command is refused: {TOO_LONG}")
     if queue.runner and len(words) > 1:
         raise UsageError(f"queue {queue.name!r} takes data, one item a task; quote the item as one word")
-    return Kind.DATA if queue.runner else Kind.ARGV if is_argv else Kind.SHELL, content
+    if queue.runner:
+        return Kind.DATA, content
+    return (Kind.ARGV if is_argv else Kind.SHELL), content
 
 
 def redraft(settings: Settings, old: Draft, queue_name: str | None, command: object) -> Draft:

@@ -53,11 +53,11 @@ class Fifo:
     def install(self, ours_are_reading: bool) -> None:
         """Make what is missing. A FIFO that the user made becomes one of the two inodes."""
         if self.public() is None:
-            self._give_up_former_paths()
+            self._unlink_inodes_of_former_paths()
             if os.path.lexists(self.path):
                 _link_over(self.path, self.inodes[0])
         elif not ours_are_reading and _opens_a_shell_to_others(self._queue, os.lstat(self.path).st_mode):
-            self._turn_away_writers()
+            self._disconnect_writers()
         for inode in self.inodes:
             with suppress(FileExistsError):
                 os.mkfifo(inode, 0o600)
@@ -84,23 +84,23 @@ class Fifo:
         if (public := self.public()) is not None:
             _link_over(self.inodes[1 - public], self.path)
 
-    def _give_up_former_paths(self) -> None:
-        """An inode that another path still names is that path's, and may become another queue's."""
+    def _unlink_inodes_of_former_paths(self) -> None:
+        """After `fifo` has changed, the former path keeps its inode, since that path may become another queue's."""
         for inode in self.inodes:
             with suppress(FileNotFoundError):
                 if os.lstat(inode).st_nlink > 1:
                     remove(inode)
 
-    def _turn_away_writers(self) -> None:
+    def _disconnect_writers(self) -> None:
         """Whoever opened the FIFO while a group could write it must not reach a shell: they get EPIPE."""
         with ExitStack() as old:
-            places = [old.enter_context(_place_of(inode)) for inode in self.inodes if os.path.lexists(inode)]
+            names = [old.enter_context(_stable_name(inode)) for inode in self.inodes if os.path.lexists(inode)]
             for inode in self.inodes:
                 remove(inode)
                 os.mkfifo(inode, 0o600)
             _link_over(self.inodes[0], self.path)
-            for place in places:
-                os.close(os.open(place, os.O_RDONLY | os.O_NONBLOCK))
+            for name in names:
+                os.close(os.open(name, os.O_RDONLY | os.O_NONBLOCK))
 
     def _group(self) -> int:
         name = self._queue.fifo_group
@@ -142,7 +142,7 @@ def _opens_a_shell_to_others(queue: Queue, mode: int) -> bool:
 
 
 @contextmanager
-def _place_of(path: str) -> Iterator[str]:
+def _stable_name(path: str) -> Iterator[str]:
     """A name for an inode that outlasts `path`, and does not count as opening it."""
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:

@@ -11,7 +11,7 @@ from ptaskd.intake.drafts import TOO_LONG, Drafter
 from ptaskd.model.options import PARSERS, parse_keys
 from ptaskd.model.task import MAX_LINE, Draft, Kind
 
-# ptaskd spoils a line that must not run by writing a mark into it. Each mark has a NUL, so the line
+# ptaskd writes a mark into a line that must not run. Each mark has a NUL, so the line
 # is rejected whatever else happens to it; the rest of the mark only chooses the message.
 CUT = b"\0<cut>"
 REST = b"\0<rest>"
@@ -20,7 +20,7 @@ OVERLONG = b"\0<overlong>"
 LONGEST = MAX_LINE + 5
 """The most bytes that a good line takes up, with a BOM and a CRLF."""
 EXCERPT = 200
-"""How much of an overlong line is kept, to know it by."""
+"""How much of an overlong line is kept, so that the user can recognize it."""
 
 _BOM = b"\xef\xbb\xbf"
 _CAUSES = {
@@ -30,7 +30,7 @@ _CAUSES = {
 }
 _QUOTED = re.compile(rb"""'[^']*'|"[^"]*\"""")
 _LOOKS_LIKE_JSON = re.compile(rb'[\s\[{]*"\w+"\s*:')
-"""An object with spaces, in an array or over several lines. Bash would expand what its strings hold."""
+"""Matches JSON with spaces, in an array or over several lines. It must not run, since Bash would expand its strings."""
 
 
 def parse(drafter: Drafter, line: bytes, number: int | None = None) -> Draft | None:
@@ -39,7 +39,7 @@ def parse(drafter: Drafter, line: bytes, number: int | None = None) -> Draft | N
     if len(line) > MAX_LINE or (b"\0" in line and OVERLONG in line):
         return _rejected(drafter, _unmarked(whole[:EXCERPT]), TOO_LONG, number)
     if b"\0" in line:
-        return _rejected(drafter, _unmarked(line), _why_spoiled(line), number)
+        return _rejected(drafter, _unmarked(line), _explain_nul(line), number)
     start = line.lstrip()[:2]
     if not start:
         return None
@@ -54,14 +54,15 @@ def parse(drafter: Drafter, line: bytes, number: int | None = None) -> Draft | N
 
 def read(drafter: Drafter, file: BufferedIOBase, null: bool = False) -> Iterator[list[Draft]]:
     """The drafts of a file or a pipe, some at a time as they arrive. With `null`, items end in NUL."""
-    meaning, count = _item if null else parse, 0
+    to_draft = _parse_item if null else parse
+    count = 0
     for items in _split(file, b"\0" if null else b"\n"):
-        yield [draft for number, item in enumerate(items, count + 1) if (draft := meaning(drafter, item, number))]
+        yield [draft for number, item in enumerate(items, count + 1) if (draft := to_draft(drafter, item, number))]
         count += len(items)
 
 
 def _split(file: BufferedIOBase, terminator: bytes) -> Iterator[list[bytes]]:
-    """The whole items after each read. Of an overlong one comes only enough to show that it is."""
+    """Yields the whole items after each read. An overlong item is cut short, but stays long enough to be rejected."""
     tail, skipping = bytearray(), False
     while block := file.read1(1 << 16):
         if skipping:
@@ -78,7 +79,7 @@ def _split(file: BufferedIOBase, terminator: bytes) -> Iterator[list[bytes]]:
     yield [bytes(tail)]
 
 
-def _item(drafter: Drafter, item: bytes, number: int) -> Draft | None:
+def _parse_item(drafter: Drafter, item: bytes, number: int) -> Draft | None:
     if len(item) > MAX_LINE:
         return _rejected(drafter, item[:EXCERPT], TOO_LONG, number)
     return Draft(_kind(drafter), item, drafter.options, None, number) if item else None
@@ -101,7 +102,7 @@ def _from_json(drafter: Drafter, line: bytes, number: int | None) -> Draft:
         return _rejected(drafter, line, "its JSON is nested too deeply; a task needs two levels at most", number)
 
 
-def _why_spoiled(line: bytes) -> str:
+def _explain_nul(line: bytes) -> str:
     """The cause of the NUL in a line."""
     if cause := next((cause for mark, cause in _CAUSES.items() if mark in line), None):
         return cause

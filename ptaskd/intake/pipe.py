@@ -1,14 +1,14 @@
-"""The reading end of one FIFO inode, and how to let go of it without dropping a byte."""
+"""The reading end of one FIFO inode, and how to close it without losing a byte."""
 
 import fcntl
 import os
-import select
 import termios
 import time
 from contextlib import suppress
 
 from ptaskd.config.settings import Queue
-from ptaskd.intake.spool import Spool
+from ptaskd.intake.spool import FifoState, Filled, Spool
+from ptaskd.system.descriptors import is_readable
 
 _SIZES = (1 << 20, 1 << 15)
 """No pipe has one of these sizes by default, so either shows that a pipe outlived its last pool."""
@@ -23,31 +23,29 @@ class Pipe:
         self.spool = spool
         self.descriptor = descriptor
         self.socket_activated = socket_activated
-        self._keeper: int | None = None
+        self._write_end: int | None = None
 
     def take_over(self, ours_are_reading: bool) -> None:
         """Begin to read. A line that was half written when the last pool went away must not run."""
         survived = fcntl.fcntl(self.descriptor, fcntl.F_GETPIPE_SZ) in _SIZES
         if not (survived and (ours_are_reading or self.socket_activated)):
-            self.spool.cut(writer_may_go_on=survived)
+            self.spool.reject_partial_line(writer_may_go_on=survived)
         fcntl.flock(self.descriptor, fcntl.LOCK_SH)
         for size in _SIZES:
             with suppress(OSError):
                 fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, size)
                 break
 
-    def drain(self) -> tuple[bool, bool | None]:
+    def drain(self) -> Filled:
         return self.spool.fill(self.descriptor, self.queue.require_newline)
 
     def linger(self) -> None:
         """Read for a moment more: a writer that has opened the FIFO is usually about to write and leave."""
         deadline = time.monotonic() + _LINGER
-        waiting = select.poll()
-        waiting.register(self.descriptor, select.POLLIN)
-        while self.descriptor >= 0 and self.drain()[1] is not False and time.monotonic() < deadline:
-            waiting.poll(max(0.0, deadline - time.monotonic()) * 1000)
+        while self.descriptor >= 0 and self.drain().fifo is not FifoState.NO_WRITER and time.monotonic() < deadline:
+            is_readable(self.descriptor, deadline - time.monotonic())
 
-    def shut(self) -> None:
+    def shut_down(self) -> None:
         """Stop reading, as the last reader. Each write so far is in the spool; each later one gets EPIPE.
 
         A writing end keeps the pipe's content alive while there is no reader, so that it can be looked
@@ -55,17 +53,17 @@ class Pipe:
         """
         if self.socket_activated:
             return
-        if self._keeper is None:
-            self._keeper = os.open(f"/proc/self/fd/{self.descriptor}", os.O_WRONLY | os.O_NONBLOCK)
+        if self._write_end is None:
+            self._write_end = os.open(f"/proc/self/fd/{self.descriptor}", os.O_WRONLY | os.O_NONBLOCK)
         self.close()
-        while any(fcntl.ioctl(self._keeper, termios.FIONREAD, bytes(4))):
-            self.descriptor = os.open(f"/proc/self/fd/{self._keeper}", os.O_RDONLY | os.O_NONBLOCK)
+        while any(fcntl.ioctl(self._write_end, termios.FIONREAD, bytes(4))):
+            self.descriptor = os.open(f"/proc/self/fd/{self._write_end}", os.O_RDONLY | os.O_NONBLOCK)
             try:
                 self.drain()
             finally:
                 self.close()
-        self.spool.cut(writer_may_go_on=True)
-        os.close(self._keeper)
+        self.spool.reject_partial_line(writer_may_go_on=True)
+        os.close(self._write_end)
 
     def close(self) -> None:
         if self.descriptor >= 0:

@@ -10,6 +10,7 @@ Whatever reads or changes the content needs the queue lock.
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ptaskd.errors import StoreError
@@ -19,11 +20,24 @@ from ptaskd.system.files import open_private, remove_half_written, write_file
 Positions = Callable[[str], int]
 """Given a stream, the position that the store has committed."""
 
-_HEADER = 34
+_HEADER_SIZE = 34
 _SPLICE = 1 << 20
 _SPLICES_IN_A_ROW = 8
 _BLOCK = 1 << 13
-"""One turn makes tasks of this many bytes. It bounds how long the turn holds the store, and what a worker grows to."""
+"""One transaction makes tasks of this many bytes. That bounds how long it holds the store, and a worker's memory."""
+
+
+class FifoState(Enum):
+    """What `Spool.fill` last saw of the FIFO."""
+
+    NOT_EMPTY = auto()
+    WRITER_ATTACHED = auto()
+    NO_WRITER = auto()
+
+
+class Filled(NamedTuple):
+    grew: bool
+    fifo: FifoState
 
 
 class Lines(NamedTuple):
@@ -33,6 +47,12 @@ class Lines(NamedTuple):
     position: int
     lines: list[bytes]
     more: bool
+
+
+class _Header(NamedTuple):
+    stream: str
+    base: int
+    """The position in the stream of the first byte after the header."""
 
 
 class Spool:
@@ -45,11 +65,8 @@ class Spool:
         if not os.path.exists(self.path):
             self._replace(os.urandom(8).hex(), 0, b"")
 
-    def fill(self, fifo: int, require_newline: bool) -> tuple[bool, bool | None]:
-        """Move what the FIFO holds here, in kernel steps that leave it in the pipe if the disk is full.
-
-        Returns whether the spool grew, and whether a writer is attached: None if bytes are left to move.
-        """
+    def fill(self, fifo: int, require_newline: bool) -> Filled:
+        """Move the FIFO's bytes to the spool. `splice` leaves them in the FIFO if the disk is full."""
         with self._open() as file:
             grew = False
             for _ in range(_SPLICES_IN_A_ROW):
@@ -57,15 +74,15 @@ class Spool:
                 try:
                     moved = os.splice(fifo, file, _SPLICE, offset_dst=size, flags=os.SPLICE_F_NONBLOCK)
                 except BlockingIOError:
-                    return grew, True
+                    return Filled(grew, FifoState.WRITER_ATTACHED)
                 if not moved:
-                    return self._end_line(file, size, require_newline) or grew, False
+                    return Filled(self._end_line(file, size, require_newline) or grew, FifoState.NO_WRITER)
                 grew = True
                 self._shorten_overlong(file, size + moved)
-            return grew, None
+            return Filled(grew, FifoState.NOT_EMPTY)
 
-    def cut(self, writer_may_go_on: bool) -> None:
-        """Spoil a half-written last line. If its writer may still send the rest, spoil that too."""
+    def reject_partial_line(self, writer_may_go_on: bool) -> None:
+        """Mark a half-written last line as rejected. If its writer may still send the rest, mark that too."""
         with self._open() as file:
             size = os.lseek(file, 0, os.SEEK_END)
             start = _line_start(file, size)
@@ -76,9 +93,9 @@ class Spool:
                 os.ftruncate(file, start)
 
     def stream(self) -> str:
-        """Its name never changes, so this needs no lock."""
+        """The name of the stream. It does not change while the pool runs, so this needs no lock."""
         with self._open() as file:
-            return self._header(file)[0]
+            return self._header(file).stream
 
     def read(self, committed: int) -> Lines | None:
         """The next whole lines that are not tasks yet."""
@@ -86,7 +103,7 @@ class Spool:
             size = os.lseek(file, 0, os.SEEK_END)
             stream, base = self._header(file)
             position = max(base, committed)
-            offset, blocks = _HEADER + position - base, []
+            offset, blocks = _HEADER_SIZE + position - base, []
             while block := os.pread(file, _BLOCK, offset):
                 blocks.append(block)
                 offset += len(block)
@@ -97,11 +114,11 @@ class Spool:
             return None
         return Lines(stream, position + len(whole) + 1, whole.split(b"\n"), offset < size)
 
-    def position(self, committed: int) -> tuple[str, int] | None:
+    def reclaimable(self, committed: int) -> tuple[str, int] | None:
         """The stream and its committed position, if `reclaim` would free enough to be worth a copy."""
         with self._open() as file:
             stream, base = self._header(file)
-            done, size = committed - base, os.lseek(file, 0, os.SEEK_END) - _HEADER
+            done, size = committed - base, os.lseek(file, 0, os.SEEK_END) - _HEADER_SIZE
         return (stream, base + done) if done > 0 and size - done <= min(done, 2 * LONGEST) else None
 
     def reclaim(self, stream: str, position: int) -> None:
@@ -111,21 +128,21 @@ class Spool:
         If another process has reclaimed as much already, nothing changes.
         """
         with self._open() as file:
-            offset = _HEADER + position - self._header(file)[1]
+            offset = _HEADER_SIZE + position - self._header(file).base
             rest = os.lseek(file, 0, os.SEEK_END) - offset
-            if offset > _HEADER and rest <= 4 * LONGEST:
+            if offset > _HEADER_SIZE and rest <= 4 * LONGEST:
                 self._replace(stream, position, os.pread(file, max(rest, 0), offset))
 
-    def branch(self, committed: int) -> None:
+    def start_new_stream(self, committed: int) -> None:
         """Make the bytes from `committed` on a new stream. The store must have synced that position."""
         with self._open() as file:
-            offset = _HEADER + max(0, committed - self._header(file)[1])
+            offset = _HEADER_SIZE + max(0, committed - self._header(file).base)
             rest = os.pread(file, max(0, os.lseek(file, 0, os.SEEK_END) - offset), offset)
         self._replace(os.urandom(8).hex(), 0, rest)
 
     def has_content(self) -> bool:
         try:
-            return os.stat(self.path).st_size > _HEADER
+            return os.stat(self.path).st_size > _HEADER_SIZE
         except FileNotFoundError:
             return False
 
@@ -145,10 +162,10 @@ class Spool:
             os.pwrite(file, OVERLONG, start + EXCERPT)
             os.ftruncate(file, start + EXCERPT + len(OVERLONG))
 
-    def _header(self, file: int) -> tuple[str, int]:
+    def _header(self, file: int) -> _Header:
         try:
-            stream, base = os.pread(file, _HEADER, 0).decode().split()
-            return stream, int(base, 16)
+            stream, base = os.pread(file, _HEADER_SIZE, 0).decode().split()
+            return _Header(stream, int(base, 16))
         except ValueError:
             raise StoreError(f"{self.path} is damaged; copy out any lines that you need, then delete it") from None
 
@@ -169,12 +186,12 @@ class Spool:
 def _line_start(file: int, size: int) -> int:
     """Where the last line begins. That is `size` if the file ends in a newline, as the header does."""
     end, step = size, 256
-    while end > _HEADER:
-        start = max(_HEADER, end - step)
+    while end > _HEADER_SIZE:
+        start = max(_HEADER_SIZE, end - step)
         if (found := os.pread(file, end - start, start).rfind(b"\n")) >= 0:
             return start + found + 1
         end, step = start, _BLOCK
-    return _HEADER
+    return _HEADER_SIZE
 
 
 def _is_only_rest(file: int, start: int, size: int) -> bool:

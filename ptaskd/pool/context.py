@@ -1,4 +1,4 @@
-"""What the processes of a pool have in common, and the points at which a batch takes part."""
+"""`Pool` holds what the supervisor and its workers share, and `Observer` lets a batch follow their attempts."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,16 +12,16 @@ from ptaskd.store import Store
 
 
 class Observer:
-    """Hears of attempts, in whichever process begins or records them. This one does nothing."""
+    """Its methods are called in the process that starts or records an attempt. The base class does nothing."""
 
     descriptors: Sequence[int] = ()
-    """What a forked worker must keep open for it."""
+    """The descriptors that a forked worker must keep open for the observer."""
 
     def started(self, claim: Claim) -> None:
         """An attempt is about to be spawned."""
 
     def recording(self, store: Store, state: State | None) -> None:
-        """A result is being recorded. What this does to the store commits with it."""
+        """A result is being recorded. Changes that this makes to the store commit together with the result."""
 
     def recorded(self, claim: Claim) -> None:
         """A result is in the store."""

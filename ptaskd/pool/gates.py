@@ -1,4 +1,4 @@
-"""Gates: a machine that is too busy, or too full, starts no tasks."""
+"""Load gates: no task starts while the machine's load is too high or its free memory too low."""
 
 import os
 
@@ -7,7 +7,7 @@ from ptaskd.model.units import show_size
 
 
 def closed_gate(settings: Settings) -> str | None:
-    """Why nothing may start on this machine now, if that is so."""
+    """The reason why no task may start on this machine now, or None if tasks may start."""
     if settings.max_load is not None and (load := os.getloadavg()[0]) > settings.max_load:
         return f"the load is {load:.2f}, above max_load = {settings.max_load:g}"
     if (least := settings.min_free_memory) is not None:

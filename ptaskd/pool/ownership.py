@@ -1,4 +1,7 @@
-"""Whose processes are they? A token alone does not say, since a copy of a store has the same tokens."""
+"""Finding the pool and the slot to which a process belongs.
+
+A token alone does not tell, since a copy of a store has the same tokens.
+"""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ def environment_of(pid: int) -> dict[str, str]:
 
 
 def runs_in_another_pool(paths: Paths, token: str, shared_store: bool) -> bool:
-    """Whether the processes with this token are another pool's. It is asked only where no note can tell.
+    """Whether the processes with this token are another pool's. This is for when no slot note can tell.
 
     They are if another pool's worker leads their session, or if they were started for another pool's directory.
     In a shared store the directory does not count, since a host takes over from a dead pool that had its name.
@@ -27,11 +30,11 @@ def runs_in_another_pool(paths: Paths, token: str, shared_store: bool) -> bool:
     environments = {member: environment_of(member.pid) for member in Tree(token, None).members()}
     members = {member.pid for member in environments}
     for session in {member.session for member in environments} - members:
-        if Process.find(session) and not _is_same(f"/proc/{session}/cwd", paths.base):
+        if Process.find(session) and not _is_same_file(f"/proc/{session}/cwd", paths.base):
             return True
     directories = {each.get("PTASKD_DIR") for each in environments.values() if each.get(TOKEN_VARIABLE) == token}
     pools = [each for each in directories if each and os.path.isdir(f"{each}/{STATE}")]
-    return not shared_store and bool(pools) and not any(_is_same(each, paths.directory) for each in pools)
+    return not shared_store and bool(pools) and not any(_is_same_file(each, paths.directory) for each in pools)
 
 
 def slot_of_caller(slots: Slots) -> int | None:
@@ -60,7 +63,7 @@ def _ancestry() -> Iterator[Process]:
         pid = process.parent
 
 
-def _is_same(one: str, other: str) -> bool:
+def _is_same_file(one: str, other: str) -> bool:
     with suppress(OSError):
         return os.path.samefile(one, other)
     return False

@@ -6,11 +6,11 @@ from ptaskd.config.settings import Settings
 from ptaskd.pool.gates import closed_gate
 
 _IMPORTED_LATE = ("ptaskd.system.cpus", "ptaskd.store.changes", "ptaskd.store.pruning", "difflib")
-"""What shared code imports only on use, so that commands start quickly."""
+"""The modules that code shared with commands imports only on use, so that commands start quickly."""
 
 
 def preload(settings: Settings) -> None:
-    """Call it before the first worker is forked, so that all workers share the memory."""
+    """Import the late modules. Call it before the first worker is forked, so that workers share the memory."""
     for name in _IMPORTED_LATE:
         import_module(name)
     closed_gate(settings._replace(max_load=None))  # it imports psutil if these settings need it

@@ -8,6 +8,7 @@ import errno
 import fcntl
 import mmap
 import os
+import resource
 import select
 import sqlite3
 import sys
@@ -15,14 +16,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from ptaskd.config.paths import STATE
-from ptaskd.errors import PtaskdError
+from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.system import libc
 from ptaskd.system.files import open_private, remove
 from ptaskd.system.mounts import network_filesystem
 
 _OLDEST_SQLITE = (3, 34)
+_OTHER_DESCRIPTORS = 32
+"""What a supervisor needs at least for its store, its FIFOs, its locks and the commands that talk to it."""
+_SPARE_DESCRIPTORS = 256
+"""How many descriptors a supervisor gets beyond one for each worker, if the hard limit allows."""
 _REFUSALS = {errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOLCK, errno.ENODEV}
-"""The errors that mean "never here". Any other, such as a full disk, is left for the real work to report."""
+"""The errors that mean a feature is not available here. Others, such as a full disk, are reported by the real work."""
 
 
 def check(directory: str) -> list[str]:
@@ -55,6 +60,18 @@ def check_kernel() -> None:
             libc.adopts_orphans()
         with _kernel_call("epoll"):
             _check_wake_ups(opened)
+
+
+def allow_descriptors(workers: int) -> None:
+    """Raise the limit on open files, since the supervisor holds one for each worker. Refuse if it cannot be done."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < (needed := workers + _OTHER_DESCRIPTORS):
+        raise UsageError(
+            f"the limit on open files is {hard}, and this many workers ({workers}) need {needed}; "
+            "use fewer, or start the pool with a higher 'ulimit -n' (LimitNOFILE= under systemd)"
+        )
+    if soft < workers + _SPARE_DESCRIPTORS:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, workers + _SPARE_DESCRIPTORS), hard))
 
 
 def _check_proc() -> None:
@@ -160,7 +177,7 @@ def _pipe(opened: ExitStack) -> tuple[int, int]:
 
 
 def _nearest_directory(path: str) -> str:
-    """`path`, or else the directory in which it would be made. A link is not followed: a pool refuses it later."""
+    """`path` if it is a directory, or else its nearest parent that is. Links are skipped, since a pool refuses them."""
     while os.path.islink(path) or not os.path.isdir(path):
         path = os.path.dirname(path)
     return path

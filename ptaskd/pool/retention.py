@@ -1,6 +1,6 @@
-"""Discarding ended tasks: first their rows, then their files. `prune` and `keep` both come here.
+"""Deleting ended tasks, for the `prune` command and the `keep` setting. Their rows go first, and then their files.
 
-Files whose rows are gone, after a kill between the two or because another host deleted the rows, are strays.
+Output is orphaned if a kill comes between the two steps, or if another host has deleted the rows.
 """
 
 import os
@@ -13,44 +13,43 @@ from ptaskd.errors import StoreError
 from ptaskd.execution import output
 from ptaskd.store import Store
 
-_AT_ONCE = 250
+_TASKS_PER_TRANSACTION = 250
 
 
 def discard(paths: Paths, store: Store, ids: Sequence[int]) -> list[int]:
-    """One short transaction. Returns the tasks that went: an open one, or the parent of one, stays."""
+    """Delete tasks in one transaction, and return their ids. Open tasks and the parents of open tasks are kept."""
     gone = store.pruning.delete(ids)
     output.delete(paths, gone)
     return gone
 
 
 def prune(paths: Paths, store: Store, ids: Sequence[int]) -> list[int]:
-    """Discard any number of tasks and give their space back, leaving the store to the workers half of the time."""
+    """Discard any number of tasks and free their space. The pauses leave the store to workers half of the time."""
     pruned: list[int] = []
-    for start in range(0, len(ids), _AT_ONCE):
-        some = ids[start : start + _AT_ONCE]
+    for start in range(0, len(ids), _TASKS_PER_TRANSACTION):
+        chunk = ids[start : start + _TASKS_PER_TRANSACTION]
         try:
-            pruned += discard(paths, store, some)
+            pruned += discard(paths, store, chunk)
         except StoreError:  # on a full disk even a deletion needs room, so the files go first
             output.delete(paths, store.pruning.dispensable(ids[start:]))
             store.sync(idle=True)
-            pruned += discard(paths, store, some)
+            pruned += discard(paths, store, chunk)
         time.sleep(store.pruning.rest)
-    sweep(paths, store, shelves(paths))
+    delete_orphaned_output(paths, store, output_directories(paths))
     while store.pruning.shrink():
         time.sleep(store.pruning.rest)
     return pruned
 
 
-def shelves(paths: Paths) -> list[str]:
-    """The directories of output, each for a thousand ids."""
+def output_directories(paths: Paths) -> list[str]:
+    """The names of the directories that hold output, each for a thousand task ids."""
     with suppress(FileNotFoundError):
         return os.listdir(paths.output)
     return []
 
 
-def sweep(paths: Paths, store: Store, some_shelves: Iterable[str]) -> None:
-    """Delete strays."""
-    for shelf in some_shelves:
+def delete_orphaned_output(paths: Paths, store: Store, directories: Iterable[str]) -> None:
+    for directory in directories:
         with suppress(FileNotFoundError, NotADirectoryError):
-            numbers = {name.partition("-")[0] for name in os.listdir(f"{paths.output}/{shelf}")}
+            numbers = {name.partition("-")[0] for name in os.listdir(f"{paths.output}/{directory}")}
             output.delete(paths, store.pruning.deleted(sorted(int(each) for each in numbers if each.isdecimal())))

@@ -99,7 +99,7 @@ def test_new_settings_and_queues_take_over_and_a_running_task_goes_on(pool, gate
 
 
 def test_newly_installed_code_takes_over(pool, installed):
-    worker = installed / "pool/worker.py"
+    worker = installed / "pool/worker/loop.py"
     worker.write_text(worker.read_text().replace(" starts on worker ", " begins anew on worker "))
     pool.finish("true")
     assert "begins anew" not in pool.log()
@@ -110,7 +110,7 @@ def test_newly_installed_code_takes_over(pool, installed):
 
 def test_broken_code_is_refused(pool, installed):
     workers = pool.workers()
-    (installed / "pool/worker.py").write_text("def broken(:")
+    (installed / "pool/worker/loop.py").write_text("def broken(:")
     assert "the installed code does not work: SyntaxError" in pool.run("reload", code=1).stderr
     assert pool.finish("true")[0].state == "succeeded"
     assert pool.workers() == workers

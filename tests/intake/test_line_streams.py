@@ -59,8 +59,8 @@ def from_fifo(drafter, pieces, choose):
                 spool.fill(reader, require_newline=False)
             if choose():
                 take_in()
-            if choose() and (settled := spool.position(committed[0])):
-                spool.reclaim(*settled)
+            if choose() and (reclaimable := spool.reclaimable(committed[0])):
+                spool.reclaim(*reclaimable)
         os.close(writer)
         spool.fill(reader, require_newline=False)
         take_in()

@@ -1,123 +1,148 @@
-"""Files that are deleted or moved under a live pool: noticing it, and putting back what can be.
+"""Putting back the files of a running pool that were deleted, and following its directory when that moves."""
 
-The kernel tells of each deletion, so an idle pool still does not wake.
-"""
-
-import fcntl
 import os
 import select
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 
-from ptaskd.config.paths import Paths
-from ptaskd.ipc.log import ERROR, WARNING, Log
-from ptaskd.system import libc
-from ptaskd.system.files import is_deleted
-from ptaskd.system.flock import try_lock
+from ptaskd.intake import Intake
+from ptaskd.ipc import machine
+from ptaskd.ipc.log import ERROR, WARNING
+from ptaskd.ipc.slots import SUPERVISOR, Slots
+from ptaskd.ipc.wakeup import WakeupPipe
+from ptaskd.pool.context import Pool
+from ptaskd.pool.supervisor.file_watch import FileWatch
+from ptaskd.pool.supervisor.worker_table import LEAVE, WorkerTable
 
-_QUIET = 0.2
-"""How long deletions must have ceased. An `rm -r` that found new files behind it would fail."""
+_QUIET_PERIOD = 0.2
+"""How long a repair waits after the last deletion. An `rm -r` would fail if it found new files behind it."""
 _RETRY_AFTER = 1.0
-_LOSES_A_FILE = libc.IN_DELETE | libc.IN_MOVED_FROM
-_LOSES_ITS_NAME = libc.IN_ATTRIB | libc.IN_MOVE_SELF
+
+_Restore = Callable[[], object]
 
 
-class Repairs:
-    """It also holds a shared flock on the pool's directory, which makes systemd-tmpfiles spare all of it."""
-
-    def __init__(self, paths: Paths, log: Log, poller: select.epoll) -> None:
-        self._paths = paths
-        self._log = log
+class FileRepair:
+    def __init__(
+        self, pool: Pool, slots: Slots, intake: Intake, workers: WorkerTable, poller: select.epoll, wakeup: WakeupPipe
+    ) -> None:
+        self._pool = pool
+        self._slots = slots
+        self._intake = intake
+        self._workers = workers
         self._poller = poller
-        self._restorers: dict[str, Callable[[], object] | None] = {}
-        self._missing: set[str] = set()
-        self._events: int | None = None
-        self._locks: dict[str, int] = {}
-        self._location = paths.directory
+        self._wakeup = wakeup
+        self._watch = FileWatch(pool.paths)
+        self._added: dict[str, _Restore] = {}
+        self._reported_missing: set[str] = set()
+        self._directory = pool.paths.directory
         self.due_at: float | None = None
-        self.on_move: Callable[[], None] = lambda: None
-        self.on_loss: Callable[[], None] = lambda: None
-        """Called once the pool's directory itself is gone."""
+        """The monotonic time at which `repair_if_due` next has work."""
 
-    def keep(self, path: str, restore: Callable[[], object] | None) -> None:
-        """Call `restore` whenever `path` is missing. With None, it is only reported."""
-        self._restorers[path] = restore
+    def add(self, path: str, restore: _Restore) -> None:
+        """Call `restore` whenever `path` is missing. This is for files that only a daemon or a batch has."""
+        self._added[path] = restore
+
+    keep = add
 
     def start(self) -> None:
         try:
-            self._events = libc.inotify_init()
-            self._poller.register(self._events, select.EPOLLIN)
+            self._watch.open(self._poller)
         except OSError as error:
-            self._log.write(
+            self._pool.log.write(
                 f"deleted files of the pool will not be put back ({error.strerror}); "
                 "raise fs.inotify.max_user_instances, and reload",
                 WARNING,
             )
-        self._watch()
+        self._watch_files()
 
-    def notice(self, readable: list[int]) -> bool:
-        """Whether a file has been deleted or moved. If so, `tend` is soon due."""
-        if self._events is None or self._events not in readable:
+    def schedule(self, readable: list[int]) -> bool:
+        """If a file has been deleted or moved, make a repair due soon and return True."""
+        if not self._watch.take_events(readable):
             return False
-        os.read(self._events, 1 << 16)
-        self.due_at = time.monotonic() + _QUIET
+        self.due_at = time.monotonic() + _QUIET_PERIOD
         return True
 
-    def tend(self) -> None:
-        if self.due_at is not None and time.monotonic() >= self.due_at:
-            self.due_at = time.monotonic() + _RETRY_AFTER
-            if self._paths.is_deleted():
-                self._log.write(f"{self._location} was deleted, with the pool's tasks; the pool stops", ERROR)
-                self.due_at = None
-                self.on_loss()
-            else:
-                self._restore()
+    def repair_if_due(self) -> bool:
+        """False if the pool's whole directory was deleted, so that the pool cannot go on."""
+        if self.due_at is None or time.monotonic() < self.due_at:
+            return True
+        if self._pool.paths.is_deleted():
+            self._pool.log.write(f"{self._directory} was deleted, with the pool's tasks; the pool stops", ERROR)
+            self.due_at = None
+            return False
+        self.due_at = time.monotonic() + _RETRY_AFTER  # this stands if the repair fails
+        self._follow_move()
+        self._restore_missing_files()
+        return True
+
+    def is_displaced(self) -> bool:
+        """Whether another pool has made its own slot 0 in place of ours, so that the files are now that pool's."""
+        if (held := self._slots.held.get(SUPERVISOR)) is None:
+            return False
+        try:
+            return not os.path.samestat(os.fstat(held), os.lstat(self._slots.path(SUPERVISOR)))
+        except OSError:
+            return False
 
     def close(self) -> None:
-        for descriptor in (*self._locks.values(), self._events):
-            if descriptor is not None:
-                os.close(descriptor)
+        self._watch.close()
 
-    def _restore(self) -> None:
-        paths = self._paths
-        if self._location != paths.directory:
-            self._location = paths.directory
-            self._log.write(f"the pool's directory has moved to {self._location}; the pool goes on there")
-            self.on_move()
+    def _files(self) -> dict[str, _Restore | None]:
+        """Each file, with the function that makes it again, or None if it can only be reported missing.
+
+        The slots come first, because other repairs give orders through them.
+        """
+        paths, slots = self._pool.paths, self._slots
+        files: dict[str, _Restore | None] = {
+            slots.path(SUPERVISOR): partial(slots.restore, SUPERVISOR),
+            **{slots.path(index): partial(self._workers.restore_slot, index) for index in self._workers.live},
+            **self._added,
+            paths.supervisor_wakeup: self._restore_supervisor_wakeup,
+            paths.worker_wakeup: self._restore_worker_wakeup,
+            machine.record_path(paths): partial(machine.record_machine, paths),
+            **self._intake.files(),
+        }
+        if self._pool.settings.store is None:
+            files[paths.database] = None
+        return files
+
+    def _follow_move(self) -> None:
+        if self._directory != self._pool.paths.directory:
+            self._directory = self._pool.paths.directory
+            self._pool.log.write(f"the pool's directory has moved to {self._directory}; the pool goes on there")
+            self._workers.order(LEAVE)
+
+    def _restore_missing_files(self) -> None:
+        paths, log = self._pool.paths, self._pool.log
         if not all(map(os.path.isdir, paths.subdirectories)):
             paths.create()
-        self._watch()  # first, so that no deletion falls between the look and the watch
-        missing = [path for path in self._restorers if not os.path.lexists(path)]
-        missing.sort(key=lambda path: not path.startswith(paths.slots))  # other repairs give orders through these
-        for path in missing:
-            if restore := self._restorers[path]:
+        self._watch_files()  # before we look, so that no deletion falls between the look and the watch
+        missing = {path: restore for path, restore in self._files().items() if not os.path.lexists(path)}
+        for path, restore in missing.items():
+            if restore:
                 restore()
             if os.path.lexists(path):
-                self._log.write(f"{path} was deleted or moved, and is made anew", WARNING)
-            elif path not in self._missing:
-                self._log.write(f"{path} is missing; put it back, or run 'ptaskd restart'", ERROR)
-        self._missing = {path for path in missing if not os.path.lexists(path)}
-        self._watch()
+                message = f"{path} was deleted or moved, and is made anew"
+                if os.path.dirname(path) == paths.spool:
+                    message += "; lines that were in it and were not tasks yet may be lost"
+                log.write(message, WARNING)
+            elif path not in self._reported_missing:
+                log.write(f"{path} is missing; put it back, or run 'ptaskd restart'", ERROR)
+        self._reported_missing = {path for path in missing if not os.path.lexists(path)}
+        self._watch_files()
 
-    def _watch(self) -> None:
-        """Tasks delete files of their own in the pool's directory, so there only our own files are watched."""
-        paths = self._paths
-        watched = dict.fromkeys(self._restorers, _LOSES_ITS_NAME) | {paths.root: libc.IN_MOVE_SELF}
-        watched |= dict.fromkeys((paths.state, paths.slots, paths.spool), _LOSES_A_FILE | libc.IN_MOVE_SELF)
-        if self._events is not None:
-            for path, events in watched.items():
-                with suppress(OSError):
-                    libc.inotify_add_watch(self._events, path, events)
-        locked = [self._lock(directory) for directory in (paths.root, paths.state)]
-        self.due_at = None if all(locked) else time.monotonic() + _RETRY_AFTER
+    def _watch_files(self) -> None:
+        self._watch.watch(self._files())
+        self.due_at = None if self._watch.lock_directories() else time.monotonic() + _RETRY_AFTER
 
-    def _lock(self, directory: str) -> bool:
-        """False if another process has locked it for itself."""
-        if directory in self._locks and is_deleted(self._locks[directory]):
-            os.close(self._locks.pop(directory))
-        with suppress(OSError):
-            if directory not in self._locks:
-                self._locks[directory] = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-            return try_lock(self._locks[directory], fcntl.LOCK_SH)
-        return True
+    def _restore_supervisor_wakeup(self) -> None:
+        self._poller.unregister(self._wakeup)
+        self._wakeup.close()
+        self._wakeup.install()
+        self._poller.register(self._wakeup, select.EPOLLIN)
+
+    def _restore_worker_wakeup(self) -> None:
+        """Every worker still listens to the deleted pipe, so each is replaced when its task has ended."""
+        WakeupPipe(self._pool.paths.worker_wakeup).install()
+        self._workers.order(LEAVE)

@@ -1,4 +1,4 @@
-"""`on_finish`: the supervisor hands each ended task to a command, one at a time and at least once."""
+"""The `on_finish` hook: the supervisor hands each ended task to a command, one at a time and at least once."""
 
 import os
 import signal
@@ -19,6 +19,7 @@ from ptaskd.system import libc
 TIMEOUT = 60.0
 PAUSES = (1, 4, 16, 64, 256, 1024)
 """The seconds before each new try of a command that failed. After the last it is given up."""
+_STDERR_EXCERPT = 200
 
 
 class _Run(NamedTuple):
@@ -33,45 +34,47 @@ class Hook:
         self._pool = pool
         self._store = store
         self._run: _Run | None = None
-        self._done: tuple[HookEvent, str | None] | None = None
+        self._result: tuple[HookEvent, str | None] | None = None
+        """The event of a run that has ended, and its error. It is kept until the store has recorded it."""
 
     @property
-    def busy(self) -> bool:
+    def is_running(self) -> bool:
         return self._run is not None
 
-    def reaped(self, pid: int, status: int) -> None:
-        if self._run and self._run.pid == pid:
-            with open(self._run.stderr, "rb") as stderr:
-                stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - 200))
-                said = os.fsdecode(stderr.read()).strip()
-            error = outcome_of(os.waitstatus_to_exitcode(status)).error
-            self._done, self._run = (
-                (self._run.event, error and f"{error}{f' ({said})' if said else ''}"),
-                None,
-            )
+    def handle_exit(self, pid: int, status: int) -> None:
+        """The supervisor has reaped a child, which may be the command."""
+        if self._run is None or self._run.pid != pid:
+            return
+        with open(self._run.stderr, "rb") as stderr:
+            stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_EXCERPT))
+            excerpt = os.fsdecode(stderr.read()).strip()
+        error = outcome_of(os.waitstatus_to_exitcode(status)).error
+        if error and excerpt:
+            error = f"{error} ({excerpt})"
+        self._result, self._run = (self._run.event, error), None
 
-    def tend(self) -> float | None:
-        """Settle the last run and begin the next. Returns the seconds until there is more to do."""
+    def advance(self) -> float | None:
+        """Record the last run and start the next. Returns the seconds until there is more to do."""
         if (command := self._pool.settings.on_finish) is None:
             return None
         if self._run:
             if (left := self._run.deadline - time.monotonic()) > 0:
                 return left
-            self.abandon()
+            self.kill()
             return None
-        if self._done:
-            self._settle(*self._done)
-            self._done = None
+        if self._result:
+            self._record_result(*self._result)
+            self._result = None
         event = self._store.outbox.take(2 * TIMEOUT)
         if not isinstance(event, HookEvent):
             return event
         try:
             self._run = self._spawn(command, event)
         except OSError as error:
-            self._done = event, describe(error)
+            self._result = event, describe(error)
         return TIMEOUT if self._run else 0
 
-    def abandon(self) -> None:
+    def kill(self) -> None:
         """Kill the running command. It is our child and unreaped, so its group cannot be another's."""
         if self._run:
             with suppress(ProcessLookupError, PermissionError):
@@ -95,7 +98,7 @@ class Hook:
                 raise
             return _Run(event, pid, stderr, time.monotonic() + TIMEOUT)
 
-    def _settle(self, event: HookEvent, error: str | None) -> None:
+    def _record_result(self, event: HookEvent, error: str | None) -> None:
         failed = f"on_finish failed for task {event.task}: {error}"
         if error and event.tries < len(PAUSES):
             self._store.outbox.put_back(event._replace(tries=event.tries + 1), PAUSES[event.tries])

@@ -1,7 +1,7 @@
-"""The supervisor: one loop that compares what is with what is wanted. It never runs a task.
+"""The supervisor's event loop, which compares the pool as it is with the pool that is wanted. It never runs a task.
 
-Each step does every duty, whatever woke it, so a lost or a doubled hint does no harm. A duty that
-fails is logged once and tried again; it holds up no other.
+Each step performs every duty, whatever woke it, so a lost or repeated wake-up does no harm. A duty that fails is
+logged once and tried again, and does not hold up the others.
 """
 
 import os
@@ -10,66 +10,73 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from ptaskd.errors import PtaskdError, StoreBusy, StoreHeld, describe
 from ptaskd.intake import Intake
-from ptaskd.ipc import machine
-from ptaskd.ipc.log import WARNING
 from ptaskd.ipc.slots import NUDGE, SUPERVISOR, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
 from ptaskd.pool import ingest
 from ptaskd.pool.context import Pool
 from ptaskd.pool.gates import closed_gate
-from ptaskd.pool.supervisor.error_throttle import ErrorThrottle
-from ptaskd.pool.supervisor.file_repair import Repairs
+from ptaskd.pool.shutdown import leave_pool
+from ptaskd.pool.supervisor.file_repair import FileRepair
 from ptaskd.pool.supervisor.hook import Hook
 from ptaskd.pool.supervisor.maintenance import Maintenance
+from ptaskd.pool.supervisor.repeated_errors import RepeatedErrors
+from ptaskd.pool.supervisor.spawner import Spawner
 from ptaskd.pool.supervisor.worker_table import LEAVE, WorkerTable
-from ptaskd.pool.worker.boot import CannotBoot, fork_worker
 from ptaskd.store import Store
 from ptaskd.system import libc
 from ptaskd.system.signals import Signals
 
 LOCK_TIMEOUT = 0.5
-"""How long the supervisor waits for a lock before it sees to its other duties."""
+"""How long the supervisor waits for a lock before it goes on to its other duties."""
 
 _RETRY_AFTER = 0.5
-_LONGEST_TIMER = 60.0  # timers are in wall-clock time, which may be set while we sleep
-_LAST_DUTIES = 5.0
-_MOST_BACKOFF = 5.0
+_LONGEST_SLEEP = 60.0  # timers are in wall-clock time, which may be set while we sleep
+_TRANSITION_TIMEOUT = 5.0
+"""How long a start, a reload or a stop waits for recovery, unread lines or the hook."""
+
+
+def earliest(*times: float | None) -> float | None:
+    """The least of some times or waits, where None stands for never."""
+    return min((each for each in times if each is not None), default=None)
 
 
 class Supervisor:
-    """Whoever makes one holds slot 0 already. Call `start`, then `step` until `finished`, then `leave`."""
+    """The caller takes slot 0, and then calls `start`, `step` until `finished`, and `leave`."""
 
     def __init__(self, pool: Pool, slots: Slots, intake: Intake) -> None:
         self.pool = pool
-        self.wanted = pool.settings.workers
+        self._slots = slots
+        self._intake = intake
         self.store = Store(pool.paths, pool.settings, LOCK_TIMEOUT, create=False)
         self.signals = Signals(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, NUDGE)
         self.poller = select.epoll()
-        self.workers = WorkerTable(pool, slots, self.poller)
-        self.trouble = ErrorThrottle(pool.log)
-        self.repairs = Repairs(pool.paths, pool.log, self.poller)
-        self.stopping = False
-        self.caught_up = False
-        """Every whole line that was written before the last step began is a task."""
-        self._slots = slots
-        self._intake = intake
-        self.grace: float | None = None
-        self._hooks_until: float | None = None
-        self._hook = Hook(pool, self.store)
-        self._maintenance = Maintenance(pool, self.store, intake)
         self._wakeup = WakeupPipe(pool.paths.supervisor_wakeup)
         self._worker_wakeup = WakeupPipe(pool.paths.worker_wakeup)
-        self._forked_at: dict[int, float] = {}
-        self._backoff = self._fork_at = 0.0
-        self._respawns = 0
+        self.errors = RepeatedErrors(pool.log)
+        self.trouble = self.errors
+        self.workers = WorkerTable(pool, slots, self.poller)
+        self.file_repair = FileRepair(pool, slots, intake, self.workers, self.poller, self._wakeup)
+        self.repairs = self.file_repair
+        self._spawner = Spawner(pool, slots, intake, self.workers, self.poller)
+        self._hook = Hook(pool, self.store)
+        self._maintenance = Maintenance(pool, self.store, intake)
+
+        self.wanted = pool.settings.workers
+        self.stopping = False
+        self.grace: float | None = None
+        """While the pool stops, the seconds that running attempts have after TERM. None lets them finish."""
+        self.caught_up = False
+        """Whether every whole line that was written before the last step began is a task."""
+        self.displaced = False
+        """Whether our files were deleted and another pool has made its own. Nothing may be written to those."""
         self._timeout: float | None = 0
+        self._finish_by: float | None = None
 
     def start(self) -> None:
-        """Clean up after an earlier pool and fork the workers. A worker that cannot boot stops the start."""
+        """Clean up after an earlier pool and fork the workers. Raises if a worker cannot boot."""
         libc.adopt_orphans()
         self._wakeup.install()
         self._worker_wakeup.install()
@@ -78,198 +85,175 @@ class Supervisor:
         self._intake.watch(self.poller)
         self._slots.remove_stale_pid_files()
         self.workers.find_workers()
-        self._keep_files()
+        self.file_repair.start()
         self.workers.order(LEAVE)
         with suppress(StoreBusy):
             self.workers.recover(self.store)
-        self._fork_workers()
-        deadline = time.monotonic() + _LAST_DUTIES
-        while self.workers.is_changing() and not self.trouble.current and time.monotonic() < deadline:
+        self._spawner.fill_slots(self.wanted)
+        deadline = time.monotonic() + _TRANSITION_TIMEOUT
+        while self.workers.is_changing() and not self.errors.current and time.monotonic() < deadline:
             self.step(0.01)
 
-    def stop(self, grace: float | None) -> None:
-        """Start no more attempts. End the running ones with `grace`, or with None let them finish."""
-        if grace is not None:
-            self.grace = grace if self.grace is None else min(grace, self.grace)
-        self.stopping, self._timeout = True, 0
-        self._do(self._staff)
-
-    def retire(self) -> None:
-        """Before a reload: lines written so far become tasks under these settings."""
-        deadline = time.monotonic() + _LAST_DUTIES
-        while self._do(self._read) is not None and time.monotonic() < deadline:
-            pass
-        self._hook.abandon()  # the new code runs it again, and could not watch over this run
-        self.store.close()
-
-    def hurry(self) -> None:
-        """Have the next step come at once."""
-        self._timeout = 0
-
-    @property
-    def finished(self) -> bool:
-        if not self.stopping or self.workers.live:
-            return False
-        self._hooks_until = self._hooks_until or time.monotonic() + _LAST_DUTIES
-        settled = self.trouble.current or not (self.workers.vacated or self._hook.busy)
-        return bool(settled) or time.monotonic() > self._hooks_until
-
-    def step(self, longest: float | None = None) -> list[int]:
-        """Sleep until something happens and do what follows. Returns the descriptors that were readable."""
-        timeouts = [each for each in (self._timeout, longest) if each is not None]
-        readable = self._sleep(time.monotonic() + min(timeouts) if timeouts else None)
-        self._notice(readable)
+    def step(self, timeout: float | None = None) -> list[int]:
+        """Sleep until something happens, and perform every duty. Returns the descriptors that were readable."""
+        readable = self._sleep(earliest(self._timeout, timeout))
+        if self.displaced:
+            return []
+        self._handle_events(readable)
         self.caught_up = False
         duties = (
-            self.repairs.tend,
-            self._listen,
-            self._read,
-            self._recover,
-            self._staff,
-            self._keep_lease,
+            self._repair_files,
+            self._listen_to_other_hosts,
+            self._ingest_lines,
+            self._recover_slots,
+            self._adjust_workers,
+            self._renew_lease,
             self._dispatch,
+            self._hook.advance,
+            self._maintenance.prune,
+            self._maintenance.sync,
+            self.errors.expire,
         )
-        waits = [self._do(duty) for duty in (*duties, self._hook.tend, self._maintenance.prune, self._maintenance.sync)]
-        waits.append(self.trouble.review())
-        self._timeout = min([_LONGEST_TIMER, *found]) if (found := [w for w in waits if w is not None]) else None
+        wait = earliest(*[self.perform(duty) for duty in duties])
+        self._timeout = None if wait is None else min(wait, _LONGEST_SLEEP)
         return readable
 
-    def leave(self) -> None:
-        self._hook.abandon()
-        with suppress(PtaskdError, OSError):
-            self.store.hosts.leave()
-        self.store.close()
-        self.poller.close()
-        self._reap()
-        ingest.leave(self.pool.paths, self._intake, self._slots, SUPERVISOR, self._complain)
-        self.repairs.close()
-
-    def _keep_files(self) -> None:
-        paths, repairs = self.pool.paths, self.repairs
-        repairs.keep(self._slots.path(SUPERVISOR), partial(self._slots.restore, SUPERVISOR))
-        for index in self.workers.live:
-            self._keep_slot(index)
-        repairs.keep(paths.supervisor_wakeup, self._restore_bell)
-        repairs.keep(paths.worker_wakeup, self._restore_worker_bell)
-        repairs.keep(machine.record_path(paths), partial(machine.record_machine, paths))
-        for path, restore in self._intake.files().items():
-            repairs.keep(path, restore)
-        if self.pool.settings.store is None:
-            repairs.keep(paths.database, None)
-        repairs.on_move, repairs.on_loss = partial(self.workers.order, LEAVE), self._stop_without_files
-        repairs.start()
-
-    def _keep_slot(self, index: int) -> None:
-        self.repairs.keep(self._slots.path(index), partial(self.workers.restore_slot, index))
-
-    def _restore_bell(self) -> None:
-        self.poller.unregister(self._wakeup)
-        self._wakeup.close()
-        self._wakeup.install()
-        self.poller.register(self._wakeup, select.EPOLLIN)
-
-    def _restore_worker_bell(self) -> None:
-        """Each worker listens to the old one, so it is replaced when it comes free."""
-        self._worker_wakeup.install()
-        self.workers.order(LEAVE)
-
-    def _stop_without_files(self) -> None:
-        self.stop(self.pool.settings.grace)
-        self.workers.terminate()
-
-    def _sleep(self, until: float | None) -> list[int]:
-        """A writer that leaves wakes every reader. If a worker has taken its lines, we stay out of that one's way."""
-        while True:
-            wake_at = min((each for each in (until, self.repairs.due_at) if each is not None), default=None)
-            timeout = None if wake_at is None else max(0.0, wake_at - time.monotonic())
-            readable = [descriptor for descriptor, _ in self.poller.poll(timeout)]
-            if self.repairs.notice(readable) and len(readable) == 1 and timeout != 0:
-                continue  # a step now would make lock files anew, in the way of an `rm -r`
-            if timeout == 0 or not readable or not self._intake.pipes.keys() >= set(readable):
-                return readable
-            if self._do(lambda: 0 if any(self._spool()) else None) is not None:
-                return readable
-
-    def _do(self, duty: Callable[[], float | None]) -> float | None:
+    def perform(self, duty: Callable[[], float | None]) -> float | None:
+        """Call a duty, which returns the seconds until it is due again, or None. One that fails is soon due again."""
         try:
             return duty()
         except (PtaskdError, OSError) as error:
             if isinstance(error, StoreBusy) and not isinstance(error, StoreHeld):
                 return 0.01
-            self.trouble.report(describe(error))
+            self.errors.report(describe(error))
             return _RETRY_AFTER
 
-    def _complain(self, message: str) -> None:
-        self.trouble.report(message)
-        self._slots.set_note(SUPERVISOR, self._slots.note(SUPERVISOR) | {"stuck": message})
+    def skip_next_sleep(self) -> None:
+        self._timeout = 0
 
-    def _notice(self, readable: list[int]) -> None:
+    def prepare_for_reload(self) -> None:
+        """Make tasks of the lines written so far, under the present settings, and close the store."""
+        deadline = time.monotonic() + _TRANSITION_TIMEOUT
+        while self.perform(self._ingest_lines) is not None and time.monotonic() < deadline:
+            pass
+        self._hook.kill()  # the new code could not watch over this run, so it runs the hook again
+        self.store.close()
+
+    def stop(self, grace: float | None) -> None:
+        """Start no more attempts. End the running ones with `grace`, or let them finish if it is None."""
+        if self.displaced:
+            return
+        self.stopping, self.grace = True, earliest(grace, self.grace)
+        self.skip_next_sleep()
+        self.perform(self._adjust_workers)
+
+    @property
+    def finished(self) -> bool:
+        if self.displaced:
+            return True
+        if not self.stopping or self.workers.live:
+            return False
+        self._finish_by = self._finish_by or time.monotonic() + _TRANSITION_TIMEOUT
+        if self.errors.current or time.monotonic() > self._finish_by:
+            return True
+        return not (self.workers.vacated or self._hook.is_running)
+
+    def leave(self) -> None:
+        self._hook.kill()
+        if self.displaced:
+            self._leave_displaced()
+            return
+        with suppress(PtaskdError, OSError):
+            self.store.hosts.leave()
+        self.store.close()
+        self.poller.close()
+        self._reap_children()
+        leave_pool(self.pool.paths, self._intake, self._slots, SUPERVISOR, self._report_stuck)
+        self.file_repair.close()
+
+    # Events
+
+    def _sleep(self, timeout: float | None) -> list[int]:
+        """Returns the readable descriptors, as soon as there is a reason for a step."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            wake_at = earliest(deadline, self.file_repair.due_at)
+            timeout = None if wake_at is None else max(0.0, wake_at - time.monotonic())
+            readable = [descriptor for descriptor, _ in self.poller.poll(timeout)]
+            self.displaced = self.file_repair.is_displaced()
+            files_changed = self.file_repair.schedule(readable)
+            if self.displaced or timeout == 0 or not readable:
+                return readable
+            if files_changed and len(readable) == 1:
+                continue  # a step now would make lock files again, which gets in the way of an `rm -r`
+            # A writer that closes a FIFO wakes every reader. If a worker has taken its lines, we need no step.
+            only_fifos = self._intake.pipes.keys() >= set(readable)
+            if not only_fifos or self.perform(self._spool_lines) is not None:
+                return readable
+
+    def _handle_events(self, readable: list[int]) -> None:
         for descriptor in readable:
-            if (index := self.workers.notice(descriptor)) and index in self._forked_at:
-                self._note_death(index)
-        self._reap()
+            if index := self.workers.handle_exit(descriptor):
+                self._spawner.handle_death(index)
+        self._reap_children()
         if self._wakeup.fileno() in readable:
             self._maintenance.note_activity()
             for message in filter(None, self._wakeup.read()):
-                self.trouble.report(message)
+                self.errors.report(message)
 
-    def _reap(self) -> None:
+    def _reap_children(self) -> None:
         with suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                self._hook.reaped(*found)
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                self._hook.handle_exit(pid, status)
 
-    def _note_death(self, index: int) -> None:
-        """Workers that die young, one after another, are replaced more and more slowly."""
-        now = time.monotonic()
-        young = now - self._forked_at.pop(index) < 0.05 and not self._slots.note(index)
-        self._backoff = min(max(2 * self._backoff, 0.01), _MOST_BACKOFF) if young else 0.0
-        self._fork_at = now + self._backoff
-        self._respawns += 1
-        self.pool.log.write(f"worker {index} died; another takes its place", WARNING)
+    # Duties. Each returns the seconds until it is due again, or None if only an event can make it so.
 
-    def _spool(self) -> tuple[bool, bool]:
+    def _repair_files(self) -> None:
+        if not self.file_repair.repair_if_due():
+            self.stop(self.pool.settings.grace)
+            self.workers.terminate()
+
+    def _listen_to_other_hosts(self) -> None:
+        """This comes before any look at the store, so that no change falls between the look and the listening."""
+        if (descriptor := self.store.listen()) is not None:
+            with suppress(FileExistsError):
+                self.poller.register(descriptor, select.EPOLLIN)
+
+    def _spool_lines(self) -> float | None:
+        grew, more = self._drain_fifos()
+        return 0 if grew or more else None
+
+    def _ingest_lines(self) -> float | None:
+        """Bytes in a spool are safe, so the FIFOs are emptied first, and even if the store then fails."""
+        try:
+            _, more_in_fifos = self._drain_fifos()
+        finally:
+            more_in_spools = ingest.ingest(self._intake, self.store)
+        self.caught_up = not (more_in_fifos or more_in_spools)
+        return None if self.caught_up else 0
+
+    def _drain_fifos(self) -> tuple[bool, bool]:
         grew, more = self._intake.drain()
         if grew:
             self._maintenance.note_activity()
         return grew, more
 
-    def _read(self) -> float | None:
-        """Bytes that reach a spool are safe, so the FIFOs are emptied even if the store then fails."""
-        try:
-            _, more = self._spool()
-        finally:
-            backlog = ingest.ingest(self._intake, self.store)
-        self.caught_up = not (more or backlog)
-        return None if self.caught_up else 0
-
-    def _recover(self) -> float | None:
+    def _recover_slots(self) -> float | None:
         self.workers.recover(self.store)
-        if self._respawns:
-            self.store.hosts.count_respawns(self._respawns)
-            self._respawns = 0
+        self._spawner.record_respawns(self.store)
         return 0.02 if self.workers.vacated else None
 
-    def _staff(self) -> float | None:
+    def _adjust_workers(self) -> float | None:
         if self.stopping:
             return self.workers.stop(self.grace) if self.workers.live else 0.1
         self.workers.order(LEAVE, above=self.wanted)
-        if (wait := self._fork_at - time.monotonic()) > 0:
-            return wait
-        self._fork_workers()
-        return None
+        return self._spawner.fill_slots(self.wanted)
 
-    def _fork_workers(self) -> None:
-        for index in self.workers.free_slots(self.wanted):
-            self._slots.prepare(index)
-            try:
-                self.workers.add(index, fork_worker(self.pool, self._intake, index))
-            except CannotBoot:
-                self.workers.vacated.add(index)
-                self._fork_at = time.monotonic() + _RETRY_AFTER
-                raise
-            self._forked_at[index] = time.monotonic()
-            self._keep_slot(index)
-            self._intake.watch(self.poller)  # again, so that idle workers are woken before the supervisor
+    def _renew_lease(self) -> float | None:
+        return self._maintenance.renew_lease(self.wanted)
 
     def _dispatch(self) -> float | None:
         """Release delayed tasks, wake a worker if one could start, and pass on requests to cancel."""
@@ -282,12 +266,17 @@ class Supervisor:
             self._worker_wakeup.wake()
         return wait
 
-    def _keep_lease(self) -> float | None:
-        return self._maintenance.keep_lease(self.wanted)
+    # Leaving
 
-    def _listen(self) -> float | None:
-        """Have other hosts wake us. Listening comes before looking, so no news falls between the two."""
-        if (descriptor := self.store.listen()) is not None:
-            with suppress(FileExistsError):
-                self.poller.register(descriptor, select.EPOLLIN)
-        return None
+    def _report_stuck(self, message: str) -> None:
+        """`stop` and `status` read the note, and tell the user why the pool is still there."""
+        self.errors.report(message)
+        self._slots.set_note(SUPERVISOR, self._slots.note(SUPERVISOR) | {"stuck": message})
+
+    def _leave_displaced(self) -> None:
+        """Workers that left by themselves would write to the other pool's files. The log is that pool's too."""
+        self.workers.kill_with_attempts()
+        self._reap_children()
+        message = f"another pool has replaced this pool's files in {self.pool.paths.directory}; this one has stopped"
+        with suppress(OSError):
+            os.write(2, os.fsencode(f"ptaskd: {message}\n"))

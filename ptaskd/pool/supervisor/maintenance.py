@@ -11,7 +11,7 @@ from ptaskd.store import ACTIVITY_INTERVAL, Store
 
 SYNC_INTERVAL = 0.5
 _PRUNE_INTERVAL = 1.0
-_SHELVES_PER_SWEEP = 4
+_DIRECTORIES_PER_SWEEP = 4
 
 
 class Maintenance:
@@ -25,11 +25,11 @@ class Maintenance:
         self._sync_at: float | None = self._active_at
         self._prune_at = self._sweep_at = self._renew_at = 0.0
         self._unswept: list[str] = []
-        self._pruned = False
+        self._may_shrink = False
         self._in_contact_since: float | None = None
 
     def note_activity(self) -> None:
-        """Something was committed or spooled. A process that goes on committing knocks again soon."""
+        """Something was committed or spooled. A process that goes on committing wakes the supervisor again soon."""
         self._active_at = time.monotonic()
         self._sync_at = self._sync_at or self._active_at + SYNC_INTERVAL
 
@@ -37,9 +37,9 @@ class Maintenance:
         if self._sync_at is not None and (now := time.monotonic()) >= self._sync_at:
             idle = now > self._active_at + 2 * ACTIVITY_INTERVAL
             self._pool.log.rotate()
-            ingest.settle(self._intake, self._store, idle)
+            ingest.checkpoint(self._intake, self._store, idle)
             self._sync_at = None if idle else now + SYNC_INTERVAL
-        return self._sync_at and self._sync_at - time.monotonic()
+        return None if self._sync_at is None else self._sync_at - time.monotonic()
 
     def prune(self) -> float | None:
         if (keep := self._pool.settings.keep) is None:
@@ -50,19 +50,24 @@ class Maintenance:
             return self._prune_at - now
         due, wait = self._store.pruning.expired(keep)
         gone = retention.discard(self._pool.paths, self._store, due)
-        self._pruned |= bool(gone)
+        self._may_shrink |= bool(gone)
         self._sweep(now, _PRUNE_INTERVAL)
-        if wait != 0 and self._pruned and self._sync_at is None:  # a busy pool fills the space again
-            self._pruned = self._store.pruning.shrink()
-            wait = 0 if self._pruned else wait
+        if wait != 0 and self._may_shrink and self._sync_at is None:  # a busy pool would fill the space again
+            self._may_shrink = self._store.pruning.shrink()
+            wait = 0 if self._may_shrink else wait
         if wait == 0:
             self._prune_at = time.monotonic() + self._store.pruning.rest
             return self._store.pruning.rest
         self._prune_at = now + _PRUNE_INTERVAL if gone or self._sync_at else 0.0
-        return _PRUNE_INTERVAL if self._pruned else wait and max(wait, _PRUNE_INTERVAL)
+        if self._may_shrink:
+            return _PRUNE_INTERVAL
+        return None if wait is None else max(wait, _PRUNE_INTERVAL)
 
-    def keep_lease(self, workers: int) -> float | None:
-        """After an outage every host looks silent, so each gets time to renew before its tasks are taken."""
+    def renew_lease(self, workers: int) -> float | None:
+        """Renew this host's lease, and take back the tasks of hosts whose lease has ended.
+
+        After an outage every host looks silent, so the others first get half a lease in which to renew.
+        """
         if (lease := self._store.hosts.lease) is None:
             return None
         if (now := time.monotonic()) >= self._renew_at:
@@ -76,8 +81,8 @@ class Maintenance:
         return self._renew_at - now
 
     def _sweep(self, now: float, interval: float) -> None:
-        """A few shelves at a time, in turn, and only when the supervisor is awake anyway."""
+        """Delete orphaned output from the next few directories. This sets no timer, so an idle pool does not wake."""
         if now >= self._sweep_at:
-            shelves = self._unswept or retention.shelves(self._pool.paths)
-            self._unswept, self._sweep_at = shelves[_SHELVES_PER_SWEEP:], now + interval
-            retention.sweep(self._pool.paths, self._store, shelves[:_SHELVES_PER_SWEEP])
+            directories = self._unswept or retention.output_directories(self._pool.paths)
+            self._unswept, self._sweep_at = directories[_DIRECTORIES_PER_SWEEP:], now + interval
+            retention.delete_orphaned_output(self._pool.paths, self._store, directories[:_DIRECTORIES_PER_SWEEP])

@@ -1,7 +1,7 @@
 """Recovery: making a slot safe to fill after its worker has gone, however it went.
 
-The order is the promise. First every process of the worker's attempt is gone; only then is the task
-queued again. So two attempts of a task never run at once.
+The task is queued again only after every process of the worker's attempt is gone. That order is why two
+attempts of a task never run at once.
 """
 
 from ptaskd.config.paths import Paths
@@ -17,12 +17,12 @@ from ptaskd.pool.ownership import runs_in_another_pool
 from ptaskd.store import Store
 from ptaskd.system.process import Tree
 
-_PATIENCE = 0.2
+_KILL_TIMEOUT = 0.2
 _CRASH = Outcome(Reason.INTERRUPTED, "its worker died", crashed=True)
 
 
-def remains(paths: Paths, slots: Slots, index: int) -> Tree | None:
-    """The processes of the attempt that a vacated slot's note tells of, unless they are another pool's."""
+def leftover_processes(paths: Paths, slots: Slots, index: int) -> Tree | None:
+    """The processes of the attempt that a vacated slot's note names, unless they are another pool's."""
     note = slot_notes.read(slots, index)
     if note is None or note.outcome or note.copied:
         return None
@@ -32,28 +32,28 @@ def remains(paths: Paths, slots: Slots, index: int) -> Tree | None:
 
 
 def end_processes(paths: Paths, slots: Slots, index: int) -> bool:
-    """Kill a slot's remains, which needs no store. False if something is, or may be, still there."""
-    if _is_outside_container(slots, index):
+    """Kill a slot's leftover processes, without the store. False if one is, or may be, still there."""
+    if _ran_outside_container(slots, index):
         return False
-    return (tree := remains(paths, slots, index)) is None or tree.kill(_PATIENCE)
+    return (tree := leftover_processes(paths, slots, index)) is None or tree.kill(_KILL_TIMEOUT)
 
 
 def refuse_unseen_attempts(slots: Slots) -> None:
     """From inside a container we can neither end an attempt that runs outside it, nor see that it has ended."""
-    if any(slots.holder(index) is None and _is_outside_container(slots, index) for index in slots.indexes()):
+    if any(slots.holder(index) is None and _ran_outside_container(slots, index) for index in slots.indexes()):
         raise PtaskdError(
             "the pool died outside this container, and its tasks may still run there; run 'ptaskd stop' there first"
         )
 
 
-def _is_outside_container(slots: Slots, index: int) -> bool:
-    """Any other namespace that we cannot see is taken to have ended, as a container does, with all its processes."""
+def _ran_outside_container(slots: Slots, index: int) -> bool:
+    """Only the initial PID namespace counts. Any other is taken to be a container that ended with its processes."""
     note = slot_notes.read(slots, index)
     return note is not None and not note.copied and note.other_namespace == INITIAL_PID_NAMESPACE
 
 
 def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Claim]) -> bool:
-    """Settle the `claims` that the store has for a free slot. False if a process of one is still there."""
+    """Record the end of the `claims` that the store has for a vacated slot. False if a process of one is left."""
     note = slot_notes.read(slots, index)
     for claim in claims:
         known = note if note and note.token == claim.token else None
@@ -81,14 +81,14 @@ def _with_empty_streams(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome
 
 
 def _end_by_token(pool: Pool, claim: Claim) -> bool:
-    """For an attempt whose note is lost or was never left, or whose store is a copy."""
+    """Kill an attempt that has no note: the note was lost or never written, or the store is a copy."""
     if runs_in_another_pool(pool.paths, claim.token, shared_store=pool.settings.store is not None):
         return True
-    return Tree(claim.token, None).kill(_PATIENCE)
+    return Tree(claim.token, None).kill(_KILL_TIMEOUT)
 
 
 def reclaim_from_silent_hosts(pool: Pool, store: Store) -> None:
-    """Queue again what other hosts ran until their lease ended. They have ended it, if they could."""
+    """Queue again the tasks of hosts whose lease has ended. Those hosts have ended the attempts, if they could."""
     with store.transaction():
         lost = [
             (host, claim) for host, before in store.hosts.silent() for claim in store.attempts.running(host, before)

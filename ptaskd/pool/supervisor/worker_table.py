@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import time
+from contextlib import suppress
 from typing import Any
 
 from ptaskd.ipc.log import WARNING
@@ -11,6 +12,7 @@ from ptaskd.ipc.slots import NUDGE, Slots, send_through
 from ptaskd.pool.context import Pool
 from ptaskd.pool.supervisor import recovery
 from ptaskd.store import Store
+from ptaskd.system.descriptors import close_all, is_readable
 
 LEAVE = {"leave": True}
 """The order to finish the running task and leave. With a `grace` instead, the task is ended."""
@@ -31,19 +33,21 @@ class WorkerTable:
         self._poller = poller
         self._by_pidfd: dict[int, int] = {}
         self.live: dict[int, dict[str, Any]] = {}
-        """By slot, the order that its worker has."""
+        """The order of each live worker, by slot. It is empty if the worker has none."""
+        self._pids: dict[int, int | None] = {}
         self.vacated = set(slots.indexes())
-        self._surveyed = False
-        self._force_at: dict[int, float] = {}
+        self._has_checked_store = False
+        self._signal_at: dict[int, float] = {}
 
     def add(self, index: int, pidfd: int) -> None:
         self._poller.register(pidfd, select.EPOLLIN)
         self._by_pidfd[pidfd] = index
         self.live[index] = {}
+        self._pids[index] = self._slots.holder(index)
         self.vacated.discard(index)
 
-    def notice(self, descriptor: int) -> int | None:
-        """If `descriptor` tells of a worker's end, note that. Returns the slot if no order had sent it away."""
+    def handle_exit(self, descriptor: int) -> int | None:
+        """If `descriptor` is a worker's pidfd, vacate its slot. Returns the slot if it had no order to leave."""
         if (index := self._by_pidfd.pop(descriptor, None)) is None:
             return None
         self._poller.unregister(descriptor)
@@ -57,11 +61,11 @@ class WorkerTable:
             if (pidfd := self._slots.pidfd(index)) is not None:
                 self.add(index, pidfd)
                 self.live[index] = self._slots.order(index)
-                send_through(pidfd, NUDGE)  # whoever wrote that order may have died before it could say so
+                send_through(pidfd, NUDGE)  # the writer of the order may have died before it sent this signal
 
     def recover(self, store: Store) -> None:
-        """Free each vacated slot whose processes are all gone. Those are ended even if the store fails."""
-        if self._surveyed and not self.vacated:
+        """Free each vacated slot whose processes are all gone. The processes are killed even if the store fails."""
+        if self._has_checked_store and not self.vacated:
             return
         self.find_workers()
         paths, slots = self._pool.paths, self._slots
@@ -69,25 +73,25 @@ class WorkerTable:
         claims = store.attempts.running()
         if claims and store.hosts.is_name_taken():  # they are the attempts of another pool with our host's name
             claims = []
-        if not self._surveyed:  # the store may know of slots whose files are gone
+        if not self._has_checked_store:  # the store may know of slots whose files are gone
             unknown = {claim.worker for claim in claims} - self.vacated - self.live.keys()
             self.vacated |= unknown
-            self._surveyed, clear = True, [*clear, *unknown]
+            self._has_checked_store, clear = True, [*clear, *unknown]
         for index in clear:
             if recovery.recover(self._pool, store, slots, index, [each for each in claims if each.worker == index]):
                 self.vacated.remove(index)
 
-    def has_remains(self, index: int) -> bool:
+    def has_leftover_processes(self, index: int) -> bool:
         """Whether a process of a vacated slot's attempt is still there."""
         if not self._slots.is_free(index):
             return True
-        tree = recovery.remains(self._pool.paths, self._slots, index)
+        tree = recovery.leftover_processes(self._pool.paths, self._slots, index)
         return tree is not None and tree.send(0)
 
-    def spare(self, index: int) -> None:
-        """Leave a slot out of all that follows: its worker gets no order, and nobody waits for it."""
+    def exclude(self, index: int) -> None:
+        """Ignore a slot from now on: its worker gets no order, and nobody waits for it."""
         for pidfd in [pidfd for pidfd, each in self._by_pidfd.items() if each == index]:
-            self.notice(pidfd)
+            self.handle_exit(pidfd)
         self.vacated.discard(index)
 
     def is_changing(self) -> bool:
@@ -96,15 +100,15 @@ class WorkerTable:
 
     def free_slots(self, wanted: int) -> list[int]:
         """The slots to fill now. Surplus workers that are still finishing count against `wanted`."""
-        if not self._surveyed or (room := wanted - len(self.live) - len(self.vacated)) <= 0:
+        if not self._has_checked_store or (room := wanted - len(self.live) - len(self.vacated)) <= 0:
             return []
         return [index for index in range(1, wanted + 1) if index not in self.live and index not in self.vacated][:room]
 
     def order(self, order: dict[str, Any], above: int = 0) -> None:
-        """Give an order to each worker above a slot, unless it has that one or a sterner one."""
+        """Give an order to each worker above a slot, unless its present order ends its task at least as soon."""
         for pidfd, index in self._by_pidfd.items():
-            had = self.live[index]
-            if index > above and (not had or order.get("grace", float("inf")) < had.get("grace", float("inf"))):
+            current = self.live[index]
+            if index > above and (not current or order.get("grace", float("inf")) < current.get("grace", float("inf"))):
                 self._slots.set_order(index, order)
                 self.live[index] = order
                 send_through(pidfd, NUDGE, signal.SIGCONT)
@@ -118,19 +122,48 @@ class WorkerTable:
                 send_through(pidfd, NUDGE)
 
     def terminate(self) -> None:
-        """Send all workers away when no order can reach them."""
+        """Send TERM to all workers. This is for when the slot files are gone, so that no order can reach them."""
         for pidfd in self._by_pidfd:
             send_through(pidfd, signal.SIGTERM, signal.SIGCONT)
 
+    def kill_with_attempts(self) -> None:
+        """KILL all workers and then their attempts, without using any path of the pool.
+
+        The slot files that name the attempts were deleted, so they are read through the workers' own descriptors.
+        """
+        deleted = Slots(self._pool.paths)
+        for pidfd, index in self._by_pidfd.items():
+            if not is_readable(pidfd) and (slot := _open_slot_of(self._pids[index], index)) is not None:
+                deleted.held[index] = slot
+            send_through(pidfd, signal.SIGKILL)
+        for pidfd in self._by_pidfd:
+            is_readable(pidfd, _KILL_AFTER)
+        for index in deleted.held:
+            if processes := recovery.leftover_processes(self._pool.paths, deleted, index):
+                processes.kill(_KILL_AFTER)
+        close_all(deleted.held.values())
+
     def stop(self, grace: float | None) -> float | None:
-        """Send all workers away; call it until none is live. Returns the seconds until it wants the next call."""
+        """Order all workers to leave. Call it until none is live. Returns the seconds until the next call is due."""
         self.order(LEAVE if grace is None else {"grace": grace})
         if grace is None:
             return None
         now = time.monotonic()
         for number, after in ((signal.SIGTERM, _TERM_AFTER), (signal.SIGKILL, _KILL_AFTER)):
-            self._force_at[number] = min(self._force_at.get(number, float("inf")), now + grace + after)
-            for pidfd, index in self._by_pidfd.items() if now >= self._force_at[number] else ():
+            self._signal_at[number] = min(self._signal_at.get(number, float("inf")), now + grace + after)
+            if now < self._signal_at[number]:
+                continue
+            for pidfd, index in self._by_pidfd.items():
                 self._pool.log.write(f"worker {index} has not left; it gets {number.name}", WARNING)
                 send_through(pidfd, number, signal.SIGCONT)
         return 0.5
+
+
+def _open_slot_of(worker: int | None, index: int) -> int | None:
+    """A descriptor of the slot file that a worker holds, even if that file has lost its name."""
+    with suppress(OSError), os.scandir(f"/proc/{worker}/fd") as descriptors:
+        for descriptor in descriptors:
+            with suppress(OSError):
+                if os.readlink(descriptor).removesuffix(" (deleted)").endswith(f"/slots/{index}"):
+                    return os.open(descriptor, os.O_RDONLY)
+    return None

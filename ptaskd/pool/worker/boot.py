@@ -1,105 +1,71 @@
-"""Forking a worker: it keeps only what is its own, takes its slot, and says that it is ready."""
+"""Forking a worker. The child keeps only its own descriptors, takes its slot, and reports that it is ready."""
 
 import gc
 import os
-import resource
-import select
 import signal
 import traceback
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from typing import NoReturn
+from contextlib import ExitStack
+from functools import partial
 
-from ptaskd.errors import PtaskdError, UsageError, describe
+from ptaskd.errors import PtaskdError, describe
 from ptaskd.intake import Intake
 from ptaskd.ipc.log import ERROR
 from ptaskd.ipc.slots import Slots
 from ptaskd.pool.context import Pool
+from ptaskd.pool.requirements import allow_descriptors as allow_descriptors
 from ptaskd.pool.worker.loop import Worker
 from ptaskd.system import libc
+from ptaskd.system.descriptors import close_all_but as close_all_but
+from ptaskd.system.fork import ForkedChild, Report
 
-_SECONDS_TO_BOOT = 5
-_OTHER_DESCRIPTORS = 32
-"""What a supervisor needs for its store, its FIFOs, its locks and the commands that talk to it."""
+_BOOT_TIMEOUT = 5
 
 
 class CannotBoot(PtaskdError):
-    """A worker could not begin to work."""
+    """A worker could not be forked, or could not set itself up."""
 
 
 def fork_worker(pool: Pool, intake: Intake, index: int) -> int:
     """Returns a pidfd of the new worker, once it holds its slot."""
-    with ExitStack() as descriptors:
+    with ExitStack() as cleanup:
         try:
-            reader, pidfd = _fork(pool, intake, index, descriptors)
+            child = _fork(pool, intake, index)
+            cleanup.callback(child.close)
+            pidfd = child.open_pidfd()
         except OSError as error:
             raise CannotBoot(f"cannot fork worker {index}: {describe(error)}; raise the limit, or use fewer") from None
-        waiting = select.poll()
-        waiting.register(reader, select.POLLIN)
-        if waiting.poll(_SECONDS_TO_BOOT * 1000) and (complaint := os.read(reader, 1 << 16)):
+        if child.has_reported(_BOOT_TIMEOUT) and (report := child.read_report()):
             os.close(pidfd)
-            raise CannotBoot(f"worker {index} cannot start: {os.fsdecode(complaint)}")
+            raise CannotBoot(f"worker {index} cannot start: {report['error']}")
     return pidfd
 
 
-def _fork(pool: Pool, intake: Intake, index: int, descriptors: ExitStack) -> tuple[int, int]:
-    """Returns the pipe on which the worker complains, which `descriptors` will close, and the worker's pidfd."""
-    with ExitStack() as until_forked:
-        reader, writer = os.pipe()
-        descriptors.callback(os.close, reader)
-        until_forked.callback(os.close, writer)
-        until_forked.callback(os.close, lifeline := libc.pidfd_open(os.getpid()))
-        gc.freeze()  # or the collector would touch, and so copy, every page that a worker shares
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        until_forked.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        if (pid := os.fork()) == 0:
-            _become_worker(pool, intake, index, lifeline, writer)
+def _fork(pool: Pool, intake: Intake, index: int) -> ForkedChild:
+    supervisor = libc.pidfd_open(os.getpid())
+    keep = [supervisor, *intake.pipes, *pool.paths.descriptors, *pool.observer.descriptors]
+    gc.freeze()  # or the collector would touch, and so copy, every page that a worker shares
     try:
-        return reader, libc.pidfd_open(pid)
-    except OSError:
-        os.kill(pid, signal.SIGKILL)  # it is our child and unreaped, so the PID is still its own
-        raise
+        return ForkedChild(partial(_run_worker, pool, intake, index, supervisor), keep)
+    finally:
+        os.close(supervisor)
 
 
-def _become_worker(pool: Pool, intake: Intake, index: int, lifeline: int, report: int) -> NoReturn:
-    code = 1
+def _run_worker(pool: Pool, intake: Intake, index: int, supervisor: int, report: Report) -> int:
+    """The child's main function. An empty report means that the worker is ready."""
+    pool.log.after_fork()
     try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        intake.after_fork()
         try:
-            os.setsid()
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            close_all_but([lifeline, report, *intake.pipes, *pool.paths.descriptors, *pool.observer.descriptors])
-            pool.log.after_fork()
-            intake.after_fork()
             if not (slots := Slots(pool.paths)).take(index):
-                os._exit(0)  # a late child of the last supervisor has it; ours will find that one, and wait for it
-            worker = Worker(pool, slots, index, intake, lifeline)
+                return 0  # a late child of the last supervisor has the slot, and ours will find that child
+            worker = Worker(pool, slots, index, intake, supervisor)
         except (OSError, PtaskdError) as error:
-            os.write(report, os.fsencode(describe(error)))
-        else:
-            os.close(report)
-            worker.run()
-            code = 0
+            report({"error": describe(error)})
+            return 1
+        report({})
+        worker.run()
     except BaseException:
         pool.log.write(f"worker {index} failed: {traceback.format_exc()}", ERROR)
-    finally:
-        os._exit(code)
-
-
-def close_all_but(keep: Iterable[int]) -> None:
-    """Close every descriptor above stderr, except `keep`. In some builds `os.closerange` would try every number."""
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
-        with suppress(OSError):  # the listing's own descriptor is closed already
-            os.close(descriptor)
-
-
-def allow_descriptors(workers: int) -> None:
-    """The supervisor holds one descriptor for each worker. Raises if the hard limit has no room for that many."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard < (needed := workers + _OTHER_DESCRIPTORS):
-        raise UsageError(
-            f"the limit on open files is {hard}, and this many workers ({workers}) need {needed}; "
-            "use fewer, or start the pool with a higher 'ulimit -n' (LimitNOFILE= under systemd)"
-        )
-    if soft < workers + 256:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, workers + 256), hard))
+        return 1
+    return 0

@@ -1,4 +1,4 @@
-"""ErrorThrottle that lasts, such as a full disk: logged once when it begins, and once when it is over."""
+"""An error that repeats, such as a full disk, is logged once when it begins and once when it is over."""
 
 import time
 
@@ -7,13 +7,14 @@ from ptaskd.ipc.log import ERROR, WARNING, Log
 _OVER_AFTER = 2.0
 
 
-class ErrorThrottle:
-    """Whoever fails reports each try. When the reports stop, the trouble is over."""
+class RepeatedErrors:
+    """Callers report every failure. The error counts as over when none has been reported for two seconds."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
         self._reported_at = 0.0
         self.current: str | None = None
+        """The first message of the error that is going on, if there is one."""
 
     def report(self, message: str) -> None:
         self._reported_at = time.monotonic()
@@ -21,8 +22,8 @@ class ErrorThrottle:
             self.current = message
             self._log.write(f"{message}; the pool keeps what it has accepted, and keeps trying", ERROR)
 
-    def review(self) -> float | None:
-        """Returns the seconds until the trouble may be over."""
+    def expire(self) -> float | None:
+        """Forget an error that is over. Returns the seconds until the current one may be over."""
         if self.current is None:
             return None
         if (left := self._reported_at + _OVER_AFTER - time.monotonic()) > 0:
