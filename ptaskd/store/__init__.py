@@ -3,9 +3,7 @@
 Each method of its parts is one atomic operation. Inside `with store.transaction():` several commit as one.
 """
 
-import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -22,13 +20,14 @@ from ptaskd.store.hosts import Hosts
 from ptaskd.store.migrations import Migrations
 from ptaskd.store.outbox import HookEvent, Outbox
 from ptaskd.store.queries import Queries
+from ptaskd.store.retention import Pruning
 from ptaskd.store.stats import Stats
+from ptaskd.store.transaction import Transaction
 
 if TYPE_CHECKING:
     from ptaskd.store.changes import Changes
-    from ptaskd.store.pruning import Pruning
 
-__all__ = ["ACTIVITY_INTERVAL", "ClaimStatus", "HookEvent", "Store"]
+__all__ = ["ACTIVITY_INTERVAL", "ClaimStatus", "HookEvent", "Store", "Transaction"]
 
 _EXCERPT = 1 << 20
 
@@ -43,15 +42,16 @@ class Store:
     def __init__(self, paths: Paths, settings: Settings, timeout: float | None = None, create: bool = True) -> None:
         self._database = database = _engine(paths, settings, timeout, create)
         self._settings = settings
-        self._completion = Completion(database, paths.directory, settings.on_finish is not None)
+        self._completion = Completion(paths.directory, settings.on_finish is not None)
         self.hosts = Hosts(database, settings, paths.directory)
         self.enqueue = Enqueuer(database, self._completion, self.hosts)
         self.attempts = Attempts(database, settings, self._completion)
         self.queries = Queries(database, paths.directory)
         self.stats = Stats(database, settings.host)
+        self.pruning = Pruning(database)
         self.outbox = Outbox(database, settings.host)
         self.migrations = Migrations(database, settings.host)
-        self.excerpt = _EXCERPT if database.shared else 0
+        self.excerpt = _EXCERPT if self._database.shared else 0
         """How many bytes the store wants of each stream that is in files, for other hosts to read."""
 
     @cached_property
@@ -60,36 +60,30 @@ class Store:
 
         return Changes(self._database, self._completion, self.hosts)
 
-    @cached_property
-    def pruning(self) -> "Pruning":
-        from ptaskd.store.pruning import Pruning
-
-        return Pruning(self._database)
-
     def join(self, inherits_workers: bool = False) -> None:
         """A supervisor begins: migrate the store and put this host on record, in one transaction."""
         self.migrations.join(self.hosts.join, inherits_workers)
 
-    def transaction(self) -> AbstractContextManager[None]:
-        return self._database.write()
+    def transaction(self, durable: bool = False) -> AbstractContextManager[Transaction]:
+        """The operations inside the block commit as one. With `durable`, they are on disk when it ends."""
+        return self._database.write(durable)
 
-    def snapshot(self) -> AbstractContextManager[None]:
-        """Reads inside it all see the same moment."""
+    def unlocked_transaction(self) -> AbstractContextManager[Transaction]:
+        """For writing rows that no other writer depends on. On a server, it does not wait for the store's lock."""
+        return self._database.unlocked_write()
+
+    def snapshot(self) -> AbstractContextManager[Transaction]:
+        """The reads inside the block all see the same moment."""
         return self._database.read()
 
-    @contextmanager
-    def within(self, seconds: float) -> Iterator[None]:
-        """Inside it, a server that has not answered when `seconds` are up counts as away."""
-        self._database.deadline = time.monotonic() + seconds
-        try:
-            yield
-        finally:
-            self._database.deadline = None
+    def within(self, seconds: float) -> AbstractContextManager[None]:
+        """Inside the block, a server that has not answered when `seconds` are up counts as away."""
+        return self._database.within(seconds)
 
     @property
     def transaction_began(self) -> float:
-        """Of a shared store: a boot time no later than the start of the latest transaction."""
-        return self._database.began
+        """A boot time no later than the start of the latest transaction."""
+        return self._database.latest_began
 
     def advance(self) -> tuple[bool, float | None]:
         """Release what is due. Returns whether a task can be claimed, and the seconds to the next timer."""
@@ -97,7 +91,7 @@ class Store:
 
     def renew(self, claim: Claim) -> ClaimStatus:
         """Extend this host's lease, and say whether an attempt may go on."""
-        with self._database.aside():
+        with self._database.unlocked_write():
             self.hosts.renew()
             return self.attempts.standing(claim)
 

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptaskd.model.task import Reason, State
-from ptaskd.store import bulk, graph, records
-from ptaskd.store.database import POOL, Database
+from ptaskd.store import dependencies
+from ptaskd.store.queries import read_tasks
 from ptaskd.store.schema import STATE
+from ptaskd.store.transaction import POOL, Bookkeeping, Transaction, id_lists
 
 THIS_ENDING = "coalesce((SELECT value FROM counters WHERE queue = '' AND name = 'endings'), 0) + 1"
 
 _END_QUEUED = f"""UPDATE tasks SET state = ?, reason = ?, error = ?, finished_at = ?, ending = {THIS_ENDING},
                                   exit_code = NULL, signal = NULL, due_at = NULL
                   WHERE id = ? AND {STATE} = 'queued'"""
-_DOOMED = f"needs_success = 1 AND {STATE} = 'queued'"
-_QUEUE_AND_DEPENDENTS = "SELECT id, queue, has_dependents FROM tasks WHERE id IN {ids} ORDER BY id"
-_POST = f"""INSERT INTO outbox (task, ending, due_at, payload) VALUES (?, {THIS_ENDING}, ?, ?)
-            ON CONFLICT (task, ending) DO UPDATE SET payload = excluded.payload"""
+_ADD_HOOK_EVENT = Bookkeeping(f"""INSERT INTO outbox (task, ending, due_at, payload) VALUES (?, {THIS_ENDING}, ?, ?)
+            ON CONFLICT (task, ending) DO UPDATE SET payload = excluded.payload""")
 
 
 class Ended(NamedTuple):
@@ -30,57 +29,55 @@ class Ended(NamedTuple):
 
 
 class Completion:
-    def __init__(self, database: Database, directory: str, has_hook: bool) -> None:
-        self._database = database
+    def __init__(self, directory: str, has_hook: bool) -> None:
         self._directory = directory
         self._has_hook = has_hook
 
-    def end_queued(self, tasks: Sequence[Ended]) -> None:
+    def end_queued(self, transaction: Transaction, tasks: Sequence[Ended]) -> None:
         """End tasks without an attempt. All of them end before any failure passes down."""
-        self.mark(tasks)
-        self.follow(tasks)
+        self.write_endings(transaction, tasks)
+        self.propagate(transaction, tasks)
 
-    def mark(self, tasks: Sequence[Ended]) -> None:
-        """Write the end of queued tasks into their rows. The transaction must go on to `follow` them."""
-        database = self._database
-        database.run_many(
+    def write_endings(self, transaction: Transaction, tasks: Sequence[Ended]) -> None:
+        """Write the end of queued tasks into their rows. The transaction must go on to `propagate` them."""
+        transaction.run_many(
             _END_QUEUED,
-            [(task.state, task.reason and task.reason.value, task.error, database.now, task.id) for task in tasks],
+            [
+                (task.state, task.reason.value if task.reason else None, task.error, transaction.now, task.id)
+                for task in tasks
+            ],
         )
         for task in tasks:
-            database.count(task.queue, "queued", -1)
+            transaction.count(task.queue, "queued", -1)
 
-    def follow(self, tasks: Sequence[Ended]) -> None:
-        """Do all that follows from the end of `tasks`, whose own rows say so already."""
+    def propagate(self, transaction: Transaction, tasks: Sequence[Ended]) -> None:
+        """Count `tasks`, whose rows already say that they have ended, and update their dependents and the outbox."""
         if not tasks:
             return
-        database = self._database
-        database.pending[POOL, "endings"] = 1
-        ended = [*tasks, *self._pass_failure_down(tasks)]
+        transaction.counter_changes[POOL, "endings"] = 1
+        ended = [*tasks, *self._fail_dependents(transaction, tasks)]
         for task in ended:
-            database.count(task.queue, task.state)
-            database.count(task.queue, f"ended {task.state}")
+            transaction.count(task.queue, task.state)
+            transaction.count(task.queue, f"ended {task.state}")
         if parents := [task.id for task in ended if task.has_dependents]:
-            graph.shift_unmet(database, parents, -1)
-            database.wake_worker = True
+            dependencies.shift_unmet(transaction, parents, -1)
+            transaction.wake_worker = True
         if self._has_hook:
-            self._post(sorted(task.id for task in ended))
+            self._add_hook_events(transaction, sorted(task.id for task in ended))
 
-    def _pass_failure_down(self, tasks: Sequence[Ended]) -> list[Ended]:
+    def _fail_dependents(self, transaction: Transaction, tasks: Sequence[Ended]) -> list[Ended]:
         """Fail the queued tasks that needed the success of one of `tasks`, directly or not, and return them."""
         states = {task.id: task.state for task in tasks if task.has_dependents and task.state != State.SUCCEEDED}
         if not states:
             return []
-        parents = graph.descend(self._database, states, _DOOMED)
-        doomed = []
-        for task, queue, has_dependents in bulk.rows_for_ids(self._database, _QUEUE_AND_DEPENDENTS, sorted(parents)):
-            error = graph.blame(parents[task], states.get(parents[task], State.FAILED))
-            doomed.append(Ended(task, queue, has_dependents, State.FAILED.value, Reason.DEPENDENCY, error))
-        self.mark(doomed)
+        doomed = [
+            Ended(child.id, child.queue, child.has_dependents, State.FAILED.value, Reason.DEPENDENCY, child.error)
+            for child in dependencies.children_to_fail(transaction, states)
+        ]
+        self.write_endings(transaction, doomed)
         return doomed
 
-    def _post(self, ids: Sequence[int]) -> None:
-        database = self._database
-        for task in records.read(database, ids, self._directory):
-            database.run(_POST, task.id, database.now, json.dumps(task.to_json()))
-        database.wake_supervisor = True
+    def _add_hook_events(self, transaction: Transaction, ids: Sequence[int]) -> None:
+        for task in (task for some in id_lists(ids) for task in read_tasks(transaction, some, self._directory)):
+            transaction.run(_ADD_HOOK_EVENT, task.id, transaction.now, json.dumps(task.to_json()))
+        transaction.wake_supervisor = True

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from ptaskd.errors import UsageError
 from ptaskd.model.options import POLICY
 from ptaskd.model.task import DEFAULT_QUEUE, Draft, Reason, State, printable
-from ptaskd.store import bulk, graph, lanes, needs
+from ptaskd.store import dependencies, lanes
+from ptaskd.store.after import ParentFinder
 from ptaskd.store.completion import Completion, Ended
-from ptaskd.store.database import POOL, Database, Row
-from ptaskd.store.hosts import Hosts
-from ptaskd.store.parents import ParentFinder
+from ptaskd.store.database import Database
+from ptaskd.store.hosts import Hosts, check_needs
 from ptaskd.store.schema import OPEN
+from ptaskd.store.transaction import POOL, Row, Transaction
 
 KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", *POLICY)
 """The options that only a worker or a batch reads. The others have columns."""
@@ -40,31 +41,31 @@ class _Columns(NamedTuple):
 
 
 class Enqueuer:
-    def __init__(self, database: Database, endings: Completion, hosts: Hosts) -> None:
+    def __init__(self, database: Database, completion: Completion, hosts: Hosts) -> None:
         self._database = database
-        self._completion = endings
+        self._completion = completion
         self._hosts = hosts
 
     def position(self, stream: str) -> int:
         """How many bytes of a spool's stream have become tasks."""
-        with self._database.read():
-            return int(self._database.value("SELECT position FROM cursors WHERE stream = ?", stream) or 0)
+        with self._database.read() as transaction:
+            return int(transaction.value("SELECT position FROM cursors WHERE stream = ?", stream) or 0)
 
     def ingest(self, stream: str, position: int, drafts: Iterable[Draft]) -> None:
         """Add the lines of a stream up to `position`. A draft that cannot be a task becomes a rejected one."""
         drafts = list(drafts)
-        intake = _Intake(self._database, self._completion, self._hosts, drafts, None)
-        with self._database.write():
-            intake.begin()
+        new_tasks = _NewTasks(self._completion, self._hosts, drafts, None)
+        with self._database.write() as transaction:
+            new_tasks.read(transaction)
             for draft in drafts:
                 try:
-                    intake.add(draft)
+                    new_tasks.add(transaction, draft)
                 except UsageError as error:
                     queue = draft.options.get("queue", DEFAULT_QUEUE)
                     kept = {key: draft.options[key] for key in ("name", *KEPT_OPTIONS) if key in draft.options}
-                    intake.add(draft._replace(options=kept | {"queue": queue}, rejection=str(error)))
-            intake.finish()
-            self._database.run(
+                    new_tasks.add(transaction, draft._replace(options=kept | {"queue": queue}, rejection=str(error)))
+            new_tasks.finish(transaction)
+            transaction.run(
                 """INSERT INTO cursors (stream, position) VALUES (?, ?)
                    ON CONFLICT (stream) DO UPDATE SET position = excluded.position""",
                 stream,
@@ -75,26 +76,25 @@ class Enqueuer:
         """Add all of `drafts` or none, and return their ids. `environment` never leaves this host."""
         drafts, ids = list(drafts), []
         kept = None if self._database.shared else environment
-        intake = _Intake(self._database, self._completion, self._hosts, drafts, kept)
-        with self._database.write(durable):
-            intake.begin()
+        new_tasks = _NewTasks(self._completion, self._hosts, drafts, kept)
+        with self._database.write(durable) as transaction:
+            new_tasks.read(transaction)
             for draft in drafts:
                 try:
-                    ids.append(intake.add(draft))
+                    ids.append(new_tasks.add(transaction, draft))
                 except UsageError as error:
                     raise type(error)(f"line {draft.line}: {error}" if draft.line else str(error)) from None
-            intake.finish()
+            new_tasks.finish(transaction)
             return ids
 
 
-class _Intake:
+class _NewTasks:
     """The new tasks of one transaction. All that they ask of the store is read first, and rows go in in bulk."""
 
     def __init__(
-        self, database: Database, endings: Completion, hosts: Hosts, drafts: Sequence[Draft], environment: bytes | None
+        self, completion: Completion, hosts: Hosts, drafts: Sequence[Draft], environment: bytes | None
     ) -> None:
-        self._database = database
-        self._completion = endings
+        self._completion = completion
         self._hosts = hosts
         self._environment = environment
         self._options = {id(draft.options): draft.options for draft in drafts}.values()
@@ -103,62 +103,63 @@ class _Intake:
         self._digest: int | None = None
         self._last_id = 0
         self._rows: list[Row] = []
-        self._parents: dict[int, graph.Parents] = {}
+        self._parents: dict[int, dependencies.Parents] = {}
         self._unwritten = 0
         """How many tasks and edges wait in `_rows` and `_parents`."""
         self._failed: list[Ended] = []
         self._queues: set[str] = set()
-        self._latest: tuple[Mapping[str, Any], _Columns] | None = None
+        self._latest_options: Mapping[str, Any] | None = None
+        self._latest_columns: _Columns | None = None
 
-    def begin(self) -> None:
-        self._last_id = self._database.counter(POOL, "ids")
-        self._holders = holders_of_keys(self._database, (options.get("unique") for options in self._options))
-        self._finder.read(self._database, self._last_id)
+    def read(self, transaction: Transaction) -> None:
+        self._last_id = transaction.counter(POOL, "ids")
+        self._holders = holders_of_keys(transaction, (options.get("unique") for options in self._options))
+        self._finder.read(transaction, self._last_id)
 
-    def add(self, draft: Draft) -> int:
+    def add(self, transaction: Transaction, draft: Draft) -> int:
         options = draft.options
-        if self._latest is None or self._latest[0] is not options:
-            self._latest = options, self._columns(options)
-        columns = self._latest[1]
-        if twin := self._holders.get(columns.unique_key):
-            return twin
+        if self._latest_columns is None or self._latest_options is not options:
+            self._latest_options, self._latest_columns = options, self._columns(transaction, options)
+        columns = self._latest_columns
+        if holder := self._holders.get(columns.unique_key):
+            return holder
         parents = self._finder.find(options) if "after" in options or "after_any" in options else {}
         self._last_id = task = self._last_id + 1
-        unmet = graph.unmet(parents) if parents else 0
-        self._rows.append((task, str(draft.kind), draft.command, unmet, self._database.now, *columns))
-        self._database.count(columns.queue, "queued")
+        unmet = dependencies.unmet(parents) if parents else 0
+        self._rows.append((task, str(draft.kind), draft.command, unmet, transaction.now, *columns))
+        transaction.count(columns.queue, "queued")
         if parents:
             self._parents[task] = parents
         self._unwritten += 1 + len(parents)
         if draft.rejection:
-            self._fail(task, columns, Reason.REJECTED, printable(draft.rejection))
-        elif parents and (error := graph.fatal(parents)):
-            self._fail(task, columns, Reason.DEPENDENCY, error)
+            self._fail(transaction, task, columns, Reason.REJECTED, printable(draft.rejection))
+        elif parents and (error := dependencies.fatal(parents)):
+            self._fail(transaction, task, columns, Reason.DEPENDENCY, error)
         else:
             self._finder.add(task, columns.name, State.QUEUED)
             if columns.unique_key is not None:
                 self._holders[columns.unique_key] = task
         if self._unwritten >= _ROWS_AT_ONCE:
-            self._flush()
+            self._flush(transaction)
         return task
 
-    def finish(self) -> None:
-        self._flush()
-        self._completion.follow(self._failed)
+    def finish(self, transaction: Transaction) -> None:
+        self._flush(transaction)
+        self._completion.propagate(transaction, self._failed)
 
-    def _flush(self) -> None:
+    def _flush(self, transaction: Transaction) -> None:
         if self._rows:
-            self._database.run_many(_INSERT, self._rows)
-            graph.link(self._database, self._parents)
-            self._database.count(POOL, "ids", len(self._rows))
-            self._database.wake_worker = True
+            transaction.run_many(_INSERT, self._rows)
+            dependencies.link(transaction, self._parents)
+            transaction.count(POOL, "ids", len(self._rows))
+            transaction.wake_worker = True
             self._rows, self._parents, self._unwritten = [], {}, 0
 
-    def _fail(self, task: int, columns: _Columns, reason: Reason, error: str) -> None:
+    def _fail(self, transaction: Transaction, task: int, columns: _Columns, reason: Reason, error: str) -> None:
         """Its row is ended at once, since the next task may take its unique key."""
         ended = Ended(task, columns.queue, False, State.FAILED.value, reason, error)
-        self._flush()
-        self._completion.mark([ended])
+        self._flush(transaction)
+        self._completion.write_endings(transaction, [ended])
         self._failed.append(ended)
         self._finder.add(task, columns.name, State.FAILED)
 
@@ -166,13 +167,13 @@ class _Intake:
     def _capacities(self) -> list[Mapping[str, int]]:
         return self._hosts.capacities()
 
-    def _columns(self, options: Mapping[str, Any]) -> _Columns:
+    def _columns(self, transaction: Transaction, options: Mapping[str, Any]) -> _Columns:
         queue, wanted = options.get("queue", DEFAULT_QUEUE), options.get("needs", {})
         if wanted:
-            needs.check(wanted, self._capacities)
+            check_needs(wanted, self._capacities)
         if queue not in self._queues:
             self._queues.add(queue)
-            add_queue(self._database, queue)
+            add_queue(transaction, queue)
         lane, amounts = lanes.columns(queue, wanted)
         return _Columns(
             queue=queue,
@@ -181,17 +182,17 @@ class _Intake:
             priority=options.get("priority", 0),
             name=options.get("name"),
             unique_key=options.get("unique"),
-            due_at=due_at(self._database, options),
-            environment=None if options.get("clean_env") else self._stored_environment(),
+            due_at=due_at(transaction, options),
+            environment=None if options.get("clean_env") else self._stored_environment(transaction),
             options=json.dumps({key: options[key] for key in KEPT_OPTIONS if key in options}),
         )
 
-    def _stored_environment(self) -> int | None:
+    def _stored_environment(self, transaction: Transaction) -> int | None:
         if self._digest is None and self._environment is not None:
             from hashlib import blake2b
 
             self._digest = int.from_bytes(blake2b(self._environment, digest_size=8).digest(), signed=True)
-            self._database.run(
+            transaction.run(
                 "INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING",
                 self._digest,
                 self._environment,
@@ -199,18 +200,18 @@ class _Intake:
         return self._digest
 
 
-def add_queue(database: Database, name: str) -> None:
-    database.run("INSERT INTO queues (name) VALUES (?) ON CONFLICT DO NOTHING", name)
+def add_queue(transaction: Transaction, name: str) -> None:
+    transaction.run("INSERT INTO queues (name) VALUES (?) ON CONFLICT DO NOTHING", name)
 
 
-def holders_of_keys(database: Database, keys: Iterable[str | None]) -> dict[str | None, int]:
+def holders_of_keys(transaction: Transaction, keys: Iterable[str | None]) -> dict[str | None, int]:
     """The open task that has each of these unique keys, if there is one."""
-    found = bulk.rows_for_each(database, _HOLDER, ((key,) for key in keys if key is not None))
+    found = transaction.rows_for_each(_HOLDER, ((key,) for key in keys if key is not None))
     return {key: task for (key,), rows in found.items() for (task,) in rows}
 
 
-def due_at(database: Database, options: Mapping[str, Any]) -> float | None:
+def due_at(transaction: Transaction, options: Mapping[str, Any]) -> float | None:
     """When `at` or `delay` lets a task start, if that is still to come. The supervisor is told."""
-    due: float = options.get("at", database.now + options.get("delay", 0))
-    database.wake_supervisor |= due > database.now
-    return due if due > database.now else None
+    due: float = options.get("at", transaction.now + options.get("delay", 0))
+    transaction.wake_supervisor |= due > transaction.now
+    return due if due > transaction.now else None

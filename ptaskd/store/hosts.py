@@ -2,20 +2,21 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
 from ptaskd.config.paths import SETTINGS
 from ptaskd.config.settings import Runner, Settings
-from ptaskd.errors import UsageError
+from ptaskd.errors import UsageError, suggestion
 from ptaskd.model.status import Host
 from ptaskd.model.task import printable
-from ptaskd.store.database import POOL, Database
+from ptaskd.store.database import Database
+from ptaskd.store.transaction import POOL, Transaction
 from ptaskd.system.process import machine_id
 
-_JOIN = """INSERT INTO hosts (name, pool, workers, resources, lease, seen_at) VALUES (?, ?, ?, ?, ?, ?)
+_REGISTER = """INSERT INTO hosts (name, pool, workers, resources, lease, seen_at) VALUES (?, ?, ?, ?, ?, ?)
            ON CONFLICT (name) DO UPDATE SET pool = excluded.pool, workers = excluded.workers,
                resources = excluded.resources, lease = excluded.lease, seen_at = excluded.seen_at"""
 _OWNER = """SELECT pool, (SELECT value FROM meta WHERE meta.name = 'pool ' || hosts.name || ' ' || hosts.pool),
@@ -52,40 +53,40 @@ class Hosts:
 
     def runners(self) -> dict[str, Runner]:
         """What each queue that takes data last had for a handler."""
-        with self._database.read():
-            rows = self._database.rows("SELECT name, runner FROM queues WHERE runner <> '{}'")
+        with self._database.read() as transaction:
+            rows = transaction.rows("SELECT name, runner FROM queues WHERE runner <> '{}'")
         return {name: json.loads(runner) for name, runner in rows}
 
     def join(self) -> None:
         """Put this host and its queues on record. Its lease gets no shorter while tasks rely on the old one."""
-        database, settings, host = self._database, self._settings, self._settings.host
-        with database.write(durable=True):
-            if not database.shared:  # the directory may have moved, or the host may have a new name
-                database.run("DELETE FROM hosts")
-                database.run("UPDATE tasks SET host = ? WHERE state = 'running'", host)
-            pool = self._take_name() if database.shared else self._label
-            lease = max(settings.lease, database.value(_LEASE_IN_USE, host, host) or 0)
-            database.run(_JOIN, host, pool, settings.workers, json.dumps(self._amounts), lease, database.now)
-            database.run("UPDATE outbox SET host = NULL, due_at = ? WHERE host = ?", database.now, host)
+        settings, host = self._settings, self._settings.host
+        with self._database.write(durable=True) as transaction:
+            if not self._database.shared:  # the directory may have moved, or the host may have a new name
+                transaction.run("DELETE FROM hosts")
+                transaction.run("UPDATE tasks SET host = ? WHERE state = 'running'", host)
+            pool = self._take_name(transaction) if self._database.shared else self._label
+            lease = max(settings.lease, transaction.value(_LEASE_IN_USE, host, host) or 0)
+            transaction.run(_REGISTER, host, pool, settings.workers, json.dumps(self._amounts), lease, transaction.now)
+            transaction.run("UPDATE outbox SET host = NULL, due_at = ? WHERE host = ?", transaction.now, host)
             for name, queue in settings.queues.items():
-                database.run(_DECLARE_QUEUE, name, json.dumps(queue.runner), queue.limit, queue.spacing)
+                transaction.run(_DECLARE_QUEUE, name, json.dumps(queue.runner), queue.limit, queue.spacing)
 
     def renew(self, workers: int | None = None) -> None:
         """Extend the lease. It waits for no other writer, so a long transaction ends nobody's lease."""
-        database, host = self._database, self._settings.host
-        if not database.shared:
+        host = self._settings.host
+        if not self._database.shared:
             return
-        with database.aside():
+        with self._database.unlocked_write() as transaction:
             if self.is_name_taken():
                 raise self._name_taken()
             renewal = "UPDATE hosts SET seen_at = greatest(seen_at, ?), workers = coalesce(?, workers) WHERE name = ?"
-            database.run(renewal, database.now, workers, host)
+            transaction.run(renewal, transaction.now, workers, host)
 
     def leave(self) -> None:
-        with self._database.aside():
+        with self._database.unlocked_write() as transaction:
             if (owner := self._owner()) and self._is_this_pool(owner):
                 leaving = "UPDATE hosts SET seen_at = NULL WHERE name = ? AND pool = ?"
-                self._database.run(leaving, self._settings.host, owner.label)
+                transaction.run(leaving, self._settings.host, owner.label)
 
     def is_name_taken(self) -> bool:
         """Whether what the store has under this host's name is another pool's."""
@@ -93,55 +94,56 @@ class Hosts:
 
     def silent(self) -> list[tuple[str, float]]:
         """Other hosts whose lease has ended, each with the time before which its claims have too."""
-        database = self._database
-        with database.read():
-            rows = database.rows(
+        with self._database.read() as transaction:
+            rows = transaction.rows(
                 """SELECT name, lease FROM hosts WHERE name <> ? AND (seen_at IS NULL OR seen_at + lease < ?)
                    AND name IN (SELECT host FROM tasks WHERE state = 'running')""",
                 self._settings.host,
-                database.now,
+                transaction.now,
             )
-            return [(name, database.now - lease) for name, lease in rows]
+            return [(name, transaction.now - lease) for name, lease in rows]
 
     def all(self) -> list[Host]:
         """The hosts that share the store. Empty if it is not shared."""
-        database = self._database
-        if not database.shared:
+        if not self._database.shared:
             return []
-        with database.read():
+        with self._database.read() as transaction:
             busy: dict[str, int] = dict(
-                database.rows("SELECT host, count(*) FROM tasks WHERE state = 'running' GROUP BY host")
+                transaction.rows("SELECT host, count(*) FROM tasks WHERE state = 'running' GROUP BY host")
             )
-            rows = database.rows("SELECT name, workers, lease, seen_at FROM hosts ORDER BY name")
+            rows = transaction.rows("SELECT name, workers, lease, seen_at FROM hosts ORDER BY name")
             return [
-                Host(name, seen_at is not None and seen_at + lease > database.now, workers, busy.get(name, 0))
+                Host(name, seen_at is not None and seen_at + lease > transaction.now, workers, busy.get(name, 0))
                 for name, workers, lease, seen_at in rows
             ]
 
     def count_respawns(self, count: int) -> None:
-        with self._database.write():
-            self._database.count(POOL, f"respawns {self._settings.host}", count)
+        with self._database.write() as transaction:
+            transaction.count(POOL, f"respawns {self._settings.host}", count)
 
     def capacities(self) -> list[Mapping[str, int]]:
         """How much of each resource this host has, and each other host that shares the store."""
-        others = self._database.rows("SELECT resources FROM hosts") if self._database.shared else []
+        others = []
+        if self._database.shared:
+            with self._database.read() as transaction:
+                others = transaction.rows("SELECT resources FROM hosts")
         return [self._amounts, *(json.loads(resources) for (resources,) in others)]
 
-    def _take_name(self) -> str:
+    def _take_name(self, transaction: Transaction) -> str:
         """Make this pool the owner of its host's name, unless another holds its lease. Returns the pool's label."""
         label = self._label
         if owner := self._owner():
             if self._is_this_pool(owner):
                 label = owner.label
-            elif owner.lease_ends is not None and owner.lease_ends > self._database.now:
+            elif owner.lease_ends is not None and owner.lease_ends > transaction.now:
                 raise self._name_taken()
-            self._database.run("DELETE FROM meta WHERE name = ?", f"pool {self._settings.host} {owner.label}")
-        self._database.run(_SET_OWNER, f"pool {self._settings.host} {label}", self._identity)
+            transaction.run("DELETE FROM meta WHERE name = ?", f"pool {self._settings.host} {owner.label}")
+        transaction.run(_SET_OWNER, f"pool {self._settings.host} {label}", self._identity)
         return label
 
     def _owner(self) -> _Owner | None:
-        with self._database.read():
-            rows = self._database.rows(_OWNER, self._settings.host)
+        with self._database.read() as transaction:
+            rows = transaction.rows(_OWNER, self._settings.host)
         return _Owner(*rows[0]) if rows else None
 
     def _is_this_pool(self, owner: _Owner) -> bool:
@@ -163,6 +165,22 @@ class Hosts:
             f"another pool uses this store as host {self._settings.host!r}; set a different 'host' in {SETTINGS}, "
             "or, if that pool has died, start again when its lease has ended"
         )
+
+
+def check_needs(needs: Mapping[str, int], capacities: Sequence[Mapping[str, int]]) -> None:
+    """Raise unless one host has all of `needs`. `capacities` says how much of each resource each host has."""
+    if any(all(count <= amounts.get(name, 0) for name, count in needs.items()) for amounts in capacities):
+        return
+    for name, count in needs.items():
+        if not (most := max(amounts.get(name, 0) for amounts in capacities)):
+            known = {each for amounts in capacities for each in amounts}
+            raise UsageError(
+                f"needs: there is no resource {name!r} ({suggestion(name, known)}); "
+                f"to make one, add [resources.{name}] to {SETTINGS} and reload"
+            )
+        if count > most:
+            raise UsageError(f"needs: {name}={count} is more than exists; ask for at most {most}")
+    raise UsageError("needs: no one host has all of these resources; ask for less")
 
 
 def _inode_of(directory: str) -> str:

@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 from ptaskd.model.schedule import Head, Resource, Throttle, beyond
 from ptaskd.model.task import Grants
-from ptaskd.store import bulk
-from ptaskd.store.database import POOL, Database, Row
 from ptaskd.store.schema import READY
+from ptaskd.store.transaction import POOL, Row, Transaction
 
 Choice = tuple[Head, Grants]
 
@@ -77,14 +76,24 @@ class _Place(NamedTuple):
     lane: str
 
 
+class ReadyTask(NamedTuple):
+    id: int
+    queue: str
+    attempts: int
+    ready_at: float
+    kind: str
+    command: bytes
+    options: str
+    environment: int | None
+
+
 class Next(NamedTuple):
     """The task to start. `several` is false only if no second task can be ready."""
 
     head: Head
     grants: Grants
     several: bool
-    task: Row
-    """Its id, queue, attempts, ready time, kind, command, options and environment."""
+    task: ReadyTask
 
 
 def columns(queue: str, needs: Mapping[str, int]) -> tuple[str, str | None]:
@@ -97,21 +106,21 @@ def parse_needs(column: str | None) -> dict[str, int]:
     return {name: int(count) for name, count in (pair.split("=") for pair in column.split())} if column else {}
 
 
-def note_ready(database: Database) -> None:
+def note_ready(transaction: Transaction) -> None:
     """Call it in each transaction that may make a stored task ready, or move a ready one forward."""
-    database.pending[POOL, "readied"] = 1
+    transaction.counter_changes[POOL, "readied"] = 1
 
 
-def head_of_each_lane(database: Database) -> list[tuple[str, str, int]]:
+def head_of_each_lane(transaction: Transaction) -> list[tuple[str, str, int]]:
     """Each lane that has ready tasks, with its queue and its highest priority."""
-    return [(row.lane, row.queue, row.priority) for row in map(_HeadRow._make, database.rows(_HEAD_OF_EACH_LANE))]
+    return [(row.lane, row.queue, row.priority) for row in map(_HeadRow._make, transaction.rows(_HEAD_OF_EACH_LANE))]
 
 
 class Lanes:
     """The lanes as one connection, on a host with these resources, sees them."""
 
-    def __init__(self, database: Database, resources: Mapping[str, Resource]) -> None:
-        self._database = database
+    def __init__(self, resources: Mapping[str, Resource], prefetches: bool) -> None:
+        self._prefetches = prefetches
         self._resources = resources
         self._order: list[_Place] = []
         self._window = _LEAST_WINDOW
@@ -120,69 +129,68 @@ class Lanes:
         self._readied: int | None = None
         """What the store's count of arrivals and of `note_ready` was when the order was read."""
 
-    def heads(self) -> list[Head]:
+    def heads(self, transaction: Transaction) -> list[Head]:
         """Every task that could be next."""
-        return [self._head(row) for row in self._expand(self._database.rows(_HEAD_OF_EACH_LANE))]
+        return [self._head(transaction, row) for row in self._expand(transaction, transaction.rows(_HEAD_OF_EACH_LANE))]
 
-    def foresee_heads(self) -> None:
-        self._database.foresee(_HEAD_OF_EACH_LANE)
+    def prefetch_heads(self, transaction: Transaction) -> None:
+        transaction.prefetch(_HEAD_OF_EACH_LANE)
 
-    def foresee_next(self) -> None:
+    def prefetch_next(self, transaction: Transaction) -> None:
         """Prepare for `next`, which then needs no round trip unless the lanes have changed."""
-        database = self._database
-        if not database.shared:
+        if not self._prefetches:
             return
         if len(self._order) <= _FEW_LANES:
-            self.foresee_heads()
+            self.prefetch_heads(transaction)
         else:
-            database.foresee(_READIED)
+            transaction.prefetch(_READIED)
             for place in self._order[: self._window]:
-                database.foresee(_HEAD_OF_LANE, place.lane)
+                transaction.prefetch(_HEAD_OF_LANE, place.lane)
         for place in self._order[:_FEW_LANES]:
-            database.foresee(_FIRST_TASK, place.lane)
+            transaction.prefetch(_FIRST_TASK, place.lane)
 
-    def next(self, choose: Callable[[list[Head]], Choice | None]) -> Next | None:
+    def next(self, transaction: Transaction, choose: Callable[[list[Head]], Choice | None]) -> Next | None:
         """The task that `choose` takes. It must take the first, by priority and id, that can start."""
-        self.foresee_next()
+        self.prefetch_next(transaction)
         earlier_order, found = self._order, None
         if len(earlier_order) > _FEW_LANES:
-            readied = self._count_readied()
-            age = self._database.now - self._read_at
+            readied = self._count_readied(transaction)
+            age = transaction.now - self._read_at
             if readied is not None and readied == self._readied and 0 <= age < _ORDER_LASTS:
-                found = self._among(self._read_window(), choose, more=True)
+                found = self._pick(transaction, self._read_window(transaction), choose, more=True)
         else:
             readied = None
         if found is None:
-            found = self._among(self._read_all(readied), choose, more=False)
+            found = self._pick(transaction, self._read_all(transaction, readied), choose, more=False)
         if found:  # the next claim may have to go as far, past blocked lanes and those that others have emptied
             passed = bisect_right(earlier_order, _Place(-found.head.priority, found.head.id, ""))
             self._window = _LEAST_WINDOW + max(2 * passed, self._window // 2 - _LEAST_WINDOW)
         return found
 
-    def _count_readied(self) -> int | None:
+    def _count_readied(self, transaction: Transaction) -> int | None:
         """None if this transaction, which may yet be rolled back, adds to the count."""
-        pending = self._database.pending
+        pending = transaction.counter_changes
         if pending.get((POOL, "ids")) or pending.get((POOL, "readied")):
             return None
-        return int(self._database.value(_READIED) or 0)
+        return int(transaction.value(_READIED) or 0)
 
-    def _read_all(self, readied: int | None) -> list[_HeadRow]:
-        rows = self._database.rows(_HEAD_OF_EACH_LANE)
+    def _read_all(self, transaction: Transaction, readied: int | None) -> list[_HeadRow]:
+        rows = transaction.rows(_HEAD_OF_EACH_LANE)
         self._order = sorted(_place(_HeadRow._make(row)) for row in rows)
-        self._read_at, self._readied = self._database.now, readied
-        return self._expand(rows)
+        self._read_at, self._readied = transaction.now, readied
+        return self._expand(transaction, rows)
 
-    def _read_window(self) -> list[_HeadRow]:
+    def _read_window(self, transaction: Transaction) -> list[_HeadRow]:
         """The heads of the first lanes, as far as no other lane can have one before them."""
         window, self._order = self._order[: self._window], self._order[self._window :]
         first_unread = self._order[0] if self._order else None
-        answers = bulk.rows_for_each(self._database, _HEAD_OF_LANE, ((place.lane,) for place in window))
+        answers = transaction.rows_for_each(_HEAD_OF_LANE, ((place.lane,) for place in window))
         rows = [row for answer in answers.values() for row in answer]
         for row in rows:
             insort(self._order, _place(_HeadRow._make(row)))
-        return [row for row in self._expand(rows) if first_unread is None or _place(row) < first_unread]
+        return [row for row in self._expand(transaction, rows) if first_unread is None or _place(row) < first_unread]
 
-    def _expand(self, rows: list[Row]) -> list[_HeadRow]:
+    def _expand(self, transaction: Transaction, rows: list[Row]) -> list[_HeadRow]:
         """Put the head of each distinct need in the place of a head that needs more than this host has."""
         heads, too_large = [], []
         for row in map(_HeadRow._make, rows):
@@ -192,23 +200,25 @@ class Lanes:
             else:
                 heads.append(row)
         if too_large:
-            for answer in bulk.rows_for_each(self._database, _HEAD_OF_EACH_NEED, too_large).values():
+            for answer in transaction.rows_for_each(_HEAD_OF_EACH_NEED, too_large).values():
                 heads += map(_HeadRow._make, answer)
         return heads
 
-    def _among(self, rows: list[_HeadRow], choose: Callable[[list[Head]], Choice | None], more: bool) -> Next | None:
-        if not (choice := choose([self._head(row) for row in rows])):
+    def _pick(
+        self, transaction: Transaction, rows: list[_HeadRow], choose: Callable[[list[Head]], Choice | None], more: bool
+    ) -> Next | None:
+        if not (choice := choose([self._head(transaction, row) for row in rows])):
             return None
-        database, (head, grants) = self._database, choice
+        head, grants = choice
         row = next(row for row in rows if row.id == head.id)
-        [task] = database.rows(_FIRST_TASK, row.lane)
-        if task[0] != head.id:  # the first of its lane is too large for this host
-            [task] = database.rows(f"{_TASK} WHERE id = ?", head.id)
-        queued = (row.queued or 0) + database.pending.get((row.queue, "queued"), 0)
+        [task] = map(ReadyTask._make, transaction.rows(_FIRST_TASK, row.lane))
+        if task.id != head.id:  # the first of its lane is too large for this host
+            [task] = map(ReadyTask._make, transaction.rows(f"{_TASK} WHERE id = ?", head.id))
+        queued = (row.queued or 0) + transaction.counter_changes.get((row.queue, "queued"), 0)
         return Next(head, grants, more or len(rows) > 1 or queued > 1, task)
 
-    def _head(self, row: _HeadRow) -> Head:
-        running = (row.running or 0) + self._database.pending.get((row.queue, "running"), 0)
+    def _head(self, transaction: Transaction, row: _HeadRow) -> Head:
+        running = (row.running or 0) + transaction.counter_changes.get((row.queue, "running"), 0)
         throttle = Throttle(bool(row.paused), running, row.limit, row.spacing, row.last_start)
         return Head(row.id, row.priority, parse_needs(row.needs), throttle)
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ptaskd.errors import StoreBusy, UsageError
 from ptaskd.store import schema
 from ptaskd.store.database import Database
+from ptaskd.store.transaction import Transaction
 
 _SECONDS_FOR_TABLE_LOCKS = 10
 _RECORD = """INSERT INTO host_code (host, supervisor, workers) VALUES (?, ?, ?)
@@ -43,80 +44,84 @@ class Migrations:
         Inherited workers count as the code that the host ran before, until `record_new_workers`.
         """
 
-        def migrate_and_register() -> None:
-            self._migrate()
+        def migrate_and_register(transaction: Transaction) -> None:
+            self._migrate(transaction)
             workers = latest = len(schema.MIGRATIONS)
             if inherits_workers:
-                workers = min(latest, self._recorded().get(self._host, Code()).workers)
+                workers = min(latest, self._recorded(transaction).get(self._host, Code()).workers)
             register()
-            self._database.run(_RECORD, self._host, latest, workers)
+            transaction.run(_RECORD, self._host, latest, workers)
 
         self._write(migrate_and_register)
 
     def record_new_workers(self) -> None:
         """All of this host runs this code now. It also migrates, for a supervisor whose `join` failed in a reload."""
-        with self._database.write():
-            self._migrate()
-            self._database.run(_RECORD, self._host, len(schema.MIGRATIONS), len(schema.MIGRATIONS))
+        with self._database.write() as transaction:
+            self._migrate(transaction)
+            transaction.run(_RECORD, self._host, len(schema.MIGRATIONS), len(schema.MIGRATIONS))
 
     def try_out(self) -> None:
         """Raise what a migration would raise, and change nothing."""
 
-        def migrate_and_undo() -> None:
-            self._migrate()
-            self._applied()  # a server gets the statements only when an answer is needed
+        def migrate_and_undo(transaction: Transaction) -> None:
+            self._migrate(transaction)
+            self._applied(transaction)  # a server gets the statements only when an answer is needed
             raise _Undo
 
-        with self._database.read():
-            is_behind = self._applied() < len(schema.MIGRATIONS)
+        with self._database.read() as transaction:
+            is_behind = self._applied(transaction) < len(schema.MIGRATIONS)
         if is_behind:
             with suppress(_Undo):
                 self._write(migrate_and_undo)
 
     def require(self, migration: int, feature: str) -> None:
         """Refuse `feature` beside a running pool that is too old for it. A stopped pool's store is migrated."""
-        with self._database.write():
-            live = self._live_hosts()
+        with self._database.write() as transaction:
+            live = self._live_hosts(transaction)
             older = [name for name, code in live.items() if code.supervisor < migration]
             if self._host in older or (older and len(older) == len(live)):
                 where = f" on host {self._host if self._host in older else older[0]}" if self._database.shared else ""
                 raise UsageError(f"the running pool is too old for {feature}; run 'ptaskd reload'{where}")
-            if self._applied() < migration:
-                self._migrate()
+            if self._applied(transaction) < migration:
+                self._migrate(transaction)
 
     def hosts_behind(self, migration: int) -> list[str]:
         """The live hosts on which the supervisor or a worker does not know that migration."""
-        with self._database.read():
-            return [name for name, code in self._live_hosts().items() if min(code) < migration]
+        with self._database.read() as transaction:
+            return [name for name, code in self._live_hosts(transaction).items() if min(code) < migration]
 
-    def _write(self, change: Callable[[], None]) -> None:
+    def _write(self, change: Callable[[Transaction], None]) -> None:
         """PostgreSQL locks a table to add a trigger. Each wait for that is short, so that other hosts go on."""
         give_up_at = time.monotonic() + _SECONDS_FOR_TABLE_LOCKS
         while True:
             try:
-                with self._database.write(durable=True):
-                    return change()
+                with self._database.write(durable=True) as transaction:
+                    return change(transaction)
             except StoreBusy:
                 if not self._database.shared or time.monotonic() > give_up_at:
                     raise
                 time.sleep(0.1)
 
-    def _migrate(self) -> None:
+    def _migrate(self, transaction: Transaction) -> None:
         dialect = schema.POSTGRES if self._database.shared else schema.SQLITE
-        for statement in schema.statements(self._applied(), dialect):
-            self._database.run(statement)
+        for statement in schema.statements(self._applied(transaction), dialect):
+            transaction.run(statement)
 
-    def _applied(self) -> int:
-        return int(self._database.value(schema.APPLIED))
+    def _applied(self, transaction: Transaction) -> int:
+        return int(transaction.value(schema.APPLIED))
 
-    def _recorded(self) -> dict[str, Code]:
-        if self._applied() < schema.HOST_CODE:
+    def _recorded(self, transaction: Transaction) -> dict[str, Code]:
+        if self._applied(transaction) < schema.HOST_CODE:
             return {}
-        rows = self._database.rows("SELECT host, supervisor, workers FROM host_code")
+        rows = transaction.rows("SELECT host, supervisor, workers FROM host_code")
         return {host: Code(supervisor, workers) for host, supervisor, workers in rows}
 
-    def _live_hosts(self) -> dict[str, Code]:
+    def _live_hosts(self, transaction: Transaction) -> dict[str, Code]:
         """Only a shared store has leases. Any other has one host, which is live until it leaves."""
-        database, recorded = self._database, self._recorded()
-        rows = database.rows("SELECT name, seen_at + lease FROM hosts WHERE seen_at IS NOT NULL ORDER BY name")
-        return {name: recorded.get(name, Code()) for name, until in rows if not database.shared or until > database.now}
+        recorded = self._recorded(transaction)
+        rows = transaction.rows("SELECT name, seen_at + lease FROM hosts WHERE seen_at IS NOT NULL ORDER BY name")
+        return {
+            name: recorded.get(name, Code())
+            for name, until in rows
+            if not self._database.shared or until > transaction.now
+        }

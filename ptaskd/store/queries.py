@@ -1,18 +1,46 @@
 """Reading tasks and their attempts. Nothing here holds up a writer."""
 
 import json
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
+from typing import NamedTuple
 
-from ptaskd.model.task import ENDED, Attempt, Draft, Kind, Output, Reason, Selection, Task
-from ptaskd.store import bulk, graph, records
-from ptaskd.store.database import POOL, Database, id_lists
-from ptaskd.store.records import moment
+from ptaskd.model.task import ENDED, Attempt, Draft, Kind, Output, Reason, Selection, State, Task, decode_command
+from ptaskd.store import dependencies
+from ptaskd.store.database import Database
+from ptaskd.store.lanes import parse_needs
 from ptaskd.store.schema import ENDING, STATE
+from ptaskd.store.selection import select_ids
+from ptaskd.store.transaction import POOL, Row, Transaction, id_lists
 
 _ATTEMPTS = """
     SELECT number, host, worker, started_at, finished_at, reason, error, exit_code, signal, cpu_time, peak_memory
     FROM attempts WHERE task = ? ORDER BY number"""
+
+
+class _TaskRow(NamedTuple):
+    id: int
+    name: str | None
+    queue: str
+    kind: str
+    command: bytes
+    options: str
+    priority: int
+    needs: str | None
+    state: str
+    reason: str | None
+    error: str | None
+    exit_code: int | None
+    signal: int | None
+    attempts: int
+    worker: int | None
+    host: str | None
+    submitted_at: float
+    started_at: float | None
+    finished_at: float | None
 
 
 class Queries:
@@ -21,75 +49,70 @@ class Queries:
         self._directory = directory
 
     def select(self, selection: Selection) -> list[int]:
-        with self._database.read():
-            return records.select(self._database, selection)
+        with self._database.read() as transaction:
+            return select_ids(transaction, selection)
 
     def tasks(self, ids: Sequence[int]) -> Iterator[Task]:
-        return records.read(self._database, ids, self._directory)
+        """Those of `ids`, which are in order, that exist. No transaction is left open between two of them."""
+        for some in id_lists(ids):
+            with self._database.read() as transaction:
+                tasks = read_tasks(transaction, some, self._directory)
+            yield from tasks
 
     def still_open(self, ids: Sequence[int]) -> list[int]:
-        return self._among(ids, f"{ENDING} = 0")
+        with self._database.read() as transaction:
+            return transaction.ids_where(f"{ENDING} = 0", ids)
 
     def unsuccessful(self, ids: Sequence[int]) -> list[int]:
-        return self._among(ids, f"{ENDING} > 0 AND {STATE} <> 'succeeded'")
+        with self._database.read() as transaction:
+            return transaction.ids_where(f"{ENDING} > 0 AND {STATE} <> 'succeeded'", ids)
 
     def successes(self, ids: Sequence[int]) -> Iterator[Draft]:
         """The name, command and kept options of each of `ids` that has succeeded."""
         for some in id_lists(ids):
-            with self._database.read():
-                rows = self._database.rows(
+            with self._database.read() as transaction:
+                rows = transaction.rows(
                     f"SELECT kind, command, options, name FROM tasks WHERE id IN {some} AND {STATE} = 'succeeded'"
                 )
             for kind, command, options, name in rows:
                 yield Draft(Kind(kind), bytes(command), json.loads(options) | {"name": name})
 
     def running(self) -> list[Task]:
-        with self._database.read():
-            return list(self.tasks(sorted(self._ids("SELECT id FROM tasks WHERE state = 'running'"))))
+        with self._database.read() as transaction:
+            return list(self.tasks(sorted(_ids(transaction, "SELECT id FROM tasks WHERE state = 'running'"))))
 
     def lately(self, queued: int, ended: int, states: Sequence[str] = ENDED) -> list[Task]:
         """The first `queued` tasks that wait, and the last `ended` that ended in one of `states`."""
-        with self._database.read():
+        with self._database.read() as transaction:
             first = "SELECT id FROM tasks WHERE state = 'queued' ORDER BY ending, id LIMIT ?"
             last = "SELECT ending, id FROM tasks WHERE state = ? ORDER BY ending DESC, id DESC LIMIT ?"
-            latest = sorted(row for state in states for row in self._database.rows(last, str(state), ended))
-            return list(self.tasks(sorted(self._ids(first, queued) + [task for _, task in latest[-ended:]])))
+            latest = sorted(row for state in states for row in transaction.rows(last, str(state), ended))
+            return list(self.tasks(sorted(_ids(transaction, first, queued) + [task for _, task in latest[-ended:]])))
 
     def mark(self) -> tuple[str, int]:
         """This store's identity, and a number that every later ending exceeds."""
-        with self._database.read():
-            identity = self._database.value("SELECT value FROM meta WHERE name = 'identity'")
-            return identity, self._database.counter(POOL, "endings")
+        with self._database.read() as transaction:
+            identity = transaction.value("SELECT value FROM meta WHERE name = 'identity'")
+            return identity, transaction.counter(POOL, "endings")
 
     def last_id(self) -> int:
-        with self._database.read():
-            return self._database.counter(POOL, "ids")
+        with self._database.read() as transaction:
+            return transaction.counter(POOL, "ids")
 
     def ended_since(self, mark: int, states: Sequence[str]) -> list[int]:
-        with self._database.read():
+        with self._database.read() as transaction:
             since = "SELECT id FROM tasks WHERE state = ? AND ending > ?"
-            return sorted(task for state in states for task in self._ids(since, str(state), mark))
+            return sorted(task for state in states for task in _ids(transaction, since, str(state), mark))
 
     def waits_for(self, ids: Sequence[int], task: int) -> bool:
         """Whether one of `ids` is `task`, or cannot start before `task` has ended."""
-        with self._database.read():
-            return not graph.below(self._database, [task]).keys().isdisjoint(ids)
+        with self._database.read() as transaction:
+            return not dependencies.below(transaction, [task]).keys().isdisjoint(ids)
 
     def attempts(self, task: Task) -> list[Attempt]:
-        with self._database.read():
-            rows = self._database.rows(_ATTEMPTS, task.id)
-        attempts = [
-            Attempt(
-                number,
-                host,
-                worker,
-                datetime.fromtimestamp(start, UTC),
-                moment(end),
-                why and Reason(why),
-                *rest,
-            )
-            for number, host, worker, start, end, why, *rest in rows
-        ]
+        with self._database.read() as transaction:
+            rows = transaction.rows(_ATTEMPTS, task.id)
+        attempts = [_attempt(row) for row in rows]
         if len(attempts) < task.attempts and task.host and task.worker and task.started_at:
             attempts.append(Attempt(task.attempts, task.host, task.worker, task.started_at, *[None] * 7))
         return attempts
@@ -98,8 +121,8 @@ class Queries:
         """Where the output of each task's latest attempt is, or of the attempt with that number."""
         for start in range(0, len(ids), 32):
             [some] = id_lists(ids[start : start + 32])
-            with self._database.read():
-                rows = self._database.rows(
+            with self._database.read() as transaction:
+                rows = transaction.rows(
                     f"""SELECT id, ending, attempts, tasks.token, attempts.token, stdout, stderr, attempts.reason
                         FROM tasks LEFT JOIN attempts ON task = id AND number = coalesce(?, attempts)
                         WHERE id IN {some} ORDER BY id""",
@@ -110,10 +133,69 @@ class Queries:
                 ended, interrupted = recorded is not None, reason == Reason.INTERRUPTED
                 yield Output(task, attempt or attempts, token, ended, not ending, stdout, stderr, interrupted)
 
-    def _among(self, ids: Sequence[int], condition: str) -> list[int]:
-        with self._database.read():
-            statement = f"SELECT id FROM tasks WHERE id IN {{ids}} AND {condition} ORDER BY id"
-            return sorted(task for (task,) in bulk.rows_for_ids(self._database, statement, ids))
 
-    def _ids(self, statement: str, *parameters: object) -> list[int]:
-        return [task for (task,) in self._database.rows(statement, *parameters)]
+def read_tasks(transaction: Transaction, id_list: str, directory: str) -> list[Task]:
+    """The stored tasks among one of the lists that `id_lists` gives."""
+    edges = f"SELECT child, parent FROM edges WHERE child IN {id_list} ORDER BY child, parent"
+    transaction.prefetch(edges)
+    rows = transaction.rows(f"SELECT {', '.join(_TaskRow._fields)} FROM tasks WHERE id IN {id_list} ORDER BY id")
+    parents = defaultdict(list)
+    for child, parent in transaction.rows(edges):
+        parents[child].append(parent)
+    return [_task(row, parents[row.id], directory) for row in map(_TaskRow._make, rows)]
+
+
+def _ids(transaction: Transaction, statement: str, *parameters: object) -> list[int]:
+    return [task for (task,) in transaction.rows(statement, *parameters)]
+
+
+def _task(row: _TaskRow, parents: list[int], directory: str) -> Task:
+    return Task(
+        id=row.id,
+        name=row.name,
+        queue=row.queue,
+        command=decode_command(row.kind, row.command),
+        cwd=_cwd(row.options, directory),
+        priority=row.priority,
+        after=parents,
+        resources=parse_needs(row.needs),
+        state=State(row.state),
+        reason=Reason(row.reason) if row.reason else None,
+        error=row.error,
+        exit_code=row.exit_code,
+        signal=row.signal,
+        attempts=row.attempts,
+        worker=row.worker,
+        host=row.host,
+        submitted_at=datetime.fromtimestamp(row.submitted_at, UTC),
+        started_at=_moment(row.started_at),
+        finished_at=_moment(row.finished_at),
+    )
+
+
+def _attempt(row: Row) -> Attempt:
+    number, host, worker, started_at, finished_at, reason, error, exit_code, signal, cpu_time, peak_memory = row
+    start, end = datetime.fromtimestamp(started_at, UTC), _moment(finished_at)
+    return Attempt(
+        number,
+        host,
+        worker,
+        start,
+        end,
+        Reason(reason) if reason else None,
+        error,
+        exit_code,
+        signal,
+        cpu_time,
+        peak_memory,
+    )
+
+
+@lru_cache(maxsize=1)
+def _cwd(options: str, directory: str) -> str:
+    cwd = json.loads(options).get("cwd")
+    return os.path.join(directory, cwd) if cwd else directory
+
+
+def _moment(unix_time: float | None) -> datetime | None:
+    return None if unix_time is None else datetime.fromtimestamp(unix_time, UTC)

@@ -1,4 +1,4 @@
-"""Queueing ended tasks again. All that bears on it is read at once, and the decisions are made in memory."""
+"""Queueing ended tasks again. Everything that matters is read at once, and the decisions are made in memory."""
 
 import heapq
 from collections import defaultdict
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.model.task import UNSUCCESSFUL, Reason
-from ptaskd.store import bulk, enqueue, graph, pruned
-from ptaskd.store.database import POOL, Database
+from ptaskd.store import dependencies, enqueue, retention
+from ptaskd.store.transaction import POOL, Transaction
 
 COMMAND_GIVEN = "it was rejected, and has a new command since; retry it"
 """The error of a rejected task that may be retried."""
@@ -30,41 +30,41 @@ class _Candidate(NamedTuple):
     attempts: int
 
 
-def retry(database: Database, wanted: Sequence[int], named: Collection[int]) -> list[int]:
+def retry(transaction: Transaction, wanted: Sequence[int], named: Collection[int]) -> list[int]:
     """Queue the ended tasks `wanted` again, with those that failed for depending on them, and return them all.
 
     A task that cannot be retried is passed over, unless it is one of `named` or nothing else is retried.
     """
-    plan = _Plan(database, wanted)
+    plan = _Plan(transaction, wanted)
     reopened = plan.reopenable(wanted)
     passed_over = set(wanted) - {task.id for task in reopened}
     if refused := passed_over.intersection(named) if reopened else passed_over:
         raise UsageError(f"cannot retry task {min(refused)}: {plan.refusal(min(refused))}")
-    database.run_many(_REOPEN, [(database.now, task.id) for task in reopened])
+    transaction.run_many(_REOPEN, [(transaction.now, task.id) for task in reopened])
     for task in reopened:
-        database.count(task.queue, task.state, -1)
-        database.count(task.queue, "queued")
+        transaction.count(task.queue, task.state, -1)
+        transaction.count(task.queue, "queued")
         if task.state in UNSUCCESSFUL:
-            database.count(POOL, "retried unsuccessful")
+            transaction.count(POOL, "retried unsuccessful")
     ids = [task.id for task in reopened]
-    graph.shift_unmet(database, ids, +1)
+    dependencies.shift_unmet(transaction, ids, +1)
     return ids
 
 
 class _Plan:
-    def __init__(self, database: Database, wanted: Sequence[int]) -> None:
-        ids = sorted([*wanted, *graph.descend(database, wanted, _FAILED_AS_DEPENDENT)])
-        self._tasks = {task.id: task for task in map(_Candidate._make, bulk.rows_for_ids(database, _CANDIDATES, ids))}
-        self._holders = enqueue.holders_of_keys(database, (task.unique_key for task in self._tasks.values()))
+    def __init__(self, transaction: Transaction, wanted: Sequence[int]) -> None:
+        ids = sorted([*wanted, *dependencies.descend(transaction, wanted, _FAILED_AS_DEPENDENT)])
+        self._tasks = {task.id: task for task in map(_Candidate._make, transaction.rows_for_ids(_CANDIDATES, ids))}
+        self._holders = enqueue.holders_of_keys(transaction, (task.unique_key for task in self._tasks.values()))
         self._children: dict[int, list[int]] = defaultdict(list)
         self._unsuccessful_parents: dict[int, dict[int, str]] = defaultdict(dict)
         self._objections: dict[int, str] = {}
         """By child, why a pruned parent keeps it from running."""
-        for edge in graph.edges_to(database, ids):
+        for edge in dependencies.edges_to(transaction, ids):
             self._children[edge.parent].append(edge.child)
             child = self._tasks[edge.child]
             if edge.parent_state is None:
-                if objection := pruned.objection(edge, child.attempts, child.error):
+                if objection := retention.why_not_after_pruned(edge, child.attempts, child.error):
                     self._objections.setdefault(child.id, objection)
             elif edge.needs_success and edge.parent_state in UNSUCCESSFUL:
                 self._unsuccessful_parents[child.id][edge.parent] = edge.parent_state
@@ -92,7 +92,7 @@ class _Plan:
         if objection := self._objections.get(task.id):
             return f"{objection}; change its dependencies first, with \"ptaskd edit {task.id} --after ''\" for none"
         if parents := self._unsuccessful_parents.get(task.id):
-            return f"{graph.blame(*min(parents.items()))}; retry that one"
+            return f"{dependencies.blame(*min(parents.items()))}; retry that one"
         if task.unique_key in self._holders:
             return f"task {self._holders[task.unique_key]} is open and has its unique key; wait for that one"
         return None

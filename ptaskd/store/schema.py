@@ -201,14 +201,13 @@ STORED_VERSION = "SELECT value FROM meta WHERE name = 'version'"
 APPLIED = "SELECT coalesce((SELECT value FROM meta WHERE name = 'migrations'), '1')"
 
 
-def checked(version: int, where: str) -> int:
-    """A store from a newer release is refused."""
+def check_version(version: int, where: str) -> None:
+    """Refuse a store from a newer release."""
     if version > VERSION:
         raise StoreError(
             f"{where} is from a newer release of ptaskd (format {version}; this one reads up to {VERSION}); "
             "upgrade ptaskd to open it"
         )
-    return version
 
 
 def statements(applied: int, dialect: Mapping[str, str]) -> list[str]:

@@ -11,7 +11,8 @@ from weakref import WeakSet
 from ptaskd.config.paths import Paths
 from ptaskd.errors import StoreBusy, StoreError, describe
 from ptaskd.store import schema
-from ptaskd.store.database import Access, Database, Row
+from ptaskd.store.database import Database
+from ptaskd.store.transaction import Access, Row, Transaction
 from ptaskd.system.files import open_private, remove, sync_file
 from ptaskd.system.flock import Flock
 
@@ -56,94 +57,54 @@ class SQLite(Database):
         super().__init__(paths)
         self._path = paths.database
         self._may_create = create
-        self._turn = Flock(paths.store_lock, timeout)
+        self._lock = Flock(paths.store_lock, timeout)
         self._connection: sqlite3.Connection | None = None
-        self._active = self._writing = self._durable = False
-        self._now = 0.0
         self._log_at_open: list[int | None] = []
 
-    @property
-    def now(self) -> float:
-        return self._now
+    def _begin(self, access: Access) -> Transaction:
+        with ExitStack() as locks:
+            locks.enter_context(_IN_TRANSACTION)
+            if self._connection is not None and self._log_identity() != self._log_at_open:
+                self._leave_deleted_log()
+            if self._connection is None:
+                self._open()
+            if access is not Access.READ:
+                locks.enter_context(self._lock)
+            return _Transaction(self, access, locks)
 
-    def rows(self, statement: str, *parameters: object) -> list[Row]:
+    def execute(self, statement: str, parameters: Sequence[object] = ()) -> list[Row]:
         try:
             return (self._connection or self._connect()).execute(statement, parameters).fetchall()
         except sqlite3.Error as error:
             raise self._explain(error) from None
 
-    def run(self, statement: str, *parameters: object) -> None:
-        try:
-            (self._connection or self._connect()).execute(statement, parameters)
-        except sqlite3.Error as error:
-            raise self._explain(error) from None
-
-    def run_many(self, statement: str, rows: Sequence[Row]) -> None:
+    def execute_many(self, statement: str, rows: Sequence[Row]) -> None:
         try:
             (self._connection or self._connect()).executemany(statement, rows)
         except sqlite3.Error as error:
             raise self._explain(error) from None
 
-    def _begin(self, access: Access) -> None:
-        write, durable = access is not Access.READ, access is Access.DURABLE
-        _IN_TRANSACTION.acquire()
-        try:
-            if self._connection is not None and self._log_identity() != self._log_at_open:
-                self._leave_deleted_log()
-            if self._connection is None:
-                self._open()
-            if write:
-                self._turn.__enter__()
-        except BaseException:
-            _IN_TRANSACTION.release()
-            raise
-        self._active, self._writing, self._durable = True, write, durable
-        try:
-            self.run("BEGIN IMMEDIATE" if write else "BEGIN")
-        except BaseException:
-            self._rollback()
-            raise
-        self._now = time.time()
-
-    def _commit(self) -> None:
-        self.run("COMMIT")
-        durable = self._durable
-        self._end()
-        if durable:
-            self._sync_log()
-
-    def _rollback(self) -> None:
-        if self._active:
-            with suppress(StoreError):
-                self.run("ROLLBACK")
-            self._end()
-
-    def _end(self) -> None:
-        self._active = False
-        if self._writing:
-            self._turn.__exit__()
-        _IN_TRANSACTION.release()
-
     def sync(self, idle: bool = False) -> None:
         with _IN_TRANSACTION:
-            self._sync_log()
-            [(_, pages, _)] = self.rows("PRAGMA wal_checkpoint(PASSIVE)")
+            self.sync_log()
+            [(_, pages, _)] = self.execute("PRAGMA wal_checkpoint(PASSIVE)")
             if pages < _LONG_LOG and not idle:
                 return
-            with self._turn:  # the log starts over only once a checkpoint has caught up with the writers
-                self.rows("PRAGMA busy_timeout = 0")
+            with self._lock:  # the log starts over only once a checkpoint has caught up with the writers
+                self.execute("PRAGMA busy_timeout = 0")
                 try:
-                    self.rows(f"PRAGMA wal_checkpoint({'TRUNCATE' if idle else 'PASSIVE'})")
+                    self.execute(f"PRAGMA wal_checkpoint({'TRUNCATE' if idle else 'PASSIVE'})")
                 finally:
-                    self.rows(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
+                    self.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
 
     def shrink(self) -> bool:
-        with _IN_TRANSACTION, self._turn:
+        with _IN_TRANSACTION, self._lock:
             try:
                 (self._connection or self._connect()).executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})")
             except sqlite3.Error as error:
                 raise self._explain(error) from None
-            return bool(self.value("PRAGMA freelist_count"))
+            [(free_pages,)] = self.execute("PRAGMA freelist_count")
+            return bool(free_pages)
 
     def close(self) -> None:
         with _IN_TRANSACTION:
@@ -151,10 +112,10 @@ class SQLite(Database):
                 self._connection.close()
                 self._connection = None
             _CONNECTED.discard(self)
-            self._turn.close()
+            self._lock.close()
             super().close()
 
-    def _sync_log(self) -> None:
+    def sync_log(self) -> None:
         """What `synchronous = FULL` would do in a commit, but without holding up other writers."""
         try:
             sync_file(f"{self._path}-wal")
@@ -165,12 +126,13 @@ class SQLite(Database):
 
     def _open(self) -> None:
         if self._may_create and not os.path.lexists(self._path):
-            with self._turn:
+            with self._lock:
                 if not os.path.lexists(self._path):
                     self._create()
         self._connect()
         try:
-            schema.checked(int(self.value(schema.STORED_VERSION)), self._path)
+            [(version,)] = self.execute(schema.STORED_VERSION)
+            schema.check_version(int(version), self._path)
         except BaseException:
             self.close()
             raise
@@ -183,27 +145,27 @@ class SQLite(Database):
         """Commits to a deleted log would be lost with the last connection, so they move into the store first."""
         log, index = self._log_identity()
         if log in (None, self._log_at_open[0]) and index in (None, self._log_at_open[1]):
-            with self._turn:
-                self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+            with self._lock:
+                self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         self.close()
 
     def _create(self) -> None:
         """The file appears with its tables in it. So an empty file is a damaged store, never a new one."""
-        draft = f"{self._path}.new"
+        new_file = f"{self._path}.new"
         with ExitStack() as cleanup:
-            for leftover in (draft, f"{self._path}-wal", f"{self._path}-shm"):
+            for leftover in (new_file, f"{self._path}-wal", f"{self._path}-shm"):
                 remove(leftover)
-            cleanup.callback(remove, draft)
-            os.close(open_private(draft, os.O_CREAT | os.O_EXCL))
+            cleanup.callback(remove, new_file)
+            os.close(open_private(new_file, os.O_CREAT | os.O_EXCL))
             try:
-                with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+                with closing(sqlite3.connect(new_file, isolation_level=None)) as connection:
                     connection.executescript(_NEW_FILE)
                     for statement in ("BEGIN", *schema.statements(0, schema.SQLITE), "COMMIT"):
                         connection.execute(statement)
                     connection.executescript("PRAGMA journal_mode = WAL")
             except sqlite3.Error as error:
                 raise self._explain(error) from None
-            os.rename(draft, self._path)
+            os.rename(new_file, self._path)
         sync_file(os.path.dirname(self._path))
 
     def _connect(self) -> sqlite3.Connection:
@@ -248,6 +210,52 @@ class SQLite(Database):
             f"{self._path} is damaged ({symptom}); restore it from a backup, "
             "or move it and its -wal file away to begin with an empty store"
         )
+
+
+class _Transaction(Transaction):
+    """Once it has begun, it takes over `locks`, and releases them when it ends."""
+
+    def __init__(self, database: SQLite, access: Access, locks: ExitStack) -> None:
+        super().__init__(access)
+        self._database = database
+        try:
+            self.run("BEGIN" if access is Access.READ else "BEGIN IMMEDIATE")
+        except BaseException:
+            self._undo()
+            raise
+        self._now = time.time()
+        self._is_open = True
+        self._locks = locks.pop_all()
+
+    @property
+    def now(self) -> float:
+        return self._now
+
+    def rows(self, statement: str, *parameters: object) -> list[Row]:
+        return self._database.execute(statement, parameters)
+
+    def run(self, statement: str, *parameters: object) -> None:
+        self._database.execute(statement, parameters)
+
+    def run_many(self, statement: str, rows: Sequence[Row]) -> None:
+        self._database.execute_many(statement, rows)
+
+    def commit(self) -> None:
+        self.run("COMMIT")
+        self._is_open = False
+        self._run_commit_callbacks()
+        self._locks.close()
+        if self.access is Access.DURABLE_WRITE:
+            self._database.sync_log()
+
+    def rollback(self) -> None:
+        with self._locks:
+            if self._is_open:
+                self._undo()
+
+    def _undo(self) -> None:
+        with suppress(StoreError):
+            self.run("ROLLBACK")
 
 
 def _inode(path: str) -> int | None:

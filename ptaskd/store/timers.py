@@ -12,14 +12,15 @@ _NEXT_DUE = f"SELECT due_at FROM tasks WHERE {DELAYED} ORDER BY due_at LIMIT 1"
 
 def advance(database: Database, attempts: Attempts) -> tuple[bool, float | None]:
     """Release what is due. Returns whether a task can be claimed, and the seconds until the next timer."""
-    with database.write():
-        attempts.lanes.foresee_heads()
-        due, now = database.value(_NEXT_DUE), database.now
+    with database.write() as transaction:
+        attempts.lanes.prefetch_heads(transaction)
+        due, now = transaction.value(_NEXT_DUE), transaction.now
         if due is not None and due <= now:
-            database.run(_RELEASE_DUE, now)
-            lanes.note_ready(database)
-            due = database.value(_NEXT_DUE)
-        heads = attempts.lanes.heads()
+            transaction.run(_RELEASE_DUE, now)
+            lanes.note_ready(transaction)
+            due = transaction.value(_NEXT_DUE)
+        heads = attempts.lanes.heads(transaction)
         times = [head.throttle.rate_allows_at(now) for head in heads if head.throttle.obstacle(now) == "rate"]
-        times += [] if due is None else [due]
-        return attempts.choose(heads) is not None, max(0.0, min(times) - now) if times else None
+        if due is not None:
+            times.append(due)
+        return attempts.choose(transaction, heads) is not None, max(0.0, min(times) - now) if times else None

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 from harness import until
-from stores import add, counts, run_next
+from stores import add, counts, run_next, value
 
 from ptaskd.errors import StoreError, UsageError
 from ptaskd.store import schema
@@ -13,7 +13,7 @@ LATEST = len(schema.MIGRATIONS)
 
 
 def applied(store):
-    return int(store._database.value(schema.APPLIED))
+    return int(value(store, schema.APPLIED))
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def old_store(new_store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
         store = new_store()
-    with store.transaction():
-        store._database.run("DELETE FROM meta WHERE name = 'migrations'")
+    with store.transaction() as transaction:
+        transaction.run("DELETE FROM meta WHERE name = 'migrations'")
     return store
 
 
@@ -54,19 +54,19 @@ def test_using_a_store_does_not_migrate_it(old_store):
 def test_joining_migrates_and_leaves_the_version(old_store):
     old_store.join()
     old_store.join()
-    assert (applied(old_store), old_store._database.value(schema.STORED_VERSION)) == (LATEST, "1")
+    assert (applied(old_store), value(old_store, schema.STORED_VERSION)) == (LATEST, "1")
 
 
 def test_a_store_with_migrations_of_a_later_release_is_used_as_it_is(store):
-    with store.transaction():
-        store._database.run("UPDATE meta SET value = '99' WHERE name = 'migrations'")
+    with store.transaction() as transaction:
+        transaction.run("UPDATE meta SET value = '99' WHERE name = 'migrations'")
     store.again().join()
     assert applied(store) == 99
 
 
 def test_a_trial_reports_a_migration_that_would_fail(old_store):
-    with old_store.transaction():
-        old_store._database.run("CREATE TABLE host_code (other integer)")
+    with old_store.transaction() as transaction:
+        transaction.run("CREATE TABLE host_code (other integer)")
     with pytest.raises(StoreError, match="host_code"):
         old_store.migrations.try_out()
 

@@ -7,7 +7,7 @@ from threading import Barrier
 
 import pytest
 from harness import until
-from stores import SUCCESS, add, counts, draft, only, run_next, show
+from stores import SUCCESS, add, counts, draft, only, run_next, show, value
 
 from ptaskd.errors import CommitInDoubt, StoreAway, StoreError, UsageError
 
@@ -37,8 +37,8 @@ def test_many_hosts_make_the_schema_at_once(open_store, server):
     assert server.sql("SELECT count(*) FROM ptaskd.meta", url) == [(3,)]
 
 
-def test_a_turn_is_two_round_trips_however_many_lanes(far, relay):
-    far.arrivals.submit([draft(queue=queue) for queue in "abc" for _ in range(3)])
+def test_a_finish_and_a_claim_are_two_round_trips_however_many_lanes(far, relay):
+    far.enqueue.submit([draft(queue=queue) for queue in "abc" for _ in range(3)])
     claim, before = far.attempts.claim(1), relay.round_trips
     with far.transaction():
         far.attempts.finish(claim, SUCCESS)
@@ -48,7 +48,7 @@ def test_a_turn_is_two_round_trips_however_many_lanes(far, relay):
 
 def test_every_commit_that_returned_survives_a_crash_of_the_server(near, server):
     add(near)
-    near.arrivals.ingest("stream", 1, [draft()])
+    near.enqueue.ingest("stream", 1, [draft()])
     run_next(near)
     claim = near.attempts.claim(1)
     server.restart("immediate")
@@ -60,7 +60,7 @@ def test_submit_tells_the_truth_about_a_broken_commit(near, far, relay, fault, m
     relay.trap(COMMAND, fault)
     ids = []
     with suppress(StoreAway):
-        ids = far.arrivals.submit([draft(COMMAND)])
+        ids = far.enqueue.submit([draft(COMMAND)])
     assert relay.sprung.wait(10)
     assert len(ids) == sum(counts(near).values()) == made
 
@@ -68,12 +68,12 @@ def test_submit_tells_the_truth_about_a_broken_commit(near, far, relay, fault, m
 def test_submit_says_so_when_it_cannot_learn_the_truth(near, far, relay):
     relay.trap(COMMAND, "cut")
     with pytest.raises(CommitInDoubt, match="ptaskd list"):
-        far.arrivals.submit([draft(COMMAND)])
+        far.enqueue.submit([draft(COMMAND)])
     assert counts(near) == {"queued": 1}
 
 
 @pytest.mark.parametrize("fault", ["freeze", "freeze midway"])
-def test_a_host_that_freezes_in_its_turn_loses_the_turn(near, far, relay, fault):
+def test_a_host_that_freezes_in_a_transaction_loses_the_lock(near, far, relay, fault):
     relay.trap(COMMAND, fault)
     with pytest.raises(StoreAway), far.transaction():
         add(far, COMMAND)
@@ -85,10 +85,10 @@ def test_a_host_that_freezes_in_its_turn_loses_the_turn(near, far, relay, fault)
 
 
 def test_a_slow_statement_is_not_taken_for_a_dead_server(near):
-    assert near._database.value("SELECT 7 FROM pg_sleep(1.3)") == 7
+    assert value(near, "SELECT 7 FROM pg_sleep(1.3)") == 7
 
 
-def test_a_lease_is_renewed_while_another_writer_has_the_turn(near, far):
+def test_a_lease_is_renewed_while_another_writer_has_the_lock(near, far):
     far.hosts.join()
     add(far)
     claim = far.attempts.claim(1)

@@ -160,7 +160,7 @@ def test_resources_are_granted_and_come_back(new_store):
 
 
 @pytest.mark.parametrize("cause", ["dependent", "requeue", "arrival"])
-def test_a_claim_sees_what_its_own_turn_made_ready(store, cause):
+def test_a_claim_sees_what_its_own_transaction_made_ready(store, cause):
     add(store, priority=1)
     add(store)
     claim = store.attempts.claim(1)
@@ -220,15 +220,15 @@ def test_a_mark_parts_earlier_endings_from_later_ones(store):
     assert [task.id for task in store.queries.lately(1, 1)] == [2, 3]
 
 
-def test_each_ending_puts_a_letter_in_the_outbox(new_store):
+def test_each_ending_puts_an_event_in_the_outbox(new_store):
     store = new_store(on_finish="cat")
     store.enqueue.submit([draft(), draft(after=1)])
     run_next(store, FAILURE)
     letters = [store.outbox.take(60), store.outbox.take(60)]
-    assert [json.loads(letter.payload)["reason"] for letter in letters] == ["exit", "dependency"]
+    assert [json.loads(event.payload)["reason"] for event in letters] == ["exit", "dependency"]
     assert 0 < store.outbox.take(60) <= 60
-    for letter in letters:
-        store.outbox.discard(letter)
+    for event in letters:
+        store.outbox.discard(event)
     assert store.outbox.take(60) is None
 
 
@@ -242,7 +242,7 @@ def test_a_snapshot_sees_one_moment_and_holds_up_no_writer(store):
     assert counts(store) == {"queued": 2}
 
 
-def test_a_writer_with_patience_gives_up_on_one_that_keeps_its_turn(store):
+def test_a_writer_with_a_timeout_gives_up_on_a_held_lock(store):
     other = store.again(timeout=0.05)
     with store.transaction():
         add(store)
@@ -260,8 +260,8 @@ def test_claims_from_several_connections_never_overlap(store):
 
 
 def test_a_store_from_a_newer_release_is_refused(store):
-    with store.transaction():
-        store._database.run("UPDATE meta SET value = '999' WHERE name = 'version'")
+    with store.transaction() as transaction:
+        transaction.run("UPDATE meta SET value = '999' WHERE name = 'version'")
     with pytest.raises(StoreError, match=r"newer release.*upgrade"):
         counts(store.again())
 

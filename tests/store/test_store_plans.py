@@ -74,13 +74,12 @@ def seed(store):
 
 def grow(store, count, kinds):
     """Add `count` tasks of each kind. They are written in SQL, which is far quicker than living their pasts."""
-    database = store._database
     for kind in kinds:
-        with store.transaction():
-            first, now, ended = store.queries.last_id() + 1, database.now, kind in ENDED
+        with store.transaction() as transaction:
+            first, now, ended = store.queries.last_id() + 1, transaction.now, kind in ENDED
             last, queue = first + count - 1, "paused" if kind == "paused" else "default"
-            database.count("", "ids", count)
-            database.run(
+            transaction.count("", "ids", count)
+            transaction.run(
                 f"""WITH RECURSIVE ids (id) AS (VALUES ({first}) UNION ALL SELECT id + 1 FROM ids WHERE id < {last})
                     INSERT INTO tasks (id, state, queue, lane, name, unmet, ending, due_at, submitted_at, finished_at,
                                        unique_key, priority, has_dependents, environment, kind, options, command)
@@ -90,22 +89,22 @@ def grow(store, count, kinds):
             )
             these = f"FROM tasks WHERE id >= {first}"
             if kind == "blocked":
-                database.run(f"INSERT INTO edges SELECT {ROOT}, id, 1 {these}")
+                transaction.run(f"INSERT INTO edges SELECT {ROOT}, id, 1 {these}")
             if ended:
-                database.run(f"INSERT INTO edges SELECT id - 1, id, 0 {these} + 1")
-                database.run(f"INSERT INTO outbox SELECT id, 1, submitted_at + 99, 0, NULL, '' {these}")
+                transaction.run(f"INSERT INTO edges SELECT id - 1, id, 0 {these} + 1")
+                transaction.run(f"INSERT INTO outbox SELECT id, 1, submitted_at + 99, 0, NULL, '' {these}")
                 columns = "task, number, host, worker, token, started_at, finished_at"
-                database.run(f"INSERT INTO attempts ({columns}) SELECT id, 1, '', 1, '', 0, 0 {these}")
+                transaction.run(f"INSERT INTO attempts ({columns}) SELECT id, 1, '', 1, '', 0, 0 {these}")
 
 
 def cost(store, operation):
     """Steps of SQLite's virtual machine, or rows and pages read by PostgreSQL. The operation is taken back."""
     database, steps = store._database, []
-    with suppress(KeyboardInterrupt), store.transaction():
+    with suppress(KeyboardInterrupt), store.transaction() as transaction:
         if database.shared:
-            before = database.value(READS_OF_POSTGRES)
+            before = transaction.value(READS_OF_POSTGRES)
             operation(store)
-            spent = database.value(READS_OF_POSTGRES) - before
+            spent = transaction.value(READS_OF_POSTGRES) - before
         else:
             database._connection.set_progress_handler(lambda: steps.append(1), 1)
             operation(store)
@@ -167,7 +166,7 @@ def test_a_claim_passes_tasks_that_need_more_than_the_host_has_without_a_scan(ne
     small = large.again(resources={"gpu": {"amount": 2}})
     fits = add(large, needs={"gpu": 2}, priority=-1)
     for count in (SMALL, LARGE):
-        large.arrivals.submit([draft(needs={"gpu": 8})] * count)
+        large.enqueue.submit([draft(needs={"gpu": 8})] * count)
         costs.append(cost(small, OPERATIONS["claim"]))
     assert costs[1] <= 1.5 * costs[0] + 20
     assert (small.attempts.claim(1).id, small.attempts.claim(2)) == (fits, None)

@@ -50,6 +50,11 @@ def counts(store):
     return {state.value: number for state, number in store.stats.counts().items() if number}
 
 
+def value(store, query):
+    with store.snapshot() as transaction:
+        return transaction.value(query)
+
+
 def steps(store, operation):
     """How many steps SQLite's virtual machine takes for `operation(store)`."""
     taken = count()

@@ -1,7 +1,7 @@
 """The PostgreSQL engine. Writers queue on one advisory lock, and the clock is the server's.
 
 Statements wait in a batch until a result is needed, so a transaction costs one round trip for each
-question that it asks and one to commit. One that does nothing never reaches the server.
+query and one to commit. One that does nothing never reaches the server.
 
 A commit gives the lock back before it waits for the disk, so that many share one flush. It still
 returns only when it is on disk, and so is every commit that it could have seen.
@@ -9,16 +9,17 @@ returns only when it is on disk, and so is every commit that it could have seen.
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 
 from ptaskd.config.paths import Paths
 from ptaskd.errors import CommitInDoubt, StoreAway, StoreError
-from ptaskd.store.database import Access, Database, Row
+from ptaskd.store.database import Database
 from ptaskd.store.postgres.connection import Connection
 from ptaskd.store.postgres.pipeline import Statement
 from ptaskd.store.postgres.session import FLUSH
+from ptaskd.store.transaction import Access, Bookkeeping, Row, Transaction
 
 _LONGEST_BATCH = 50_000
 """How many statements and parameters, counted together, may wait for one round trip."""
@@ -31,16 +32,52 @@ class Postgres(Database):
 
     def __init__(self, paths: Paths, url: str, lease: float, timeout: float | None = None) -> None:
         super().__init__(paths)
-        self._connection = Connection(url, lease, timeout, lambda: self.deadline)
+        self._connection = Connection(url, lease, timeout, lambda: self._deadline)
         self._lease = lease
-        self._listener = False
-        self._access = Access.READ
-        self._batch: list[Statement] = []
-        self._batch_size = 0
-        self._questions: dict[tuple[str, Row], None] = {}
-        self._wrote = False
+        self._is_listener = False
+
+    def sync(self, idle: bool = False) -> None:
+        """A commit of another process can be seen just before it is on disk."""
+        self._connection.connect()
+        self._connection.send([FLUSH])
+        self._forward_notifications()
+
+    def shrink(self) -> bool:
+        """The server's autovacuum makes the space free for new rows."""
+        return False
+
+    def listen(self) -> int:
+        self._is_listener = True
+        return self._connection.listen()
+
+    def close(self) -> None:
+        self._connection.close()
+        super().close()
+
+    def _begin(self, access: Access) -> Transaction:
+        return _Transaction(self._connection, access, self._lease, self._forward_notifications)
+
+    def _forward_notifications(self) -> None:
+        """A notification that came with a reply leaves no descriptor readable, so the supervisor needs a wake-up."""
+        if self._is_listener and self._connection.may_have_missed_notification():
+            self._supervisor_wakeup.wake()
+
+
+class _Transaction(Transaction):
+    """It begins on the server only when an answer, or the time, is needed."""
+
+    def __init__(self, connection: Connection, access: Access, lease: float, on_end: Callable[[], None]) -> None:
+        super().__init__(access)
+        self._connection = connection
+        self._lease = lease
+        self._on_end = on_end
+        self._writes: list[Statement] = []
+        self._writes_size = 0
+        self._queries: dict[tuple[str, Row], None] = {}
+        self._answers: dict[tuple[str, Row], list[Row]] = {}
+        self._has_written = False
+        self._is_open_on_server = False
         self._now: float | None = None
-        """None until the transaction has begun on the server."""
 
     @property
     def now(self) -> float:
@@ -50,103 +87,76 @@ class Postgres(Database):
         return self._now
 
     def rows(self, statement: str, *parameters: object) -> list[Row]:
-        if not self._depth:
-            with self.read():
-                return self.rows(statement, *parameters)
-        self.foresee(statement, *parameters)
-        if (statement, parameters) not in self.foreseen:
+        if (query := (statement, parameters)) not in self._answers:
+            self._queries[query] = None
             self._exchange()
-        return self.foreseen.pop((statement, parameters))
+        return self._answers.pop(query)
 
-    def foresee(self, statement: str, *parameters: object) -> None:
-        if (question := (statement, parameters)) not in self.foreseen:
-            self._questions[question] = None
+    def prefetch(self, statement: str, *parameters: object) -> None:
+        if (query := (statement, parameters)) not in self._answers:
+            self._queries[query] = None
 
     def run(self, statement: str, *parameters: object) -> None:
-        self._note_write()
-        self._batch.append((statement, parameters))
-        self._batch_size += 1 + len(parameters)
-        if self._batch_size >= _LONGEST_BATCH:
+        if not isinstance(statement, Bookkeeping):
+            self._answers.clear()
+        self._queries.clear()
+        self._has_written = True
+        self._writes.append((statement, parameters))
+        self._writes_size += 1 + len(parameters)
+        if self._writes_size >= _LONGEST_BATCH:
             self._exchange()
 
     def run_many(self, statement: str, rows: Sequence[Row]) -> None:
         in_bulk = len(rows) - len(rows) % _ROWS_PER_INSERT if statement.startswith("INSERT") else 0
         for start in range(0, in_bulk, _ROWS_PER_INSERT):
-            self.run(
-                _for_many_rows(statement), *[each for row in rows[start : start + _ROWS_PER_INSERT] for each in row]
-            )
+            values = [value for row in rows[start : start + _ROWS_PER_INSERT] for value in row]
+            self.run(_for_many_rows(statement), *values)
         for row in rows[in_bulk:]:
             self.run(statement, *row)
 
-    def sync(self, idle: bool = False) -> None:
-        """A commit of another process can be seen just before it is on disk."""
-        self._connection.connect()
-        self._connection.send([FLUSH])
-        self._pass_news_on()
-
-    def shrink(self) -> bool:
-        """The server's autovacuum makes the space free for new rows."""
-        return False
-
-    def listen(self) -> int:
-        self._listener = True
-        return self._connection.listen()
-
-    def close(self) -> None:
-        self._connection.hang_up()
-        super().close()
-
-    def _begin(self, access: Access) -> None:
-        self._access, self._now, self._wrote = access, None, False
-        self._batch, self._batch_size, self._questions, self.foreseen = [], 0, {}, {}
-
-    def _note_write(self) -> None:
-        self._wrote, self._questions, self.foreseen = True, {}, {}
-
-    def _ring(self) -> None:
-        """Whoever hears a ring, or looks for the effect of a lost commit, must find the lock taken."""
-        if self._now is None and (self._batch or self.wake_worker or self.wake_supervisor):
+    def prepare_commit(self) -> None:
+        """Take the lock now: a process that is woken, or that checks on a lost commit, must have to wait for it."""
+        super().prepare_commit()
+        wakes_others = self.wake_worker or self.wake_supervisor
+        if not self._is_open_on_server and (self._writes or wakes_others):
             self._exchange()
-        if self.wake_worker or self.wake_supervisor:
-            self._batch.append((f"NOTIFY {self._connection.tenancy.channel}", ()))
-        super()._ring()
+        if wakes_others:
+            self._writes.append((f"NOTIFY {self._connection.namespace.channel}", ()))
 
-    def _commit(self) -> None:
-        if self._now is None:
-            return
-        receipt = os.urandom(8).hex() if self._access is Access.DURABLE else None
+    def commit(self) -> None:
+        if self._is_open_on_server:
+            self._send_commit()
+            self._is_open_on_server = False
+            self._on_end()
+        self._run_commit_callbacks()
+
+    def rollback(self) -> None:
+        if self._is_open_on_server:
+            self._is_open_on_server = False
+            with suppress(StoreError):
+                self._connection.send([("ROLLBACK", ())])
+        self._on_end()
+
+    def _send_commit(self) -> None:
+        receipt = os.urandom(8).hex() if self.access is Access.DURABLE_WRITE else None
         if receipt:
-            self.run("DELETE FROM receipts WHERE made_at < ?", self._now - _RECEIPTS_LAST)
-            self.run("INSERT INTO receipts VALUES (?, ?)", receipt, self._now)
-        flush = [FLUSH] if self._wrote and self._access is not Access.ASIDE else []
+            self.run("DELETE FROM receipts WHERE made_at < ?", self.now - _RECEIPTS_LAST)
+            self.run("INSERT INTO receipts VALUES (?, ?)", receipt, self.now)
+        flush = [FLUSH] if self._has_written and self.access is not Access.UNLOCKED_WRITE else []
         try:
-            self._connection.send([*self._batch, ("COMMIT", ()), *flush])
+            self._connection.send([*self._writes, ("COMMIT", ()), *flush])
         except StoreAway:
             if not receipt or not self._took_effect(receipt):
                 raise
-        self._now = None
-        self._pass_news_on()
-
-    def _rollback(self) -> None:
-        if self._now is not None:
-            with suppress(StoreError):
-                self._connection.send([("ROLLBACK", ())])
-        self._now = None
-        self._pass_news_on()
-
-    def _pass_news_on(self) -> None:
-        if self._listener and self._connection.may_have_missed_news():
-            self._supervisor_wakeup.wake()
 
     def _took_effect(self, receipt: str) -> bool:
-        """Whether a commit whose reply was lost went through. Once the lock is ours, that is decided."""
+        """Whether a commit whose reply was lost went through. That is settled once this process has the lock."""
         give_up_at = time.monotonic() + self._lease
         while time.monotonic() < give_up_at:
             try:
                 self._connection.connect()
-                found = self._connection.begin(Access.WRITE, [("SELECT 1 FROM receipts WHERE token = ?", (receipt,))])[
-                    -1
-                ]
+                query = "SELECT 1 FROM receipts WHERE token = ?", (receipt,)
+                [found] = self._connection.begin(Access.WRITE, [query]).tables
                 self._connection.send([("COMMIT", ()), FLUSH])
                 return bool(found)
             except StoreError:
@@ -157,16 +167,16 @@ class Postgres(Database):
         )
 
     def _exchange(self) -> None:
-        """Send the writes that wait, then the questions, and keep the answers."""
-        questions, batch = self._questions, [*self._batch, *self._questions]
-        self._batch, self._batch_size, self._questions = [], 0, {}
+        """Send the writes that wait, then the queries, and keep the answers."""
+        queries, batch = self._queries, [*self._writes, *self._queries]
+        self._writes, self._writes_size, self._queries = [], 0, {}
         if self._now is None:
             self._connection.connect()
-            tables = self._connection.begin(self._access, batch)
-            self._now, self.began = tables[0][0][0], self._connection.began
+            self.began, self._now, tables = self._connection.begin(self.access, batch)
+            self._is_open_on_server = True
         else:
             tables = self._connection.send(batch)
-        self.foreseen.update(zip(questions, tables[len(tables) - len(questions) :], strict=True))
+        self._answers.update(zip(queries, tables[len(tables) - len(queries) :], strict=True))
 
 
 @cache

@@ -14,8 +14,8 @@ from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
 from ptaskd.errors import StoreBusy, StoreError
-from ptaskd.store.database import Row
 from ptaskd.store.postgres import connect
+from ptaskd.store.transaction import Row
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -31,14 +31,14 @@ TRANSACTION_MODE = (
 
 
 class Pipeline:
-    """After any StoreAway it is of no more use.
+    """After it has raised StoreAway, a pipeline cannot be used again.
 
-    `allowance` gives the monotonic time until which to wait for the server's next byte. When that has
-    passed, `is_working`, given the server's process id, may ask for another.
+    `reply_deadline` gives the monotonic time until which to wait for the server's next byte. When that has
+    passed, `is_working`, given the server's process id, says whether to wait longer.
     """
 
     def __init__(
-        self, dialed: Connection[Any], allowance: Callable[[], float], is_working: Callable[[int], bool]
+        self, dialed: Connection[Any], reply_deadline: Callable[[], float], is_working: Callable[[int], bool]
     ) -> None:
         self._dialed = dialed
         self._connection = connection = dialed.pgconn
@@ -48,7 +48,7 @@ class Pipeline:
         self.backend = connection.backend_pid
         """The server's process for this session. A pooler invents one, so `identify` asks for the true one."""
         self._has_answered = False
-        self._allowance = allowance
+        self._reply_deadline = reply_deadline
         self._is_working = is_working
         self._owner = os.getpid()
         self._prepared: dict[str, bytes] = {}
@@ -85,12 +85,12 @@ class Pipeline:
                 self._connection.consume_input()
         return False
 
-    def take_news(self) -> bool:
+    def take_notifications(self) -> bool:
         """Whether another session's notification has been taken in since the last call."""
         return bool({each.be_pid for each in iter(self._connection.notifies, None)} - {self.backend})
 
     def close(self) -> None:
-        """A forked child only forgets: its goodbye would end its parent's session."""
+        """A forked child must not close the connection, since that would end its parent's session."""
         if self._owner == os.getpid():
             self._dialed.close()
 
@@ -108,10 +108,10 @@ class Pipeline:
     def _receive(self) -> list[list[Row]]:
         connection, tables, failure = self._connection, [], None
         while connection.flush():
-            self._take_in(select.POLLIN | select.POLLOUT)
+            self._read_input(select.POLLIN | select.POLLOUT)
         while True:
             while connection.is_busy():
-                self._take_in(select.POLLIN)
+                self._read_input(select.POLLIN)
             if (result := connection.get_result()) is None:
                 if connection.status == pq.ConnStatus.BAD:
                     raise OperationalError("the connection is lost")
@@ -127,8 +127,8 @@ class Pipeline:
             raise failure
         return tables
 
-    def _take_in(self, events: int) -> None:
-        while not _wait(self.descriptor, events, self._allowance()):
+    def _read_input(self, events: int) -> None:
+        while not _wait(self.descriptor, events, self._reply_deadline()):
             working = self._is_working(self.backend)
             if not working and not _wait(self.descriptor, events, 0):
                 raise connect.away(connect.NO_ANSWER if self._has_answered else _NO_FIRST_ANSWER)

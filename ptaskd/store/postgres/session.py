@@ -6,7 +6,7 @@ from zlib import crc32
 from ptaskd.errors import StoreError
 from ptaskd.store.postgres.pipeline import Pipeline, Statement
 
-FURNISHINGS = (
+EXTRA_SCHEMA = (
     "CREATE TABLE receipts (token text PRIMARY KEY, made_at double precision NOT NULL)",
     "CREATE INDEX by_age ON receipts (made_at)",
     # Each claim leaves a dead entry in front of the next, so the size of the table must not put a vacuum off.
@@ -16,7 +16,7 @@ FURNISHINGS = (
 """What a new store gets beyond the tables that all engines have."""
 
 FLUSH: Statement = "SELECT pg_logical_emit_message(true, 'ptaskd', '')::text", ()
-"""The least of transactions that waits until the server's log, up to here, is on disk."""
+"""The smallest transaction that waits until the server's log, up to here, is on disk."""
 _MAY_FLUSH = f"{FLUSH[0]} LIMIT 0"
 
 HAS_SCHEMA = "SELECT 1 FROM pg_namespace WHERE nspname = ?"
@@ -52,17 +52,17 @@ class Namespace(NamedTuple):
     schema: str
     quoted_schema: str
     key: int
-    """Of the writers' advisory lock."""
+    """The key of the writers' advisory lock."""
 
     @property
     def channel(self) -> str:
         return f"ptaskd_{self.key}"
 
 
-NONE = Namespace("", "", 0)
+NO_NAMESPACE = Namespace("", "", 0)
 
 
-def configure_session(link: Pipeline, longest_stall: float, search_path: str | None) -> Namespace:
+def configure_session(pipeline: Pipeline, longest_stall: float, search_path: str | None) -> Namespace:
     """Set a new session up. The schema is `ptaskd`, unless `search_path` or the connection's options name another."""
     settings = _SETTINGS | {
         "lock_timeout": "500",
@@ -70,7 +70,7 @@ def configure_session(link: Pipeline, longest_stall: float, search_path: str | N
     }
     configure = "SELECT " + ", ".join(f"set_config('{name}', '{value}', false)" for name, value in settings.items())
     batch: list[Statement] = [(_SCHEMA, (search_path,)), (configure, ()), (_NEVER_ASYNCHRONOUS, ()), (_MAY_FLUSH, ())]
-    [(schema, quoted, encoding)], *_ = link.exchange(batch)
+    [(schema, quoted, encoding)], *_ = pipeline.exchange(batch)
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise StoreError(
             f"the PostgreSQL database has the encoding {encoding}, which cannot hold every name; "

@@ -1,4 +1,7 @@
-"""Dependencies. Whatever a task's state, its `unmet` is the number of its parents that are open."""
+"""Dependencies between stored tasks: which children a parent releases, and which fail with it.
+
+Whatever a task's state, its `unmet` is the number of its parents that are open.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,8 +9,9 @@ from typing import NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.model.task import OPEN, UNSUCCESSFUL, State
-from ptaskd.store import bulk, lanes
-from ptaskd.store.database import Database
+from ptaskd.store import lanes
+from ptaskd.store.schema import STATE
+from ptaskd.store.transaction import Transaction
 
 Parents = dict[int, tuple[str, bool]]
 """By id: the parent's state, and whether it must succeed."""
@@ -23,6 +27,15 @@ _EDGES_BELOW = f"""
         UNION
         SELECT (SELECT child FROM tasks WHERE id = child AND {{condition}}) FROM {_EDGES_FROM_REACHED})
     SELECT task, (SELECT child FROM tasks WHERE id = child AND {{condition}}) FROM {_EDGES_FROM_REACHED}"""
+_DOOMED = f"needs_success = 1 AND {STATE} = 'queued'"
+_QUEUE_AND_DEPENDENTS = "SELECT id, queue, has_dependents FROM tasks WHERE id IN {ids} ORDER BY id"
+
+
+class FailedChild(NamedTuple):
+    id: int
+    queue: str
+    has_dependents: bool
+    error: str
 
 
 class Edge(NamedTuple):
@@ -33,14 +46,14 @@ class Edge(NamedTuple):
     """None if the parent was pruned."""
 
 
-def edges_to(database: Database, children: Sequence[int]) -> Iterator[Edge]:
-    return map(Edge._make, bulk.rows_for_ids(database, _EDGES_TO, children))
+def edges_to(transaction: Transaction, children: Sequence[int]) -> Iterator[Edge]:
+    return map(Edge._make, transaction.rows_for_ids(_EDGES_TO, children))
 
 
-def parents_of(database: Database, children: Sequence[int]) -> dict[int, Parents]:
+def parents_of(transaction: Transaction, children: Sequence[int]) -> dict[int, Parents]:
     """The parents of each of `children`, without those that were pruned."""
     parents: dict[int, Parents] = {child: {} for child in children}
-    for edge in edges_to(database, children):
+    for edge in edges_to(transaction, children):
         if edge.parent_state:
             parents[edge.child][edge.parent] = edge.parent_state, bool(edge.needs_success)
     return parents
@@ -62,27 +75,34 @@ def blame(parent: int, state: str) -> str:
     return f"it runs after task {parent}, which {'failed' if state == State.FAILED else 'was cancelled'}"
 
 
-def link(database: Database, parents_by_child: Mapping[int, Parents]) -> None:
+def children_to_fail(transaction: Transaction, states: Mapping[int, str]) -> list[FailedChild]:
+    """The queued tasks that need the success, directly or not, of tasks that have ended in these `states`."""
+    parents = descend(transaction, states, _DOOMED)
+    return [
+        FailedChild(task, queue, has_dependents, blame(parents[task], states.get(parents[task], State.FAILED)))
+        for task, queue, has_dependents in transaction.rows_for_ids(_QUEUE_AND_DEPENDENTS, sorted(parents))
+    ]
+
+
+def link(transaction: Transaction, parents_by_child: Mapping[int, Parents]) -> None:
     for child, parents in parents_by_child.items():
         edges = [(parent, child, int(needs_success)) for parent, (_, needs_success) in parents.items()]
-        database.run_many("INSERT INTO edges (parent, child, needs_success) VALUES (?, ?, ?)", edges)
+        transaction.run_many("INSERT INTO edges (parent, child, needs_success) VALUES (?, ?, ?)", edges)
     all_parents = sorted({parent for parents in parents_by_child.values() for parent in parents})
-    bulk.run_for_ids(
-        database, "UPDATE tasks SET has_dependents = 1 WHERE id IN {ids} AND has_dependents = 0", all_parents
-    )
+    transaction.run_for_ids("UPDATE tasks SET has_dependents = 1 WHERE id IN {ids} AND has_dependents = 0", all_parents)
 
 
-def relink(database: Database, parents_by_child: Mapping[int, Parents]) -> None:
+def relink(transaction: Transaction, parents_by_child: Mapping[int, Parents]) -> None:
     """Give tasks other parents."""
-    bulk.run_for_ids(database, "DELETE FROM edges WHERE child IN {ids}", list(parents_by_child))
-    link(database, parents_by_child)
-    database.run_many(
+    transaction.run_for_ids("DELETE FROM edges WHERE child IN {ids}", list(parents_by_child))
+    link(transaction, parents_by_child)
+    transaction.run_many(
         "UPDATE tasks SET unmet = ? WHERE id = ?",
         [(unmet(parents), child) for child, parents in parents_by_child.items()],
     )
 
 
-def descend(database: Database, roots: Iterable[int], condition: str = "TRUE") -> dict[int, int]:
+def descend(transaction: Transaction, roots: Iterable[int], condition: str = "TRUE") -> dict[int, int]:
     """The tasks that run after `roots`, directly or not, each with the parent through which it was first reached.
 
     Only edges that meet `condition` are followed. It may name columns of the edge and of the child.
@@ -93,7 +113,7 @@ def descend(database: Database, roots: Iterable[int], condition: str = "TRUE") -
         return {}
     statement = _EDGES_BELOW.format(roots=", ".join(format(each, "d") for each in visited), condition=condition)
     children = defaultdict(list)
-    for parent, child in database.rows(statement):
+    for parent, child in transaction.rows(statement):
         if child is not None:
             children[parent].append(child)
     known, reached = set(visited), {}
@@ -106,32 +126,34 @@ def descend(database: Database, roots: Iterable[int], condition: str = "TRUE") -
     return reached
 
 
-def below(database: Database, tasks: Sequence[int]) -> dict[int, int]:
+def below(transaction: Transaction, tasks: Sequence[int]) -> dict[int, int]:
     """`tasks` and all that run after them, each with one of `tasks` that it is or follows."""
     found = {task: task for task in tasks}
-    for child, parent in descend(database, tasks).items():
+    for child, parent in descend(transaction, tasks).items():
         found[child] = found[parent]
     return found
 
 
-def refuse_circles(database: Database, children: Sequence[int], parents: Parents) -> None:
+def refuse_circles(transaction: Transaction, children: Sequence[int], parents: Parents) -> None:
     """Raise if one of `children` would wait for itself with these parents."""
-    followers = below(database, children) if parents else {}
+    followers = below(transaction, children) if parents else {}
     if circle := followers.keys() & parents.keys():
         parent = min(circle)
         raise UsageError(f"task {followers[parent]} cannot run after task {parent}: it would wait for itself")
 
 
-def shift_unmet(database: Database, parents: Sequence[int], change: int) -> None:
+def shift_unmet(transaction: Transaction, parents: Sequence[int], change: int) -> None:
     """Tell the children that their parents have ended (-1) or are open again (+1).
 
     Each child is written once: a server would walk through all earlier versions of its row every time.
     """
     shift = "UPDATE tasks SET unmet = unmet + ?, ready_at = ? WHERE id"
     if len(parents) == 1:
-        database.run(f"{shift} IN (SELECT child FROM edges WHERE parent = ?)", change, database.now, *parents)
+        transaction.run(f"{shift} IN (SELECT child FROM edges WHERE parent = ?)", change, transaction.now, *parents)
     else:
-        rows = bulk.rows_for_ids(database, "SELECT child FROM edges WHERE parent IN {ids}", parents)
+        rows = transaction.rows_for_ids("SELECT child FROM edges WHERE parent IN {ids}", parents)
         children = Counter(child for (child,) in rows)
-        database.run_many(f"{shift} = ?", [(change * times, database.now, child) for child, times in children.items()])
-    lanes.note_ready(database)
+        transaction.run_many(
+            f"{shift} = ?", [(change * times, transaction.now, child) for child, times in children.items()]
+        )
+    lanes.note_ready(transaction)

@@ -1,0 +1,136 @@
+"""Deleting ended tasks, for `prune` and `keep`. Choosing them is only reading, so it holds up no worker.
+
+A little is remembered of a pruned task, so that nothing runs after a failure merely because it was pruned.
+It is kept in rows that the first release ignores. That release remembers nothing of the tasks that it prunes.
+
+- An edge outlives its parent. If it needed success, `needs_success` then says how the parent ended.
+- Each run of consecutive ids that were pruned without success is a row of `cursors`.
+"""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+
+from ptaskd.model.task import State
+from ptaskd.store import dependencies
+from ptaskd.store.database import Database
+from ptaskd.store.schema import ENDING
+from ptaskd.store.transaction import POOL, Transaction, id_lists
+
+_LONGEST_REST = 0.05
+_DISPENSABLE = f"""{ENDING} > 0 AND (has_dependents = 0 OR (
+    SELECT 1 FROM edges WHERE parent = tasks.id AND (SELECT ending FROM tasks AS task WHERE task.id = child) = 0
+    LIMIT 1) IS NULL)"""
+_OLDEST_SUCCEEDED = f"""SELECT id, finished_at FROM tasks WHERE state = 'succeeded' AND {_DISPENSABLE}
+                        ORDER BY ending, id LIMIT 250"""
+_PARENT_SUCCEEDED, _PARENT_DID_NOT = 2, 3
+_MARK_EDGES = "UPDATE edges SET needs_success = {} WHERE parent IN {{ids}} AND needs_success = 1"
+_RUN_ENDING_AT = "pruned to {:019d}"
+_FIRST_RUN = "SELECT position FROM cursors WHERE stream >= ? AND stream < 'pruned to :' ORDER BY stream LIMIT 1"
+
+
+class Pruning:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.rest = 0.0
+        """How long the last step kept others from writing. Wait as long before the next: locks are not fair."""
+
+    def dispensable(self, ids: Sequence[int]) -> list[int]:
+        """Those of `ids` that have ended, and that no open task depends on."""
+        with self._database.read() as transaction:
+            return transaction.ids_where(_DISPENSABLE, ids)
+
+    def expired(self, keep: float) -> tuple[list[int], float | None]:
+        """Some dispensable tasks that succeeded over `keep` seconds ago, and the seconds until the next has."""
+        with self._database.read() as transaction:
+            rows, cutoff = transaction.rows(_OLDEST_SUCCEEDED), transaction.now - keep
+        due = [task for task, finished_at in rows if finished_at <= cutoff]
+        waits = [finished_at - cutoff for _, finished_at in rows if finished_at > cutoff]
+        return due, min(waits, default=0.0 if due else None)
+
+    def delete(self, ids: Sequence[int]) -> list[int]:
+        """Delete those of `ids` that are still dispensable, in one transaction, and return them."""
+        if not ids:
+            return []
+        with self._database.write() as transaction:
+            began = time.monotonic()
+            self._delete(transaction, gone := transaction.ids_where(_DISPENSABLE, ids))
+        self.rest = min(time.monotonic() - began, _LONGEST_REST)
+        return gone
+
+    def deleted(self, ids: Sequence[int]) -> list[int]:
+        """Those of `ids` that this store gave out, and no longer has."""
+        with self._database.read() as transaction:
+            stored, last = set(transaction.ids_where("TRUE", ids)), transaction.counter(POOL, "ids")
+        return [task for task in ids if 0 < task <= last and task not in stored]
+
+    def forget_output(self, ids: Sequence[int]) -> None:
+        """Drop the output that the store itself holds for these tasks."""
+        for some in id_lists(ids):
+            with self._database.write() as transaction:
+                transaction.run(f"UPDATE attempts SET stdout = NULL, stderr = NULL WHERE task IN {some}")
+
+    def shrink(self) -> bool:
+        """Give back some of the space of deleted tasks. Call it again while it returns True."""
+        began = time.monotonic()
+        if not (more := self._database.shrink()):
+            self._database.sync(idle=True)
+        self.rest = min(time.monotonic() - began, _LONGEST_REST)
+        return more
+
+    def _delete(self, transaction: Transaction, ids: Sequence[int]) -> None:
+        rows = transaction.rows_for_ids(
+            "SELECT id, queue, state, environment FROM tasks WHERE id IN {ids} ORDER BY id", ids
+        )
+        transaction.run_for_ids("DELETE FROM tasks WHERE id IN {ids}", ids)
+        transaction.run_for_ids("DELETE FROM attempts WHERE task IN {ids}", ids)
+        transaction.run_for_ids("DELETE FROM edges WHERE child IN {ids}", ids)
+        _remember_pruned(transaction, {task: state for task, _, state, _ in rows})
+        for _, queue, state, _ in rows:
+            transaction.count(queue, state, -1)
+        forget_environments(transaction, {digest for _, _, _, digest in rows})
+
+
+def forget_environments(transaction: Transaction, digests: Iterable[int | None]) -> None:
+    """Delete those of the stored environments that no task has any more."""
+    transaction.run_many(
+        "DELETE FROM environments WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM tasks WHERE environment = ?)",
+        [(digest, digest) for digest in digests if digest is not None],
+    )
+
+
+def _remember_pruned(transaction: Transaction, states: Mapping[int, str]) -> None:
+    """Note how the tasks that are being pruned ended."""
+    succeeded = [task for task, state in states.items() if state == State.SUCCEEDED]
+    others = sorted(states.keys() - succeeded)
+    transaction.run_for_ids(_MARK_EDGES.format(_PARENT_SUCCEEDED), succeeded)
+    transaction.run_for_ids(_MARK_EDGES.format(_PARENT_DID_NOT), others)
+    runs = [[task for _, task in run] for _, run in groupby(enumerate(others), lambda pair: pair[1] - pair[0])]
+    transaction.run_many(
+        "INSERT INTO cursors (stream, position) VALUES (?, ?)",
+        [(_RUN_ENDING_AT.format(run[-1]), run[0]) for run in runs],
+    )
+
+
+def first_unsuccessful(transaction: Transaction, ranges: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """For each range that has one, the first task in it that was pruned without having succeeded."""
+    keys = {(first, last): (_RUN_ENDING_AT.format(first),) for first, last in ranges}
+    runs = transaction.rows_for_each(_FIRST_RUN, keys.values())
+    return {
+        (first, last): max(first, start)
+        for (first, last), key in keys.items()
+        for (start,) in runs[key]
+        if start <= last
+    }
+
+
+def why_not_after_pruned(edge: dependencies.Edge, attempts: int, error: str | None) -> str | None:
+    """Why a task with so many attempts and this error must not run after a parent that is pruned."""
+    if edge.needs_success in (0, _PARENT_SUCCEEDED):
+        return None
+    blamed = error in (dependencies.blame(edge.parent, State.FAILED), dependencies.blame(edge.parent, State.CANCELLED))
+    if blamed or edge.needs_success == _PARENT_DID_NOT:
+        return f"it runs after task {edge.parent}, which did not succeed and was pruned"
+    if not attempts:  # an attempt would prove that all of its parents had succeeded
+        return f"it runs after task {edge.parent}, which was pruned and may not have succeeded"
+    return None

@@ -1,0 +1,69 @@
+"""Finding the tasks that a selection stands for: by ids, ranges, state, queue, name or age."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from ptaskd.errors import NoSuchTask
+from ptaskd.model.task import Selection, State
+from ptaskd.store.schema import NAME, STATE
+from ptaskd.store.transaction import Transaction, id_lists
+
+_LAST_CHARACTER = "\U0010ffff"
+WILDCARD = re.compile(r"\[.*\]|[*?\[]", re.DOTALL)
+_FIRST_IN_RANGE = "SELECT id FROM tasks WHERE id BETWEEN ? AND ? ORDER BY id LIMIT 1"
+
+
+def select_ids(transaction: Transaction, selection: Selection, among: Sequence[int] | None = None) -> list[int]:
+    """The ids that match, in order. An id that is named and unknown is an error; a range may have gaps.
+
+    With `among`, those ids stand in for the selection's ids and ranges, and need not exist.
+    """
+    if among is None:
+        _refuse_unknown(transaction, selection)
+        places = [f"id IN {some}" for some in id_lists(selection.ids)]
+        places += [f"id BETWEEN {first:d} AND {last:d}" for first, last in selection.ranges]
+    else:
+        places = [f"id IN {some}" for some in id_lists(among)]
+    if selection.nothing or (among is not None and not among):
+        return []
+    conditions, parameters = _conditions(transaction, selection, by_id=bool(places))
+    wheres = [f"{place}{conditions} ORDER BY id" for place in places] or [f"TRUE{conditions}"]
+    rows = transaction.rows_of_all((f"SELECT id, name FROM tasks WHERE {where}" for where in wheres), *parameters)
+    return sorted({task for task, name in rows if selection.name is None or _matches(name, selection.name)})
+
+
+def _refuse_unknown(transaction: Transaction, selection: Selection) -> None:
+    known = transaction.rows_for_ids("SELECT id FROM tasks WHERE id IN {ids} ORDER BY id", selection.ids)
+    if unknown := set(selection.ids) - {task for (task,) in known}:
+        raise NoSuchTask(f"there is no task {min(unknown)}; 'ptaskd list --all' shows the ids")
+    for (first, last), rows in transaction.rows_for_each(_FIRST_IN_RANGE, selection.ranges).items():
+        if not rows:
+            raise NoSuchTask(f"there is no task from {first} to {last}; 'ptaskd list --all' shows the ids")
+
+
+def _conditions(transaction: Transaction, selection: Selection, by_id: bool) -> tuple[str, list[object]]:
+    """Tasks are found by id, or else by the start of their name, or else by state."""
+    name_start, _ = name_bounds(selection.name or "")
+    by_name = not by_id and bool(name_start)
+    state, name = STATE if by_id or by_name else "state", "name" if by_name else NAME
+    conditions: dict[str, Sequence[object]] = {}
+    if selection.states:
+        conditions[f"{state} IN ({', '.join(repr(State(each).value) for each in selection.states)})"] = ()
+    if selection.queue is not None:
+        conditions["queue = ?"] = [selection.queue]
+    if selection.name is not None:
+        conditions[f"{name} BETWEEN ? AND ?"] = name_bounds(selection.name)
+    if selection.older_than is not None:
+        conditions["finished_at <= ?"] = [transaction.now - selection.older_than]
+    return "".join(f" AND {each}" for each in conditions), [one for each in conditions.values() for one in each]
+
+
+def _matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)
+
+
+def name_bounds(glob: str) -> tuple[str, str]:
+    """The first and the last name that could match."""
+    start = WILDCARD.split(glob)[0]
+    return start, start if start == glob else start + _LAST_CHARACTER
