@@ -82,9 +82,15 @@ class Paths:
         A supervisor has a shared flock on the pool's directory for as long as it lives.
         """
         deadline = time.monotonic() + _SECONDS_TO_REPAIR
-        needed = (f"{self.slots}/0", self.launch, self.batch_lock if os.path.lexists(self.batch_lock) else self.control)
-        while not all(map(os.path.lexists, needed)) and has_shared_holder(self.root) and time.monotonic() < deadline:
+        while self._lacks_files() and has_shared_holder(self.root) and time.monotonic() < deadline:
             time.sleep(0.01)
+
+    def _lacks_files(self) -> bool:
+        needed = (f"{self.slots}/0", self.launch, self.batch_lock if os.path.lexists(self.batch_lock) else self.control)
+        if not all(map(os.path.lexists, needed)):
+            return True
+        # SQLite keeps these two together. With only one, opening the store fails until the supervisor reconnects.
+        return os.path.lexists(f"{self.database}-wal") != os.path.lexists(f"{self.database}-shm")
 
     def create(self) -> None:
         """Make the state directory, or check the one that is there."""
