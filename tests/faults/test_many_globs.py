@@ -44,7 +44,7 @@ def test_a_name_stands_for_the_same_tasks_in_one_submit_as_in_many(new_store):
 
 def test_others_write_while_a_selection_is_matched(store, monkeypatch):
     store.enqueue.submit([draft(name="a-x"), draft(name="b-x"), draft(name="c")])
-    other, matches, ran = store.again(patience=0.05), records._matches, []
+    other, matches, ran = store.again(timeout=0.05), records._matches, []
 
     def match_after_another_has_written(name, glob):
         if not ran:

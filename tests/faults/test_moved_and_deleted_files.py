@@ -120,6 +120,15 @@ def test_the_pool_goes_on_without(pool, gate, pattern):
     assert [(task.state, task.attempts) for task in pool.client.list()] == [("succeeded", 1)] * 3
 
 
+def test_a_command_right_after_the_log_is_deleted_loses_no_task(pool):
+    pool.start()
+    pool.finish("true")
+    for count in (2, 3, 4):
+        (pool / ".ptaskd/tasks.db-wal").unlink()
+        pool.client.submit("true")
+        assert [task.state for task in pool.finish()] == ["succeeded"] * count
+
+
 def test_a_deleted_state_directory_is_named_and_the_pool_can_be_stopped(pool):
     pool.start()
     supervisor = supervisor_of(pool)

@@ -63,7 +63,7 @@ def test_a_session_does_not_take_its_own_notification_for_news(pgbouncer, open_s
     store = open_store(store=pgbouncer(url))
     store.listen()
     connection = store._database._connection
-    connection.send([(f"NOTIFY {connection.tenancy.channel}", ())])
+    connection.send([(f"NOTIFY {connection.session.channel}", ())])
     connection.send([("SELECT 1", ())])
     assert not connection.may_have_missed_news()
 

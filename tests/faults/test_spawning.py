@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import resource
+import select
 import shutil
 import time
 from contextlib import closing, contextmanager
@@ -24,7 +25,7 @@ from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import STREAMS, Capture
 from ptaskd.model import handler
 from ptaskd.model.task import Claim, Kind, Reason
-from ptaskd.system import libc, process
+from ptaskd.system import attempt_processes, libc, process
 
 ELF = Path(shutil.which("true")).read_bytes()
 BROKEN = {
@@ -58,8 +59,21 @@ def claim_of(command, kind=Kind.SHELL):
     return Claim(1, 1, os.urandom(8).hex(), 1, "default", kind, command.encode(), {}, None, {})
 
 
+class PolledAttempt(Attempt):
+    """An attempt with a poller of its own, in place of a worker's."""
+
+    def __init__(self, *arguments, **limits):
+        self.poller = select.poll()
+        super().__init__(*arguments, self.poller, **limits)
+
+    def wait(self):
+        seconds = min(max(0, self.due_at - time.monotonic()), 600)
+        self.handle([descriptor for descriptor, _ in self.poller.poll(seconds * 1000)])
+
+
 def begin(launcher, claim, capture=Capture, **limits):
-    return Attempt(launcher.start(claim), claim.token, [capture("output", each, None) for each in STREAMS], **limits)
+    captures = [capture("output", each, None) for each in STREAMS]
+    return PolledAttempt(launcher.start(claim), claim.token, captures, **limits)
 
 
 def finish(attempt):
@@ -176,8 +190,8 @@ def test_a_process_does_not_pass_for_gone_when_descriptors_run_out():
 
 
 def test_a_child_that_lingers_is_awaited_without_looking_at_all_processes_again(pool, launcher, monkeypatch):
-    censuses, census = [], process._census
-    monkeypatch.setattr(process, "_census", lambda: censuses.append(1) or census())
+    censuses, census = [], attempt_processes._census
+    monkeypatch.setattr(attempt_processes, "_census", lambda: censuses.append(1) or census())
     attempt = begin(launcher, claim_of("(trap '' TERM; : > ready; sleep 1; : > done) & wait"))
     until((pool / "ready").exists)
     attempt.end(Reason.INTERRUPTED, "it was cancelled", 600)
@@ -196,6 +210,6 @@ def test_a_full_capture_holds_the_task_back_until_it_has_room_or_the_timeout_com
     outcome = finish(begin(launcher, claim_of("head -c 9999999 /dev/zero"), Held, timeout=0.3, grace=600))
     assert outcome.reason == "timeout"
     attempt = begin(launcher, claim_of("head -c 9999999 /dev/zero"), Held)
-    attempt.wait(time.monotonic() + 600)
+    attempt.wait()
     Held.full = False
     assert finish(attempt).exit_code == 0

@@ -61,7 +61,7 @@ def overlook_exit_codes(real, self):
     return outcome._replace(reason=None) if outcome.reason in (Reason.EXIT, Reason.SIGNAL) else outcome
 
 
-@sabotage("overlap", "ptaskd.system.process.Tree.kill")
+@sabotage("overlap", "ptaskd.system.attempt_processes.AttemptProcesses.kill")
 def spare_the_tasks_of_dead_workers(real, self, timeout):
     return True
 
