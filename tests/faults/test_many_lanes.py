@@ -68,8 +68,8 @@ def test_each_claim_is_the_one_that_a_look_at_all_lanes_gives(new_store, lasting
             random.choice(disturbances)(task)
         if len(claims) > random.randrange(5):
             store.attempts.finish(claims.pop(0), random.choice([SUCCESS, SUCCESS, SUCCESS, FAILURE, STOPPED]))
-        with store.snapshot():
-            expected = store.attempts.choose(store.attempts.lanes.heads())
+        with store.snapshot() as transaction:
+            expected = store.attempts.choose(transaction, store.attempts.lanes.heads(transaction))
         if claim := random.choice(workers).attempts.claim(1):
             claims.append(claim)
         assert (claim and (claim.id, claim.grants)) == (expected and (expected[0].id, expected[1]))
@@ -79,7 +79,7 @@ def test_a_change_by_an_earlier_release_is_seen_when_the_order_expires(open_stor
     store = open_store()
     store.enqueue.submit([OWN_LANE["queues"](number) for number in range(50)])
     assert [run_next(store) for _ in range(3)] == [1, 2, 3]
-    with store.transaction():
-        store._database.run("UPDATE tasks SET priority = 1 WHERE id = 50")
+    with store.transaction() as transaction:
+        transaction.run("UPDATE tasks SET priority = 1 WHERE id = 50")
     monkeypatch.setattr(lanes, "_ORDER_LASTS", 0)
     assert run_next(store) == 50

@@ -13,7 +13,7 @@ import psycopg
 import pytest
 from harness import require, until
 from postgres_server import SOCKET, USER
-from stores import add, counts
+from stores import add, counts, value
 
 from ptaskd.errors import StoreAway, StoreError
 
@@ -46,7 +46,7 @@ def pgbouncer(server):
 
 def test_a_slow_statement_is_waited_for_in_session_mode(pgbouncer, open_store, url):
     store = open_store(store=pgbouncer(url), lease=1)
-    assert store._database.value("SELECT 7 FROM pg_sleep(2.2)") == 7
+    assert value(store, "SELECT 7 FROM pg_sleep(2.2)") == 7
 
 
 def test_a_pool_works_in_session_mode_and_hears_of_other_hosts(pgbouncer, make_pool, url):
@@ -63,9 +63,9 @@ def test_a_session_does_not_take_its_own_notification_for_news(pgbouncer, open_s
     store = open_store(store=pgbouncer(url))
     store.listen()
     connection = store._database._connection
-    connection.send([(f"NOTIFY {connection.session.channel}", ())])
+    connection.send([(f"NOTIFY {connection.namespace.channel}", ())])
     connection.send([("SELECT 1", ())])
-    assert not connection.may_have_missed_news()
+    assert not connection.may_have_missed_notification()
 
 
 def test_the_schema_in_the_url_holds_where_the_pooler_drops_options(pgbouncer, open_store, url):

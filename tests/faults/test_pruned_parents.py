@@ -11,9 +11,9 @@ FAILED = Selection(states=(State.FAILED,))
 
 def prune_as_the_first_release_did(store, task):
     """It left no record of how the task had ended."""
-    with store.transaction():
-        store._database.run("DELETE FROM tasks WHERE id = ?", task)
-        store._database.run("DELETE FROM edges WHERE child = ?", task)
+    with store.transaction() as transaction:
+        transaction.run("DELETE FROM tasks WHERE id = ?", task)
+        transaction.run("DELETE FROM edges WHERE child = ?", task)
 
 
 def prune_now(store, task):

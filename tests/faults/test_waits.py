@@ -10,8 +10,8 @@ import ptaskd
 from ptaskd.client.session import Session
 from ptaskd.client.wait import Waiter
 from ptaskd.config.paths import Paths
+from ptaskd.model.deadlock import Job, Machine, Situation, Wait, explain
 from ptaskd.model.task import Selection
-from ptaskd.store.deadlock import Job, Machine, Situation, Wait, explain
 from ptaskd.store.waits import Waits
 
 NESTED = "ptaskd submit --wait true"

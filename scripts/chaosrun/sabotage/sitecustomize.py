@@ -82,7 +82,7 @@ def forget_what_is_held(real, needs, resources, held):
     return real(needs, resources, {})
 
 
-@sabotage("order", "ptaskd.store.parents.ParentFinder.find")
+@sabotage("order", "ptaskd.store.after.ParentFinder.find")
 def ignore_parents(real, self, options):
     return {}
 
