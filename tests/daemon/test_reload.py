@@ -79,7 +79,7 @@ def connect(pool):
 
 
 @pytest.mark.parametrize("how", [lambda pool: pool.run("reload"), hang_up], ids=["command", "SIGHUP"])
-def test_new_settings_and_queues_take_over_and_a_running_task_goes_on(pool, gate, how):
+def test_reload_applies_new_settings_beside_a_running_task(pool, gate, how):
     pool.configure("workers = 1")
     pool.start(workers=None)
     supervisor = pool.supervisor()
@@ -116,7 +116,7 @@ def test_broken_code_is_refused(pool, installed):
     assert pool.workers() == workers
 
 
-def test_a_called_function_is_imported_afresh(pool):
+def test_called_function_is_imported_afresh(pool):
     (pool / "work.py").write_text("def run(item): print('old', item)")
     pool.start("--call", "work:run", workers=1)
     pool.finish("a")
@@ -126,7 +126,7 @@ def test_a_called_function_is_imported_afresh(pool):
     assert (pool.stdout(1), pool.stdout(2)) == ("old a\n", "newer b\n")
 
 
-def test_bad_settings_are_refused_with_the_reason_and_the_pool_carries_on(pool):
+def test_bad_settings_are_refused(pool):
     pool.start()
     before = pool.status()
     (pool / "taken.fifo").write_text("echo early\n")
@@ -147,7 +147,7 @@ def test_bad_settings_are_refused_with_the_reason_and_the_pool_carries_on(pool):
     assert pool.finish("true")[0].state == "succeeded"
 
 
-def test_settings_that_fail_after_their_trial_give_way_to_the_old_ones(pool):
+def test_failure_after_the_trial_rolls_back(pool):
     pool.configure("workers = 1")
     pool.start(workers=None)
     supervisor = pool.supervisor()
@@ -188,7 +188,7 @@ def test_reloads_leak_no_descriptor_and_tasks_get_none(pool):
     assert pool.stdout(2).split() == ["0", "1", "2", "SigBlk:", "0" * 16]
 
 
-def test_a_scale_stays_until_the_settings_name_another_number(pool):
+def test_scale_stays_until_the_settings_name_another_number(pool):
     pool.configure("workers = 1")
     pool.start(workers=None)
     pool.client.scale(3)
@@ -210,7 +210,7 @@ def test_more_workers_get_more_descriptors(pool):
     assert limits[0] < limits[1] < limits[2]
 
 
-def test_a_running_on_finish_is_ended_and_runs_again(pool, gate):
+def test_running_on_finish_is_ended_and_runs_again(pool, gate):
     pool.configure(f"on_finish = {json.dumps(gate.command)}")
     pool.start(workers=1)
     pool.finish("true")
@@ -221,7 +221,7 @@ def test_a_running_on_finish_is_ended_and_runs_again(pool, gate):
     gate.open()
 
 
-def test_a_queue_that_leaves_the_settings_is_still_read(pool):
+def test_queue_that_leaves_the_settings_is_still_read(pool):
     pool.configure('[queues.words]\nhandler = "echo"')
     pool.start()
     pool.configure("")
@@ -244,14 +244,14 @@ def test_requests_that_come_during_a_reload_are_served_after_it(pool, held_reloa
     assert (pool / "late.fifo").is_fifo()
 
 
-def test_a_hangup_during_a_reload_brings_another(pool, held_reload):
+def test_sighup_during_a_reload_reloads_again(pool, held_reload):
     pool.configure("workers = 2")
     os.kill(pool.supervisor(), signal.SIGHUP)
     (pool / "hold").unlink()
     until(lambda: "reloaded with 2 workers" in pool.log())
 
 
-def test_a_stop_ends_a_reload_that_hangs(pool, held_reload):
+def test_stop_ends_a_reload_that_hangs(pool, held_reload):
     importer = int((pool / "held").read_text())
     pool.run("stop")
     assert held_reload.wait(PATIENCE) == 1
@@ -265,7 +265,7 @@ def test_many_reloads_at_once_all_succeed(pool):
         assert list(threads.map(reload, [pool] * 6)) == [{"notices": []}] * 6
 
 
-def test_a_stopped_pool_cannot_reload(pool):
+def test_stopped_pool_cannot_reload(pool):
     pool.start(workers=1)
     pool.run("stop")
     assert "not running" in pool.run("reload", code=3).stderr

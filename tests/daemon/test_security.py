@@ -42,7 +42,7 @@ def test_all_state_is_private_whatever_the_umask(pool):
 @pytest.mark.parametrize(
     "making", ["mkdir -m 777 .ptaskd", "mkfifo -m 622 queue.fifo", "install -m 666 /dev/null ptaskd.toml"]
 )
-def test_what_anyone_may_write_is_refused(pool, making):
+def test_world_writable_files_are_refused(pool, making):
     pool.shell(making)
     assert f"anyone may write to {pool / making.split()[-1]}" in pool.start(code=2).stderr
 
@@ -63,7 +63,7 @@ def test_no_link_is_followed(pool, tmp_path, name):
     assert (victim.stat().st_mtime_ns, victim.stat().st_size) == (before.st_mtime_ns, before.st_size)
 
 
-def test_a_group_may_not_write_shell_lines_unless_that_is_allowed(pool):
+def test_group_may_not_write_shell_lines_unless_that_is_allowed(pool):
     pool.configure('fifo_mode = "0620"')
     assert "allow_shared_shell" in pool.start(code=2).stderr
     pool.start("--handler", "echo")
@@ -125,14 +125,14 @@ def test_members_of_fifo_group_can_write_data_across_restarts(reachable):
 
 @needs_root
 @pytest.mark.parametrize("making", ["mkdir .ptaskd", "mkfifo queue.fifo", "touch ptaskd.toml"])
-def test_what_another_user_has_planted_is_refused(reachable, making):
+def test_files_of_another_user_are_refused(reachable, making):
     reachable.directory.chmod(0o1777)
     assert as_stranger(reachable, f"umask 022; {making}").returncode == 0
     assert f"{making.split()[-1]} belongs to another user" in reachable.start(code=2).stderr
 
 
 @needs_root
-def test_a_pool_of_another_user_above_is_passed_over(reachable):
+def test_search_skips_a_pool_of_another_user(reachable):
     (below := reachable / "below").mkdir()
     (reachable / ".ptaskd").mkdir()
     os.chown(reachable / ".ptaskd", STRANGER, STRANGER)

@@ -10,7 +10,7 @@ from harness import PATIENCE, is_alive, kill, until
 from ptaskd.system.cpus import usable_cpus
 
 
-def test_the_main_job(pool):
+def test_line_written_to_the_fifo_runs(pool):
     pool.start(workers=3)
     pool.shell("echo 'echo hello' >> queue.fifo")
     pool.run("wait")
@@ -25,7 +25,7 @@ def test_the_main_job(pool):
     assert "already stopped" in pool.run("stop").stderr
 
 
-def test_the_files_of_a_pool(pool):
+def test_files_of_a_pool(pool):
     pool.start()
     assert stat.S_ISFIFO(pool.fifo.stat().st_mode)
     assert [stat.S_IMODE((pool / name).stat().st_mode) for name in ("queue.fifo", ".ptaskd")] == [0o600, 0o700]
@@ -56,7 +56,7 @@ def test_each_of_three_workers_handles_three_of_nine(pool, gate):
     assert Counter(task.worker for task in pool.finish()) == {1: 3, 2: 3, 3: 3}
 
 
-def test_a_dead_worker_is_replaced(pool):
+def test_dead_worker_is_replaced(pool):
     pool.start()
     victim, other = pool.workers()
     kill(victim)
@@ -66,7 +66,7 @@ def test_a_dead_worker_is_replaced(pool):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_foreground_pool_logs_to_stderr_and_stops_on_a_signal(pool, gate, number):
+def test_foreground_pool_logs_to_stderr_and_stops_on_a_signal(pool, gate, number):
     with pool.spawn("start", "--foreground", "-n", 1) as supervisor:
         until(lambda: pool.status()["workers"])
         pool.write(gate.command)
@@ -110,7 +110,7 @@ def test_commands_find_the_pool_above_or_by_name(pool, tmp_path):
     assert "ptaskd start" in pool.run("list", cwd=tmp_path, code=3).stderr
 
 
-def test_a_deep_directory_with_odd_bytes_works(make_pool):
+def test_deep_directory_with_odd_bytes_works(make_pool):
     pool = make_pool(os.fsdecode(b"a b\xe9" + b"x" * 150))
     pool.start()
     assert pool.finish("true")[0].state == "succeeded"
@@ -118,7 +118,7 @@ def test_a_deep_directory_with_odd_bytes_works(make_pool):
     pool.run("reload")
 
 
-def test_the_fifo_and_the_shell_can_be_chosen(pool, tmp_path):
+def test_fifo_and_the_shell_can_be_chosen(pool, tmp_path):
     pool.start("--fifo", tmp_path / "in", "--shell", "sh")
     pool.write("echo $0", fifo=tmp_path / "in")
     pool.finish()
@@ -127,7 +127,7 @@ def test_the_fifo_and_the_shell_can_be_chosen(pool, tmp_path):
     assert not pool.fifo.exists()
 
 
-def test_a_flag_beats_the_settings_file(pool):
+def test_flag_beats_the_settings_file(pool):
     pool.configure("workers = 3")
     pool.start(workers=None)
     assert len(pool.workers()) == 3
@@ -154,7 +154,7 @@ def test_a_flag_beats_the_settings_file(pool):
         (["--fifo", "nowhere/q"], "", "make that directory"),
     ],
 )
-def test_a_bad_start_says_one_sentence_and_leaves_nothing(pool, flags, settings, words):
+def test_bad_start_is_refused_cleanly(pool, flags, settings, words):
     pool.configure(settings)
     [message] = pool.start(*flags, workers=None, code=2).stderr.splitlines()
     assert words in message
@@ -162,7 +162,7 @@ def test_a_bad_start_says_one_sentence_and_leaves_nothing(pool, flags, settings,
     assert not pool.fifo.exists()
 
 
-def test_a_queue_remembers_that_it_takes_data(pool):
+def test_queue_remembers_that_it_takes_data(pool):
     pool.start("--handler", "echo")
     pool.run("stop")
     pool.submit("touch a")

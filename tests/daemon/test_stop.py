@@ -19,7 +19,7 @@ def outline(pool):
     return [(task.state, task.attempts) for task in pool.client.list()]
 
 
-def test_stops_queue_a_task_again_and_use_up_nothing(pool, gate):
+def test_stop_requeues_a_task_without_using_a_retry(pool, gate):
     for attempt in range(1, 5):
         pool.start(workers=1)
         if attempt == 1:
@@ -30,7 +30,7 @@ def test_stops_queue_a_task_again_and_use_up_nothing(pool, gate):
         assert outline(pool) == [("queued", attempt), ("queued", 0)]
 
 
-def test_stop_kills_what_ignores_term_and_leaves_what_ended_tasks_left(pool, gate):
+def test_stop_kills_only_processes_of_running_tasks(pool, gate):
     pool.start(workers=1)
     pool.finish("sleep 600 & echo $! > left")
     (pool / "stubborn").write_text(f"trap 'touch termed' TERM; while :; do {gate.command}; done")
@@ -57,7 +57,7 @@ def test_drain_lets_running_tasks_finish_and_takes_lines_but_starts_none(pool, g
     assert outline(pool) == [("succeeded", 1), ("queued", 0)]
 
 
-def test_a_plain_stop_overrules_a_drain(pool, gate):
+def test_plain_stop_overrules_a_drain(pool, gate):
     pool.start(workers=1)
     pool.write(gate.command)
     gate.wait_until_reached()
@@ -66,7 +66,7 @@ def test_a_plain_stop_overrules_a_drain(pool, gate):
     assert outline(pool) == [("queued", 1)]
 
 
-def test_an_attached_writer_keeps_its_last_write_and_then_gets_epipe(pool):
+def test_attached_writer_keeps_its_last_write_and_then_gets_epipe(pool):
     pool.start()
     with open(pool.fifo, "wb", buffering=0) as writer:
         until_asleep(members := [supervisor_of(pool), *workers_of(pool)])
@@ -108,7 +108,7 @@ def test_writers_wait_in_open_and_get_through_at_the_next_start(pool, ending):
     assert sorted(task.command for task in pool.finish()) == ["touch a", "touch b", "touch c"]
 
 
-def test_writers_that_race_with_stops_lose_nothing_and_are_never_stranded(pool, tmp_path):
+def test_writers_racing_with_stops_lose_nothing(pool, tmp_path):
     accepted, enough, numbers = [], threading.Event(), count()
 
     def write(lines_per_open):
@@ -138,7 +138,7 @@ def test_writers_that_race_with_stops_lose_nothing_and_are_never_stranded(pool, 
 
 
 @pytest.mark.parametrize("flags", [[], ["--drain"]])
-def test_stop_thaws_a_frozen_pool(pool, gate, flags):
+def test_stop_resumes_a_suspended_pool(pool, gate, flags):
     pool.start(workers=2)
     pool.write(gate.command)
     [task] = gate.wait_until_reached()
@@ -172,7 +172,7 @@ def test_stop_ends_what_a_killed_supervisor_left(pool, gate, workers_too):
 
 
 @pytest.mark.parametrize("command", ["start", "stop"])
-def test_draining_the_workers_of_a_killed_supervisor_holds_up_no_other_command(pool, gate, command):
+def test_drain_of_orphaned_workers_blocks_no_command(pool, gate, command):
     pool.start(workers=1)
     pool.write(gate.command)
     gate.wait_until_reached()
@@ -245,7 +245,7 @@ def test_start_waits_for_a_stop_that_is_under_way(pool, gate):
     assert supervisor_of(pool) not in (None, old)
 
 
-def test_a_start_that_is_killed_midway_blocks_no_later_command(pool):
+def test_start_that_is_killed_midway_blocks_no_later_command(pool):
     (pool / "slow.py").write_text(
         "import os, time\nopen('importing', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.01)\nf = print"
     )

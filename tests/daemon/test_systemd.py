@@ -84,7 +84,7 @@ def systemd(pool):
 
 
 @pytest.mark.parametrize("abstract", [False, True])
-def test_ready_means_that_the_workers_are_and_term_is_a_clean_stop(pool, abstract):
+def test_notifications_from_start_to_sigterm(pool, abstract):
     with systemd_at(pool, f"@ptaskd-test-{pool.mark}" if abstract else "notify.sock") as systemd:
         main = systemd.start()
         assert len(psutil.Process(main.pid).children()) == 2
@@ -93,26 +93,26 @@ def test_ready_means_that_the_workers_are_and_term_is_a_clean_stop(pool, abstrac
         assert main.wait(PATIENCE) == 0
 
 
-def test_the_status_text_follows_the_work(pool, systemd):
+def test_status_text_follows_the_work(pool, systemd):
     systemd.start()
     pool.write("true", "true", "false")
     systemd.expect("STATUS=2/2 workers; 0 queued, 0 running, 2 succeeded, 1 failed, 0 cancelled")
 
 
-def test_a_pool_that_cannot_start_is_never_ready(pool, systemd):
+def test_pool_that_cannot_start_is_never_ready(pool, systemd):
     pool.configure("wrokers = 1")
     assert systemd.launch().wait(PATIENCE) == 2
     assert systemd.is_silent()
     assert "wrokers" in systemd.journal()
 
 
-def test_a_pool_that_detaches_leaves_its_callers_socket_alone(pool, systemd):
+def test_pool_that_detaches_leaves_its_callers_socket_alone(pool, systemd):
     pool.start(env={"NOTIFY_SOCKET": systemd.address})
     pool.run("restart")
     assert systemd.is_silent()
 
 
-def test_the_watchdog_is_fed_while_idle_and_after_a_reload(pool, systemd):
+def test_watchdog_is_fed_while_idle_and_after_a_reload(pool, systemd):
     main = systemd.start(WATCHDOG_USEC="150000")
     for _ in range(3):
         systemd.expect("WATCHDOG=1")
@@ -123,13 +123,13 @@ def test_the_watchdog_is_fed_while_idle_and_after_a_reload(pool, systemd):
         systemd.expect("WATCHDOG=1")
 
 
-def test_the_watchdog_of_another_process_is_not_fed(systemd):
+def test_watchdog_of_another_process_is_not_fed(systemd):
     systemd.start(WATCHDOG_USEC="30000", WATCHDOG_PID=str(os.getpid())).terminate()
     systemd.expect("STOPPING=1")
     assert "WATCHDOG=1" not in systemd.heard
 
 
-def test_a_refused_reload_ends_in_ready_and_the_journal_gets_priorities(pool, systemd):
+def test_refused_reload_is_reported_to_systemd(pool, systemd):
     main = systemd.start()
     pool.finish("true")
     pool.configure("wrokers = 1")
@@ -140,7 +140,7 @@ def test_a_refused_reload_ends_in_ready_and_the_journal_gets_priorities(pool, sy
         assert f"\n{line}" in f"\n{systemd.journal()}"
 
 
-def test_a_drain_keeps_asking_for_time(pool, systemd, gate):
+def test_drain_keeps_asking_for_time(pool, systemd, gate):
     main = systemd.start()
     pool.write(gate.command)
     gate.wait_until_reached()
@@ -169,7 +169,7 @@ def test_tasks_inherit_nothing_of_the_service(pool, systemd):
     assert pool.stdout(2).split() == ["0", "1", "2"]
 
 
-def test_a_lent_fifo_is_read_from_its_first_line_and_never_changed(pool, systemd):
+def test_activated_fifo_is_read_whole_and_left_unchanged(pool, systemd):
     fifo = systemd.hold(mode=0o640)
     fifo.write(b"echo early\n")
     main = systemd.start()
@@ -184,7 +184,7 @@ def test_a_lent_fifo_is_read_from_its_first_line_and_never_changed(pool, systemd
 
 
 @pytest.mark.parametrize("end", ["stop", "kill"])
-def test_a_lent_fifo_keeps_lines_and_half_lines_while_no_pool_runs(pool, systemd, end):
+def test_activated_fifo_keeps_its_bytes_while_no_pool_runs(pool, systemd, end):
     fifo = systemd.hold()
     main = systemd.start()
     fifo.write(b"echo one\necho t")
@@ -212,7 +212,7 @@ def test_half_a_line_never_runs_once_systemd_has_made_a_new_fifo(pool, systemd):
     assert [(task.state, task.reason) for task in pool.finish("true")] == [("failed", "rejected"), ("succeeded", None)]
 
 
-def test_each_lent_fifo_goes_to_its_queue(pool, systemd):
+def test_each_activated_fifo_feeds_its_queue(pool, systemd):
     pool.configure('[queues.words]\nhandler = "echo"')
     systemd.hold("words.fifo", 0o620).write(b"$x\n")
     systemd.hold().write(b"echo $PTASKD_ATTEMPT\n")
@@ -224,7 +224,7 @@ def test_each_lent_fifo_goes_to_its_queue(pool, systemd):
     ("name", "mode", "reason"),
     [("stray.fifo", 0o600, "no queue's FIFO"), ("queue.fifo", 0o666, "anyone"), ("queue.fifo", 0o620, "handler")],
 )
-def test_a_lent_fifo_that_is_not_safe_or_not_ours_is_refused_unread(systemd, name, mode, reason):
+def test_unsafe_or_unknown_activated_fifo_is_refused(systemd, name, mode, reason):
     fifo = systemd.hold(name, mode)
     fifo.write(b"true\n")
     assert systemd.launch().wait(PATIENCE) == 2
@@ -272,7 +272,7 @@ def test_units_overwrites_nothing_unasked(pool):
     assert (service.read_text(), fifo.exists()) == (ours, True)
 
 
-def test_the_wheel_has_the_units(pool):
+def test_wheel_has_the_units(pool):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", pool / "dist"], cwd=CHECKOUT)
     [wheel] = (pool / "dist").iterdir()
     with zipfile.ZipFile(wheel) as archive:

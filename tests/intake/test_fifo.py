@@ -14,7 +14,7 @@ def blocked_writer(pool, line):
     return writer
 
 
-def test_a_second_start_leaves_an_open_fifo_alone(pool):
+def test_second_start_leaves_an_open_fifo_alone(pool):
     pool.start()
     with open(pool.fifo, "ab", buffering=0) as writer:
         pool.start()
@@ -23,7 +23,7 @@ def test_a_second_start_leaves_an_open_fifo_alone(pool):
         pool.reach(1, "succeeded")
 
 
-def test_a_writer_to_a_stopped_pool_gets_through_at_the_next_start(pool):
+def test_writer_to_a_stopped_pool_gets_through_at_the_next_start(pool):
     pool.start()
     pool.run("stop")
     with blocked_writer(pool, "touch a") as writer:
@@ -32,7 +32,7 @@ def test_a_writer_to_a_stopped_pool_gets_through_at_the_next_start(pool):
     assert [task.state for task in pool.finish()] == ["succeeded"]
 
 
-def test_a_fifo_that_the_user_made_is_taken_over_with_its_writer(pool):
+def test_fifo_that_the_user_made_is_taken_over_with_its_writer(pool):
     pool.shell("mkfifo -m 664 queue.fifo")
     with blocked_writer(pool, "touch a") as writer:
         pool.start()
@@ -52,7 +52,7 @@ def test_lines_written_before_the_first_start_are_neither_run_nor_deleted(pool):
 
 
 @pytest.mark.parametrize("making", ["mkdir queue.fifo", "mkfifo real; ln -s real queue.fifo", "ln -s no queue.fifo"])
-def test_anything_else_in_its_place_stops_the_start(pool, making):
+def test_start_refuses_a_path_that_is_not_a_fifo(pool, making):
     pool.shell(making)
     before = pool.fifo.lstat()
     assert "not a FIFO; move it away" in pool.start(code=2).stderr
@@ -74,7 +74,7 @@ def test_two_pools_cannot_read_one_fifo(pool, make_pool):
     assert pool.finish("true")[0].state == "succeeded"
 
 
-def test_a_path_that_passes_to_another_queue_feeds_that_queue_only(pool):
+def test_path_that_passes_to_another_queue_feeds_that_queue_only(pool):
     pool.start()
     pool.run("stop")
     pool.configure('fifo = "commands.fifo"\n[queues.data]\nfifo = "queue.fifo"\nhandler = "echo"')
@@ -84,7 +84,7 @@ def test_a_path_that_passes_to_another_queue_feeds_that_queue_only(pool):
     assert {task.command: task.queue for task in pool.finish()} == {"touch a": "data", "touch b": "default"}
 
 
-def test_a_writer_let_in_for_data_never_reaches_a_shell(pool):
+def test_writer_of_a_former_data_queue_cannot_run_commands(pool):
     pool.configure('fifo_mode = "0620"')
     pool.start("--handler", "echo")
     pool.run("stop")
@@ -95,7 +95,7 @@ def test_a_writer_let_in_for_data_never_reaches_a_shell(pool):
     assert [task.command for task in pool.finish("true")] == ["true"]
 
 
-def test_a_worker_that_does_not_watch_the_fifo_gets_lines_and_reads_once_the_supervisor_is_gone(pool, gate):
+def test_lines_reach_a_worker_that_does_not_watch_the_fifo(pool, gate):
     pool.start(workers=5)
     pool.write(*[gate.command] * 4)
     gate.wait_until_reached(4)

@@ -99,7 +99,7 @@ def test_any_stream_cut_at_any_places_gives_the_same_tasks(parts, drafter, rando
 
 
 @pytest.mark.parametrize("extra", [0, 1, 2, 3])
-def test_the_longest_line_does_not_count_its_bom_and_line_end(extra):
+def test_longest_line_does_not_count_its_bom_and_line_end(extra):
     line = b"x" * (MAX_LINE + extra)
     pieces = [BOM + line, b"\r", b"\nnext\n"]
     for first, second in (from_file(DATA, pieces), from_fifo(DATA, pieces, lambda: True)):
@@ -107,13 +107,13 @@ def test_the_longest_line_does_not_count_its_bom_and_line_end(extra):
         assert second.command == b"next"
 
 
-def test_a_line_behind_an_overlong_one_does_not_wait_for_more_input():
+def test_line_behind_an_overlong_one_does_not_wait_for_more_input():
     stream = Trickle([b"x" * 2 * MAX_LINE, b"x\nnext\n", b"later\n"])
     next(some for some in lines.read(SHELL, stream) if any(draft.command == b"next" for draft in some))
     assert stream.left == [b"later\n"]
 
 
-def test_a_reclaim_that_comes_late_or_was_killed_does_no_harm(tmp_path):
+def test_reclaim_that_comes_late_or_was_killed_does_no_harm(tmp_path):
     (tmp_path / "spool.0badf00d.tmp").touch()
     (spool := Spool(str(tmp_path / "spool"))).create()
     assert os.listdir(tmp_path) == ["spool"]
@@ -141,7 +141,7 @@ CLEAN = 'echo "café"\n# a note\n{"command": ["echo", "€"]}\necho \'a  b\'\n'
     ],
     ids=["bom", "crlf", "mixed", "notepad", "no-last-newline", "blank-lines", "files-joined"],
 )
-def test_a_file_as_people_save_it_gives_the_tasks_of_a_clean_one(drafter, saved):
+def test_file_as_people_save_it_gives_the_tasks_of_a_clean_one(drafter, saved):
     shell = ['echo "café"', "echo\0€", "echo 'a  b'"]
     commands = [draft.command.decode() for draft in from_file(drafter, [saved])]
     assert commands == (shell if drafter is SHELL else CLEAN.splitlines())
@@ -155,11 +155,11 @@ def test_no_line_of_a_file_in_a_wide_encoding_runs(drafter, encoding):
     assert all("save the file as UTF-8" in draft.rejection for draft in drafts)
 
 
-def test_a_json_line_may_have_spaces_around_its_brace():
+def test_json_line_may_have_spaces_around_its_brace():
     assert [draft.command for draft in from_file(SHELL, [b' { "command" : "a" } \n\t{"command": "b"}'])] == [b"a", b"b"]
 
 
-def test_a_file_with_only_cr_for_line_ends_is_rejected():
+def test_file_with_only_cr_for_line_ends_is_rejected():
     [draft] = from_file(SHELL, [b"# a note\recho a\recho b\r"])
     assert "LF or CRLF" in draft.rejection
 

@@ -36,7 +36,7 @@ def test_eight_writers_at_once_mix_no_lines(pool):
         assert own == [f"true {writer} {number}" for number in range(1, 501)]
 
 
-def test_a_last_line_without_a_newline_runs_and_then_the_pool_sleeps(pool):
+def test_last_line_without_a_newline_runs_and_then_the_pool_sleeps(pool):
     pool.start()
     processes = [psutil.Process(pid) for pid in (pool.supervisor(), *pool.workers())]
     pool.shell("printf 'touch a' >> queue.fifo")
@@ -77,7 +77,7 @@ def test_require_newline_rejects_the_line_of_a_writer_that_died(pool):
     assert not (pool / "half").exists()
 
 
-def test_a_file_from_windows_is_as_a_clean_one(pool):
+def test_windows_line_ends_and_bom_are_ignored(pool):
     pool.start()
     send(pool, b'\xef\xbb\xbftouch a\r\n\r\n \t\r\n# note\r\n  # note\r\n{"command": "touch b"}\r\ntouch c')
     pool.reach(3, "succeeded")
@@ -85,7 +85,7 @@ def test_a_file_from_windows_is_as_a_clean_one(pool):
     assert {"a", "b", "c"} <= set(os.listdir())
 
 
-def test_a_line_is_a_bash_command(pool):
+def test_line_is_a_bash_command(pool):
     pool.start()
     printed = {
         "[[ $BASH_VERSION ]] && echo {a,b} | tr a-z A-Z": "A B\n",
@@ -99,7 +99,7 @@ def test_a_line_is_a_bash_command(pool):
     assert [pool.stdout(task) for task in pool.finish(*printed)] == [*printed.values()]
 
 
-def test_a_task_cannot_read_the_lines_behind_it(pool):
+def test_task_cannot_read_the_lines_behind_it(pool):
     pool.start(workers=1)
     assert [task.state for task in pool.finish("cat > x", "touch y", "touch z")] == ["succeeded"] * 3
     assert (pool / "x").read_bytes() == b""
@@ -127,7 +127,7 @@ def test_bytes_that_are_not_utf8_are_kept_and_crash_no_command(pool):
     pool.run("wait", code=1)
 
 
-def test_a_json_line_takes_the_options_of_submit(pool):
+def test_json_line_takes_the_options_of_submit(pool):
     pool.configure("[queues.other]\n[resources.disk]\namount = 2")
     pool.start()
     (pool / "sub").mkdir()
@@ -201,7 +201,7 @@ def test_each_bad_line_is_one_rejected_task_that_names_the_cause(pool):
     assert max(map(len, pool.run("wait", "--all", code=1).stderr.splitlines())) < 500
 
 
-def test_a_rejected_task_is_retried_only_with_a_new_command(pool):
+def test_rejected_task_is_retried_only_with_a_new_command(pool):
     pool.start()
     pool.finish('{"command": oops; touch ran')
     for change in ({}, {"priority": 1}, {"queue": "default"}):
@@ -214,7 +214,7 @@ def test_a_rejected_task_is_retried_only_with_a_new_command(pool):
     assert (pool.finish()[0].state, pool.stdout(1)) == ("succeeded", "mended\n")
 
 
-def test_a_file_is_submitted_whole_or_not_at_all(pool):
+def test_file_is_submitted_whole_or_not_at_all(pool):
     pool.start()
     refusal = pool.run("submit", "--file", "-", input="touch a\r\n\r\n# note\r\ntouch\0b\r\n", code=2).stderr
     assert "line 4: it has a NUL byte" in refusal

@@ -101,7 +101,7 @@ def stage(pool, tmp_path):
 
 
 @pytest.mark.parametrize("with_supervisor", [False, True])
-def test_a_worker_dies_on_the_way_from_line_to_result(stage, with_supervisor):
+def test_worker_dies_on_the_way_from_line_to_result(stage, with_supervisor):
     def scene(step):
         stage.crasher.arm(worker := stage.worker(), step, ["close", "flock", "read"], with_supervisor)
         with suppress(psutil.NoSuchProcess):  # if it is not waiting, the line goes to the supervisor
@@ -114,7 +114,7 @@ def test_a_worker_dies_on_the_way_from_line_to_result(stage, with_supervisor):
     assert any(stage.runs(line) == 2 for line in range(1, stage.lines + 1))
 
 
-def test_the_supervisor_dies_as_it_reads_for_a_busy_worker(stage):
+def test_supervisor_dies_as_it_reads_for_a_busy_worker(stage):
     def scene(step):
         stage.occupy()
         stage.crasher.arm(supervisor := stage.supervisor(), step)
@@ -126,7 +126,7 @@ def test_the_supervisor_dies_as_it_reads_for_a_busy_worker(stage):
     stage.at_each_step(scene, "splice", "execute")
 
 
-def test_the_supervisor_dies_as_it_recovers_from_a_dead_worker(stage):
+def test_supervisor_dies_as_it_recovers_from_a_dead_worker(stage):
     def scene(step):
         stage.occupy()
         stage.crasher.arm(supervisor := stage.supervisor(), step)
@@ -137,7 +137,7 @@ def test_the_supervisor_dies_as_it_recovers_from_a_dead_worker(stage):
     stage.at_each_step(scene, "pidfd_send_signal", "execute", "fork")
 
 
-def test_the_supervisor_dies_as_it_stops(stage):
+def test_supervisor_dies_as_it_stops(stage):
     def scene(step):
         stage.occupy()
         stage.write()
@@ -150,7 +150,7 @@ def test_the_supervisor_dies_as_it_stops(stage):
     stage.at_each_step(scene, "pidfd_send_signal", "link", "rename")
 
 
-def test_the_supervisor_dies_as_it_starts_after_a_crash(stage):
+def test_supervisor_dies_as_it_starts_after_a_crash(stage):
     def scene(step):
         stage.occupy()
         stage.write()

@@ -55,7 +55,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize(("damage", "remedy"), DAMAGE.values(), ids=DAMAGE)
-def test_a_store_that_cannot_be_used_is_named_and_left_as_it_is(stopped, damage, remedy):
+def test_store_that_cannot_be_used_is_named_and_left_as_it_is(stopped, damage, remedy):
     damage(store := stopped / ".ptaskd/tasks.db")
     before = store.read_bytes()
     [message] = stopped.start(code=1).stderr.splitlines()
@@ -67,7 +67,7 @@ def test_a_store_that_cannot_be_used_is_named_and_left_as_it_is(stopped, damage,
     until(lambda: not stopped.processes())
 
 
-def test_the_remedy_works_and_the_queue_still_takes_data(stopped):
+def test_remedy_works_and_the_queue_still_takes_data(stopped):
     (store := stopped / ".ptaskd/tasks.db").write_text("overwritten")
     assert stopped.run("status", code=3).stdout.splitlines()[-1] == "NOK"
     stopped.run("stop")
@@ -89,7 +89,7 @@ def test_other_damaged_files_are_named_and_can_be_deleted(stopped, name, content
     assert stopped.stdout(stopped.finish("touch x")[-1]) == "touch x\n"
 
 
-def test_a_store_that_goes_missing_under_a_running_pool_is_not_made_anew(pool):
+def test_store_that_goes_missing_under_a_running_pool_is_not_made_anew(pool):
     pool.start()
     pool.finish("true")
     (store := pool / ".ptaskd/tasks.db").rename(pool / "away")

@@ -14,7 +14,7 @@ from ptaskd.config.paths import Paths
 from ptaskd.execution.output import Capture, Reader, gap_note
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 
-TROUBLE, OVER = "keeps trying", "the trouble is over"
+RETRYING, OVER = "keeps trying", "the trouble is over"
 
 
 class SmallDisk:
@@ -84,9 +84,9 @@ def at_rest(pool):
     until(lambda: not (pool / ".ptaskd/tasks.db-wal").stat().st_size, "the WAL to be given back")
 
 
-def in_trouble(pool):
+def wait_for_reported_error(pool):
     slots = Slots(Paths(pool.directory))
-    until(lambda: slots.note(SUPERVISOR).get("trouble"), "the supervisor to know of the trouble")
+    until(lambda: slots.note(SUPERVISOR).get("trouble"), "the supervisor to report the error")
 
 
 def marks(tmp_path, count):
@@ -99,7 +99,7 @@ def marked(tmp_path):
     return sorted(map(int, (tmp_path / "marks").read_text().split()))
 
 
-def test_nothing_is_lost_or_repeated_and_the_pool_goes_on_by_itself(pool, disk, gate, tmp_path):
+def test_pool_recovers_from_a_full_disk(pool, disk, gate, tmp_path):
     first, *lines = marks(tmp_path, 60)
     pool.write(f"{gate.command}; echo spoke; {first}")
     gate.wait_until_reached()
@@ -108,26 +108,26 @@ def test_nothing_is_lost_or_repeated_and_the_pool_goes_on_by_itself(pool, disk, 
     gate.open()
     until(lambda: marked(tmp_path))
     pool.write(*lines)
-    in_trouble(pool)
+    wait_for_reported_error(pool)
     disk.make_room()
     until(lambda: len(marked(tmp_path)) >= 60)
     assert {(task.state, task.attempts) for task in pool.finish()} == {("succeeded", 1)}
     assert marked(tmp_path) == [*range(60)]
     assert pool.stdout(1) == "spoke\n"
     until(lambda: OVER in pool.log())
-    [why] = [line for line in pool.log().splitlines() if TROUBLE in line]
+    [why] = [line for line in pool.log().splitlines() if RETRYING in line]
     assert any(cause in why for cause in ("disk is full", "No space left", "File too large"))
     assert [pool.supervisor(), *pool.workers()] == disk.pids
 
 
-def test_a_writer_is_held_once_the_pipe_is_full_too(pool, disk):
+def test_writer_is_held_once_the_pipe_is_full_too(pool, disk):
     pool.client.pause()
     pool.client.submit(": 0 " + "0" * 4000)
     at_rest(pool)
     disk.fill()
     flood = "for n in {1..300}; do printf ': %s %04000d\\n' $n 0; done >> queue.fifo"
     with subprocess.Popen(["bash", "-c", flood], cwd=pool.directory) as writer:
-        in_trouble(pool)
+        wait_for_reported_error(pool)
         assert writer.poll() is None
         disk.make_room()
         assert writer.wait(PATIENCE) == 0
@@ -142,7 +142,7 @@ def test_output_that_finds_no_room_is_noted_and_does_not_break_its_task(pool, di
     at_rest(pool)
     disk.fill()
     gate.open()
-    in_trouble(pool)
+    wait_for_reported_error(pool)
     disk.make_room()
     [task] = pool.finish()
     stdout, stderr = pool.client.logs(task)
@@ -151,7 +151,7 @@ def test_output_that_finds_no_room_is_noted_and_does_not_break_its_task(pool, di
 
 
 @on_tmpfs
-def test_a_gap_in_output_is_one_note_and_costs_no_files(disk):
+def test_gap_in_output_is_one_note_and_costs_no_files(disk):
     capture = Capture(directory := str(disk.directory / "output"), "stdout", 1 << 20)
     capture.write(b"a" * 32768)
     disk.fill()
@@ -188,7 +188,7 @@ def test_commands_say_why_they_fail_and_stop_keeps_what_was_accepted(pool, disk,
 
 
 @on_tmpfs
-def test_a_first_start_on_a_full_disk_leaves_nothing_in_the_way(disk):
+def test_first_start_on_a_full_disk_leaves_nothing_in_the_way(disk):
     with closing(Pool(disk.directory / "pool")) as pool:
         disk.fill()
         assert "No space left" in pool.start(code=1).stderr
@@ -198,7 +198,7 @@ def test_a_first_start_on_a_full_disk_leaves_nothing_in_the_way(disk):
 
 
 @on_tmpfs
-def test_a_reload_is_refused_and_prune_makes_room(pool, disk):
+def test_reload_is_refused_and_prune_makes_room(pool, disk):
     pool.finish("head -c 1000000 /dev/zero", "true")
     pool.configure("[queues.extra]")
     supervisor = pool.supervisor()

@@ -41,7 +41,7 @@ def tallies(server, url):
     return server.sql("SELECT sum(failures)::int, sum(crashes)::int FROM tasks", url)[0]
 
 
-def test_the_tasks_of_a_dead_host_run_elsewhere_once_its_lease_ends(host, gate, server, url):
+def test_tasks_of_a_dead_host_run_elsewhere_once_its_lease_ends(host, gate, server, url):
     a = host("a", lease=LEASE)
     a.write(gate.command)
     gate.wait_until_reached()
@@ -58,7 +58,7 @@ def test_the_tasks_of_a_dead_host_run_elsewhere_once_its_lease_ends(host, gate, 
 
 
 @pytest.mark.parametrize("fault", ["freeze", "cut"])
-def test_a_host_that_is_cut_off_ends_its_task_before_another_starts_it(host, gate, relay, fault):
+def test_host_that_is_cut_off_ends_its_task_before_another_starts_it(host, gate, relay, fault):
     a = host("a", lease=LEASE, relayed=True)
     a.write(f"trap '' TERM; exec 9> ../alone; flock -n 9 || exit 99; {gate.command}")
     [first] = gate.wait_until_reached()
@@ -74,7 +74,7 @@ def test_a_host_that_is_cut_off_ends_its_task_before_another_starts_it(host, gat
     assert history(b, 1) == [("a", "interrupted"), ("b", None)]
 
 
-def test_a_frozen_host_ends_its_tasks_when_it_wakes_and_its_late_results_are_refused(host, gate):
+def test_resumed_host_gives_up_its_expired_attempts(host, gate):
     a = host("a", workers=2, lease=LEASE)
     a.write(gate.command, gate.command)
     gate.wait_until_reached(2)
@@ -91,7 +91,7 @@ def test_a_frozen_host_ends_its_tasks_when_it_wakes_and_its_late_results_are_ref
     assert history(b, 1) == history(b, 2) == [("a", "interrupted"), ("b", None)]
 
 
-def test_a_task_outlives_its_supervisor_and_the_lease(host, gate):
+def test_task_outlives_its_supervisor_and_the_lease(host, gate):
     a = host("a", lease=LEASE)
     a.write(gate.command)
     gate.wait_until_reached()
@@ -104,7 +104,7 @@ def test_a_task_outlives_its_supervisor_and_the_lease(host, gate):
 
 
 @pytest.mark.parametrize("mode", ["fast", "immediate"])
-def test_a_short_outage_holds_no_writer_loses_no_result_and_disturbs_no_task(host, gate, server, mode):
+def test_short_outage_disturbs_nothing(host, gate, server, mode):
     a = host("a", workers=2)
     a.write(*[f"{gate.command}; echo kept"] * 2)
     gate.wait_until_reached(2)
@@ -121,7 +121,7 @@ def test_a_short_outage_holds_no_writer_loses_no_result_and_disturbs_no_task(hos
     until(lambda: "the trouble is over" in a.log())
 
 
-def test_a_wait_outlasts_an_outage(host, gate, server):
+def test_wait_outlasts_an_outage(host, gate, server):
     a, steps = host("a"), [server.stop, lambda: None, server.start, gate.open]
     task = a.client.submit(gate.command)
     with Session(Paths(a.directory)) as session:
@@ -129,7 +129,7 @@ def test_a_wait_outlasts_an_outage(host, gate, server):
     assert history(a, task) == [("a", None)]
 
 
-def test_a_silent_network_holds_no_writer_and_does_not_keep_a_pool_from_stopping(host, relay):
+def test_silent_network_blocks_neither_writers_nor_stop(host, relay):
     a = host("a", lease=LEASE, relayed=True)
     relay.freeze()
     a.write(*["# " + "more than a pipe holds " * 40] * 8000, "echo kept")
@@ -140,7 +140,7 @@ def test_a_silent_network_holds_no_writer_and_does_not_keep_a_pool_from_stopping
     assert [a.stdout(task) for task in a.finish()] == ["kept\n"]
 
 
-def test_after_a_long_outage_tasks_are_queued_again_at_no_cost_and_results_still_count(host, gate, server, url):
+def test_long_outage_costs_no_retry_or_result(host, gate, server, url):
     a, _ = host("a", lease=LEASE), host("b", lease=LEASE)
     a.write(gate.command, gate.command)
     pids = gate.wait_until_reached(2)
@@ -153,7 +153,7 @@ def test_after_a_long_outage_tasks_are_queued_again_at_no_cost_and_results_still
     assert tallies(server, url) == (0, 0)
 
 
-def test_a_result_outlives_a_stop_during_an_outage(host, gate, server):
+def test_result_outlives_a_stop_during_an_outage(host, gate, server):
     a = host("a")
     a.write(f"{gate.command}; echo kept")
     [pid] = gate.wait_until_reached()
@@ -167,7 +167,7 @@ def test_a_result_outlives_a_stop_during_an_outage(host, gate, server):
 
 
 @pytest.mark.parametrize("fault", ["lose reply", "lose request"])
-def test_a_broken_commit_makes_no_double_task_and_no_double_attempt(host, relay, fault):
+def test_broken_commit_makes_no_double_task_and_no_double_attempt(host, relay, fault):
     a = host("a", relayed=True)
     for marker, line in [(b"line-one", "echo line-one >> ran"), (b"line-two", "echo line-'two' | tee -a ran")]:
         relay.trap(marker, fault)
@@ -177,7 +177,7 @@ def test_a_broken_commit_makes_no_double_task_and_no_double_attempt(host, relay,
     assert (a / "ran").read_text() == "line-one\nline-two\n"
 
 
-def test_a_host_cut_off_in_the_middle_of_its_turn_stalls_the_others_only_briefly(host, relay):
+def test_host_cut_off_in_a_transaction_stalls_others_briefly(host, relay):
     a, b = host("a", workers=3, lease=LEASE, relayed=True), host("b", lease=LEASE)
     relay.trap(b"from-a", "freeze")
     a.write("echo from-a")
@@ -187,7 +187,7 @@ def test_a_host_cut_off_in_the_middle_of_its_turn_stalls_the_others_only_briefly
     assert [task.command for task in a.finish()] == ["echo from-b", "echo from-a"]
 
 
-def test_the_clocks_of_hosts_may_differ(host, gate):
+def test_clocks_of_hosts_may_differ(host, gate):
     pools = [host("behind", workers=0, lease=LEASE), host("ahead", workers=0, lease=LEASE)]
     for pool, hours in zip(pools, (-5, 5), strict=True):
         (pool / "sitecustomize.py").write_text(SKEW.format(hours * 3600))

@@ -95,7 +95,7 @@ def test_resources_and_load_gates_belong_to_a_host(host, gate):
     assert {task.host for task in pools[2].finish(*["true"] * 10)} == {"a", "b"}
 
 
-def test_the_directory_and_environment_of_a_task_on_another_host(host, server, url):
+def test_directory_and_environment_of_a_task_on_another_host(host, server, url):
     there, here = host("there", workers=0), host("here", 'min_free_memory = "900T"')
     there.start(env={"WHOSE": "the pool's"})
     show = 'echo "$PWD $PTASKD_DIR $WHOSE $GIVEN"'
@@ -112,7 +112,7 @@ def test_the_directory_and_environment_of_a_task_on_another_host(host, server, u
     assert server.sql("SELECT count(*) FROM environments", url) == [(0,)]
 
 
-def test_other_hosts_see_a_mebibyte_of_output_and_their_prune_reaches_the_files(host):
+def test_output_is_read_and_pruned_from_another_host(host):
     there, desk = host("there", lease=4), host("desk", workers=0)
     there.finish("seq 400000")
     whole, excerpt = there.stdout(1), desk.stdout(1)
@@ -124,7 +124,7 @@ def test_other_hosts_see_a_mebibyte_of_output_and_their_prune_reaches_the_files(
     until(lambda: not any(name.startswith("stdout") for *_, names in os.walk(there / ".ptaskd") for name in names))
 
 
-def test_on_finish_hears_once_of_a_task_that_ran_anywhere(host):
+def test_hook_runs_once_across_hosts(host):
     a, _ = (host(name, 'on_finish = "cat >> ../heard"') for name in "ab")
     (heard := a / "../heard").touch()
     a.finish(*["true"] * 10)
@@ -157,7 +157,7 @@ def test_without_psycopg_the_message_says_what_to_install(pool, tmp_path):
     assert "ptaskd[postgres]" in pool.start(code=2, env={"PYTHONPATH": str(tmp_path)}).stderr
 
 
-def test_the_variables_of_libpq_and_pgpass_work(pool, server, login, tmp_path):
+def test_variables_of_libpq_and_pgpass_work(pool, server, login, tmp_path):
     (pgpass := tmp_path / "pgpass").write_text(f"*:*:*:guarded:{SECRET}\n")
     pgpass.chmod(0o600)
     pool.configure('store = "postgresql://"')
@@ -168,13 +168,13 @@ def test_the_variables_of_libpq_and_pgpass_work(pool, server, login, tmp_path):
 
 
 @pytest.mark.parametrize("password", [f"wrong-{SECRET}", f"a@{SECRET}", f"{SECRET}/{SECRET}", f"%zz{SECRET}"])
-def test_a_password_that_fails_is_not_shown(pool, login, password):
+def test_password_that_fails_is_not_shown(pool, login, password):
     pool.configure(f'store = "{login(password)}"')
     done = pool.start(code=None)
     assert done.returncode and "store" in done.stderr and SECRET not in done.stdout + done.stderr
 
 
-def test_the_password_is_in_no_output_and_no_log(pool, server, login):
+def test_password_is_in_no_output_and_no_log(pool, server, login):
     pool.configure(f'store = "{login(SECRET)}"\nlease = 6')
     pool.start(workers=1)
     [task] = pool.finish("env")

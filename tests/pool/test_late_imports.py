@@ -30,7 +30,7 @@ def imports_in_functions(path):
                 yield node.module
 
 
-def test_what_the_pools_code_imports_late_is_loaded_at_the_start():
+def test_late_imports_are_preloaded():
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", LOADED_AT_THE_START]))
     late = {name for path in loaded.values() for name in imports_in_functions(path) if name.startswith("ptaskd.")}
     assert late - loaded.keys() == ONLY_FOR_COMMANDS

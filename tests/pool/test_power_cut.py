@@ -26,7 +26,7 @@ def traced(pool, directory):
     return lambda: trace.read_text().splitlines()
 
 
-def test_a_line_is_synced_unasked_and_before_its_spool_is_dropped(pool, gate, tmp_path):
+def test_store_is_synced_before_the_spool_is_reclaimed(pool, gate, tmp_path):
     events = traced(pool, tmp_path)
     pool.start(workers=1)
     earlier = len(events())
@@ -44,7 +44,7 @@ def test_submit_syncs_before_it_answers(pool, tmp_path):
     assert "fsync tasks.db-wal" in events()
 
 
-def test_a_spool_that_lags_the_store_swallows_no_later_line(pool):
+def test_spool_that_lags_the_store_swallows_no_later_line(pool):
     pool.start(workers=1)
     spool = pool / ".ptaskd/spool/default.a"
     empty = spool.stat().st_size

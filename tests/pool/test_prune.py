@@ -62,7 +62,7 @@ def test_prune_keeps_the_parents_of_an_open_task(pool, gate, relation):
     assert pool.client.prune(all=True) == [1, 3]
 
 
-def test_a_task_that_gains_a_child_while_a_prune_is_under_way_stays(pool):
+def test_task_that_gains_a_child_while_a_prune_is_under_way_stays(pool):
     pool.start(workers=1)
     pool.finish("true", "true")
     paths = Paths(pool.directory)
@@ -72,7 +72,7 @@ def test_a_task_that_gains_a_child_while_a_prune_is_under_way_stays(pool):
         assert (chosen, store.pruning.delete(chosen)) == ([1, 2], [2])
 
 
-def test_choosing_needs_no_turn_at_the_store(pool):
+def test_selecting_tasks_needs_no_write_lock(pool):
     pool.start(workers=1)
     pool.finish("true")
     pool.run("stop")
@@ -115,7 +115,7 @@ def test_workers_go_on_during_a_long_prune(pool):
 
 
 @pytest.mark.parametrize("by", ["prune", "keep"])
-def test_output_that_a_killed_prune_left_is_swept_up(pool, by):
+def test_orphaned_output_is_deleted(pool, by):
     pool.start(workers=1)
     pool.finish(NOISY, f"{NOISY}; false")
     [files] = (pool / ".ptaskd/output/0").glob("1-*")

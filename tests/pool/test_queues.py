@@ -22,7 +22,7 @@ def test_each_queue_has_its_own_fifo_and_handler(pool):
     assert pool.stdout("1-3") == "word $(x) y\nword a b\nshell\n"
 
 
-def test_a_full_or_paused_queue_holds_up_no_other(pool, gate):
+def test_full_or_paused_queue_holds_up_no_other(pool, gate):
     pool.configure("[queues.narrow]\nlimit = 2\npriority = 9\n[queues.held]\npriority = 9\n")
     pool.start(workers=4)
     pool.client.pause("held")
@@ -37,7 +37,7 @@ def test_a_full_or_paused_queue_holds_up_no_other(pool, gate):
     assert len(pool.client.list(state="running")) == 2
 
 
-def test_a_rate_spaces_the_starts(pool):
+def test_rate_spaces_the_starts(pool):
     pool.configure('[queues.fast]\nrate = "20/s"\n[queues.slow]\nrate = "1/h"\n')
     pool.start(workers=3)
     pool.client.submit_many(["true"] * 2, queue="slow")
@@ -63,7 +63,7 @@ def test_items_are_shared_out_and_handed_over_in_a_variable(pool, gate):
 
 
 @pytest.mark.parametrize("ending", ["false", "kill -9 $PPID", "sleep 600"])
-def test_a_resource_comes_back_however_its_task_ends(pool, ending):
+def test_resource_comes_back_however_its_task_ends(pool, ending):
     pool.configure("[resources.r]\namount = 1\n")
     pool.start()
     pool.client.submit_many([{"command": ending, "timeout": 0.5}, "true"], needs={"r": 1})
@@ -93,7 +93,7 @@ def test_small_requests_do_not_starve_a_large_one(pool, gate):
 @pytest.mark.parametrize(
     ("setting", "words"), [('min_free_memory = "1000T"', "below min_free_memory"), ("max_load = 1e-9", "max_load")]
 )
-def test_a_closed_gate_starts_nothing(pool, setting, words):
+def test_closed_gate_starts_nothing(pool, setting, words):
     if "load" in setting:
         until(lambda: float(open("/proc/loadavg").read().split()[0]) or not sum(range(10**6)))  # noqa: SIM115
     pool.configure(setting)
@@ -111,7 +111,7 @@ def heard(pool):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def test_the_hook_hears_of_every_kind_of_end(pool):
+def test_hook_runs_for_every_final_state(pool):
     pool.configure('on_finish = "cat >> heard"')
     pool.start()
     pool.client.cancel(pool.client.submit("true", delay="1h"))
@@ -120,7 +120,7 @@ def test_the_hook_hears_of_every_kind_of_end(pool):
     assert sorted(heard(pool), key=lambda task: task["id"]) == [task.to_json() for task in tasks]
 
 
-def test_a_slow_hook_holds_up_no_task_and_survives_a_crash(pool, gate):
+def test_slow_hook_holds_up_no_task_and_survives_a_crash(pool, gate):
     pool.configure(f"on_finish = {json.dumps(f'{gate.command}; cat >> heard')}")
     pool.start()
     assert len(pool.finish("true", "true", "true")) == 3
@@ -131,7 +131,7 @@ def test_a_slow_hook_holds_up_no_task_and_survives_a_crash(pool, gate):
     until(lambda: {task["id"] for task in heard(pool)} == {1, 2, 3})
 
 
-def test_a_broken_hook_is_logged_and_tried_again(pool):
+def test_broken_hook_is_logged_and_tried_again(pool):
     pool.configure('on_finish = "test -e mended || { echo broken >&2; exit 1; }; cat >> heard"')
     pool.start()
     pool.finish("true")

@@ -57,7 +57,7 @@ def stranger():
         "env -i setsid sleep 600 & echo $! > pid",
     ],
 )
-def test_a_killed_workers_task_is_gone_before_it_runs_again(pool, gate, hiding):
+def test_killed_workers_task_is_gone_before_it_runs_again(pool, gate, hiding):
     pool.start(workers=1)
     pool.write(f"if [ -e pid ]; then ! [ -e /proc/$(< pid)/exe ]; else {hiding}; {gate.command}; fi")
     [first] = gate.wait_until_reached()
@@ -67,7 +67,7 @@ def test_a_killed_workers_task_is_gone_before_it_runs_again(pool, gate, hiding):
     assert not is_alive(first)
 
 
-def test_a_process_that_keeps_forking_and_exiting_does_not_slip_through(pool):
+def test_process_that_keeps_forking_and_exiting_does_not_slip_through(pool):
     (pool / "hop.py").write_text(HOPPER)
     pool.start(workers=1)
     pool.write("exec 9>> lock; flock -n 9 && { [ -e hopping ] || { setsid python3 -S hop.py & sleep 600; }; }")
@@ -79,7 +79,7 @@ def test_a_process_that_keeps_forking_and_exiting_does_not_slip_through(pool):
         (pool / "hopping").unlink()
 
 
-def test_a_busy_worker_leaves_a_ring_to_the_idle_one(pool, gate):
+def test_wakeup_goes_to_the_idle_worker(pool, gate):
     pool.start(workers=2)
     pool.write(gate.command)
     gate.wait_until_reached()
@@ -117,7 +117,7 @@ def test_recovery_spares_other_tasks_and_what_earlier_ones_left(pool, gate):
     kill(pid_in(pool / "left"))
 
 
-def test_a_task_that_kills_its_worker_fails_at_the_third_crash_and_uses_no_retry(pool):
+def test_task_fails_at_its_third_crash(pool):
     pool.start("--retries", 5, workers=1)
     murderer, after = pool.finish("kill -9 $PPID; exec env -i sleep 600", "true")
     assert (murderer.state, murderer.reason, after.state) == ("failed", "interrupted", "succeeded")
@@ -127,7 +127,7 @@ def test_a_task_that_kills_its_worker_fails_at_the_third_crash_and_uses_no_retry
     assert len(pool.processes()) == 2
 
 
-def test_a_task_that_terminates_its_worker_cannot_do_so_for_ever(pool):
+def test_task_that_terminates_its_worker_cannot_do_so_for_ever(pool):
     pool.start(workers=1)
     [task] = pool.finish("kill $PPID; sleep 600")
     assert (task.state, task.reason, task.attempts) == ("failed", "interrupted", 3)
@@ -164,7 +164,7 @@ def test_tasks_outlive_the_supervisor_and_are_recorded_without_it(pool, gate):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
-def test_the_next_start_counts_the_workers_of_a_killed_supervisor(pool, gate, workers):
+def test_next_start_counts_the_workers_of_a_killed_supervisor(pool, gate, workers):
     pool.start(workers=2)
     pool.write(*[gate.command] * 6)
     gate.wait_until_reached(2)
@@ -179,7 +179,7 @@ def test_the_next_start_counts_the_workers_of_a_killed_supervisor(pool, gate, wo
     assert [(task.state, task.attempts) for task in pool.finish()] == [("succeeded", 1)] * 6
 
 
-def test_a_worker_of_a_killed_supervisor_is_recovered_by_the_next(pool, gate):
+def test_worker_of_a_killed_supervisor_is_recovered_by_the_next(pool, gate):
     pool.start(workers=1)
     pool.write(gate.command)
     [first] = gate.wait_until_reached()
@@ -203,7 +203,7 @@ def test_twenty_tasks_all_finish_after_the_whole_pool_is_killed(pool, gate, task
 
 
 @pytest.mark.parametrize("writer_stays", [False, True])
-def test_a_line_cut_by_the_death_of_the_pool_never_runs(pool, writer_stays):
+def test_line_cut_by_the_death_of_the_pool_never_runs(pool, writer_stays):
     pool.start()
     with open(pool.fifo, "wb", buffering=0) as writer:
         writer.write(b"touch whole\ntouch half")
@@ -219,7 +219,7 @@ def test_a_line_cut_by_the_death_of_the_pool_never_runs(pool, writer_stays):
     assert [name for name in ("whole", "half", "rest", "next") if (pool / name).exists()] == ["whole", "next"]
 
 
-def test_after_a_reboot_the_old_pids_are_strangers(pool):
+def test_pids_from_before_a_reboot_are_not_signalled(pool):
     """The task stays alive without its token. So it is a stranger with the same PID, start time, group and session."""
     pool.start(workers=1)
     pool.write("[ -e pid ] || exec env -i sh -c 'echo $$ > pid; exec sleep 600'")
@@ -239,7 +239,7 @@ def test_after_a_reboot_the_old_pids_are_strangers(pool):
         kill(namesake)
 
 
-def test_a_power_cut_may_leave_anything_in_the_slots(pool, gate):
+def test_power_cut_may_leave_anything_in_the_slots(pool, gate):
     pool.start(workers=3)
     pool.write(*[gate.command] * 3)
     first = gate.wait_until_reached(3)
@@ -286,7 +286,7 @@ def test_no_pid_file_is_believed(pool):
         assert not os.listdir(pool / ".ptaskd/pids")
 
 
-def test_a_copy_of_a_live_pool_leaves_the_originals_tasks_alone(pool, make_pool, gate):
+def test_copy_of_a_live_pool_leaves_the_originals_tasks_alone(pool, make_pool, gate):
     pool.start(workers=1)
     pool.write(gate.command)
     [original] = gate.wait_until_reached()
@@ -301,7 +301,7 @@ def test_a_copy_of_a_live_pool_leaves_the_originals_tasks_alone(pool, make_pool,
     assert is_alive(original)
 
 
-def test_a_worker_that_has_shut_the_fifo_is_not_counted_on_to_save_it(pool):
+def test_worker_that_closed_the_fifo_is_not_a_reader(pool):
     """The last worker of one supervisor is still tidying up when the next supervisor dies too."""
     pool.start(workers=1)
     pool.finish("true")

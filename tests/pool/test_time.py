@@ -37,7 +37,7 @@ def set_clock(pool, tmp_path):
 
 
 @pytest.mark.parametrize("seconds", [3600, -3600])
-def test_the_wall_clock_steps(pool, gate, set_clock, seconds):
+def test_wall_clock_steps(pool, gate, set_clock, seconds):
     pool.start("--timeout", "10m", workers=3)
     pool.write(f"{gate.command}; echo awake; {gate.command}")
     [first] = gate.wait_until_reached()
@@ -62,7 +62,7 @@ def test_the_wall_clock_steps(pool, gate, set_clock, seconds):
     assert [attempt.reason for attempt in pool.client.attempts(1)] == ["interrupted"] * 2
 
 
-def test_a_pool_with_nothing_to_do_does_not_wake(pool, gate):
+def test_pool_with_nothing_to_do_does_not_wake(pool, gate):
     """It has a past, a silent task, a paused queue, half a line from a writer who stays, and one who has left."""
     pool.configure("on_finish = 'true'\n[queues.held]")
     pool.start(workers=3)
