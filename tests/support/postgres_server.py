@@ -120,6 +120,7 @@ class Relay:
     def __init__(self, server):
         self.directory = Path(tempfile.mkdtemp(prefix="ptaskd-relay-"))
         self.round_trips = 0
+        self.connections = 0
         self.sprung = threading.Event()
         self._server = server
         self._flowing = threading.Event()
@@ -176,7 +177,9 @@ class Relay:
     def _accept(self):
         with suppress(OSError):
             while True:
-                threading.Thread(target=self._forward, args=[self._listener.accept()[0]], daemon=True).start()
+                client, _ = self._listener.accept()
+                self.connections += 1
+                threading.Thread(target=self._forward, args=[client], daemon=True).start()
 
     def _forward(self, client):
         with suppress(OSError), client, socket.socket(socket.AF_UNIX) as server:

@@ -1,9 +1,13 @@
 """A lasting connection to PostgreSQL: a session that is set up on first use, and again after any failure."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from math import inf
 from typing import NamedTuple
+
+from psycopg.pq.abc import PGconn
 
 from ptaskd.errors import StoreAway, StoreBusy, StoreError
 from ptaskd.store import schema
@@ -33,7 +37,7 @@ class Beginning(NamedTuple):
 
 
 class Connection:
-    """No wait outlasts what `deadline` gives. With `timeout`, reconnecting blocks the caller no longer than that."""
+    """No wait outlasts `deadline()`. With `timeout`, reconnecting waits no longer than that for each reply."""
 
     def __init__(self, url: str, lease: float, timeout: float | None, deadline: Callable[[], float | None]) -> None:
         self._silence = max(lease / 6, _LEAST_SILENCE)
@@ -45,21 +49,14 @@ class Connection:
         self._search_path = connect.take_search_path(self._address)
         self._timeout = timeout
         self._deadline = deadline
-        self._dial: connect.Dial | None = None
+        self._connector: connect.Connector | None = None
 
     def connect(self) -> None:
         """Make sure of a session, and that the tables exist."""
         if self._pipeline and self._pipeline.is_usable():
             return
         self.close()
-        dial, deadline = self._dial or connect.Dial(self._address), self._deadline()
-        if self._timeout is not None and self.namespace is not session.NO_NAMESPACE:
-            deadline = dial.began + self._timeout
-        self._dial = None
-        if (connection := dial.answer(deadline)) is None:
-            self._dial = dial
-            raise connect.away(connect.NO_ANSWER)
-        self._pipeline = Pipeline(connection, self._reply_deadline, self._is_working)
+        self._pipeline = Pipeline(self._open_socket(), self._reply_deadline, self._is_working)
         try:
             is_pooled = self._pipeline.identify()
             if is_pooled and self.namespace is session.NO_NAMESPACE and self._is_shared(self._pipeline):
@@ -121,6 +118,18 @@ class Connection:
             self._pipeline.close()
         self._pipeline, self._listening = None, False
 
+    def _open_socket(self) -> PGconn:
+        """A try that is not done in time is kept, and the next call resumes it."""
+        deadline = self._deadline() or inf
+        longest_stall = inf if self._timeout is None or self.namespace is session.NO_NAMESPACE else self._timeout
+        connector, self._connector = self._connector, None
+        if connector is None or connector.owner != os.getpid():
+            connector = connect.Connector(self._address, may_block=min(deadline, longest_stall) == inf)
+        if (connection := connector.resume(deadline, longest_stall)) is None:
+            self._connector = connector
+            raise connect.away(connect.NO_ANSWER)
+        return connection
+
     def _has_tables(self) -> bool:
         """Raises if they are too new for this code."""
         [found] = self.send([(session.HAS_TABLES, (self.namespace.schema,))])
@@ -139,7 +148,7 @@ class Connection:
         self.send([(statement, ()) for statement in (*statements, "COMMIT")])
 
     def _reply_deadline(self) -> float:
-        return min(time.monotonic() + self._silence / 2, self._deadline() or float("inf"))
+        return min(time.monotonic() + self._silence / 2, self._deadline() or inf)
 
     def _is_shared(self, pipeline: Pipeline) -> bool:
         """Whether a pooler lends this idle session's backend to a second client, or gives the session another.
@@ -158,7 +167,9 @@ class Connection:
     def _ask_separately(self, query: Statement, until: float) -> list[Row]:
         """Ask through a second connection. No rows if it has no answer by the monotonic time `until`."""
         with suppress(StoreError):
-            if until > time.monotonic() and (connection := connect.Dial(self._address).answer(until)):
+            if until > time.monotonic() and (
+                connection := connect.Connector(self._address, may_block=False).resume(until)
+            ):
                 with closing(Pipeline(connection, lambda: until, lambda _: False)) as pipeline:
                     [rows] = pipeline.exchange([query])
                     return rows

@@ -3,15 +3,14 @@
 import os
 import re
 import select
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from psycopg import Connection, OperationalError, pq
+from psycopg import OperationalError, pq
 from psycopg.adapt import Transformer
-from psycopg.pq.abc import PGresult
+from psycopg.pq.abc import PGconn, PGresult
 
 from ptaskd.errors import StoreBusy, StoreError
 from ptaskd.store.postgres import connect
@@ -38,10 +37,9 @@ class Pipeline:
     """
 
     def __init__(
-        self, dialed: Connection[Any], reply_deadline: Callable[[], float], is_working: Callable[[int], bool]
+        self, connection: PGconn, reply_deadline: Callable[[], float], is_working: Callable[[int], bool]
     ) -> None:
-        self._dialed = dialed
-        self._connection = connection = dialed.pgconn
+        self._connection = connection
         connection.nonblocking = 1
         connection.enter_pipeline_mode()
         self.descriptor = connection.socket
@@ -80,7 +78,7 @@ class Pipeline:
         """False in a forked child, and once the server has hung up. Takes in what has arrived meanwhile."""
         with suppress(OperationalError):
             while self._owner == os.getpid():
-                if not _wait(self.descriptor, select.POLLIN, 0):
+                if not connect.wait_for(self.descriptor, select.POLLIN, 0):
                     return True
                 self._connection.consume_input()
         return False
@@ -92,7 +90,7 @@ class Pipeline:
     def close(self) -> None:
         """A forked child must not close the connection, since that would end its parent's session."""
         if self._owner == os.getpid():
-            self._dialed.close()
+            self._connection.finish()
 
     def _send(self, statement: str, parameters: Sequence[Any]) -> None:
         """Bytes travel as they are and all else as text, for the server to read as the type that it needs."""
@@ -128,17 +126,11 @@ class Pipeline:
         return tables
 
     def _read_input(self, events: int) -> None:
-        while not _wait(self.descriptor, events, self._reply_deadline()):
+        while not connect.wait_for(self.descriptor, events, self._reply_deadline()):
             working = self._is_working(self.backend)
-            if not working and not _wait(self.descriptor, events, 0):
+            if not working and not connect.wait_for(self.descriptor, events, 0):
                 raise connect.away(connect.NO_ANSWER if self._has_answered else _NO_FIRST_ANSWER)
         self._connection.consume_input()
-
-
-def _wait(descriptor: int, events: int, deadline: float) -> bool:
-    poller = select.poll()
-    poller.register(descriptor, events)
-    return bool(poller.poll(max(0, deadline - time.monotonic()) * 1000))
 
 
 def _numbered(statement: str) -> bytes:
