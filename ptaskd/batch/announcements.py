@@ -1,4 +1,4 @@
-"""The START and END lines of a task script. They follow from the store, so no death can drop or double one."""
+"""The START and END lines of a task script. They are derived from the store, so no crash can drop or repeat one."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -10,59 +10,63 @@ from ptaskd.store import Store
 
 
 class Announcement(NamedTuple):
-    """In sorted order an END comes before its worker's next START, which has the same time."""
-
     time: datetime
-    starts: bool
-    line: bytes
+    is_start: bool
+    message: str
     task: Task
-    latest: bool
-    """It is the END of the task's latest attempt."""
+    ends_latest_attempt: bool = False
+
+    @property
+    def line(self) -> bytes:
+        return f"[{text.local(self.time)}] {self.message}\n".encode()
 
 
 class Announcer:
-    """Each attempt has a START and an END, so the lines never show more at once than there are workers."""
+    """Gives each attempt a START and an END, so the lines never show more running tasks than there are workers."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._made: dict[int, int] = {}
+        self._lines_made: dict[int, int] = {}
+        """For each open task, the number of its lines so far. It is odd in the middle of an attempt."""
 
-    def in_mid_attempt(self) -> set[int]:
-        return {task for task, count in self._made.items() if count % 2}
+    def awaiting_end(self) -> set[int]:
+        """The tasks whose last line was a START."""
+        return {task for task, count in self._lines_made.items() if count % 2}
 
-    def news(self, tasks: Iterable[Task]) -> list[Announcement]:
-        """What has not been said yet about `tasks`."""
-        found = []
+    def take_new(self, tasks: Iterable[Task]) -> list[Announcement]:
+        """The announcements about `tasks` that no earlier call has returned.
+
+        An END has the same time as its worker's next START, and comes before it.
+        """
+        new = []
         for task in tasks:
-            if task.state is State.RUNNING and self._made.get(task.id) == 2 * task.attempts - 1:
+            if task.state is State.RUNNING and self._lines_made.get(task.id) == 2 * task.attempts - 1:
                 continue
-            lines = list(_announcements(task, self._store.queries.attempts(task)))
-            found += lines[self._made.pop(task.id, 0) :]
+            announcements = list(_announce(task, self._store.queries.attempts(task)))
+            new += announcements[self._lines_made.pop(task.id, 0) :]
             if task.finished_at is None:
-                self._made[task.id] = len(lines)
-        return sorted(found, key=lambda each: each[:2])
+                self._lines_made[task.id] = len(announcements)
+        return sorted(new, key=lambda each: (each.time, each.is_start))
 
 
-def _announcements(task: Task, attempts: list[Attempt]) -> Iterator[Announcement]:
+def _announce(task: Task, attempts: list[Attempt]) -> Iterator[Announcement]:
     name = text.label_of(task)
     for attempt in attempts:
-        again = f" (attempt {attempt.number})" if attempt.number > 1 else ""
+        number = f" (attempt {attempt.number})" if attempt.number > 1 else ""
         start = attempt.started_at
-        yield Announcement(start, True, _line(start, f"START {name}{again}"), task, False)
+        yield Announcement(start, True, f"START {name}{number}", task)
         if attempt.finished_at:
             end = max(attempt.finished_at, start + start.resolution)
-            latest = attempt.number == task.attempts
-            verdict = _verdict(attempt, last=latest and task.state is not State.QUEUED)
-            yield Announcement(end, False, _line(end, f"END   {name}{verdict}"), task, latest)
+            is_latest = attempt.number == task.attempts
+            result = _describe_result(attempt, is_final=is_latest and task.state is not State.QUEUED)
+            yield Announcement(end, False, f"END   {name}{result}", task, ends_latest_attempt=is_latest)
 
 
-def _verdict(attempt: Attempt, last: bool) -> str:
+def _describe_result(attempt: Attempt, is_final: bool) -> str:
     if attempt.reason is None:
         return ""
     if attempt.reason is Reason.INTERRUPTED:
         return f" interrupted: {attempt.error}"
-    return f" failed: {attempt.error}{'' if last else '; it will be retried'}"
-
-
-def _line(time: datetime, words: str) -> bytes:
-    return f"[{text.local(time)}] {words}\n".encode()
+    if is_final:
+        return f" failed: {attempt.error}"
+    return f" failed: {attempt.error}; it will be retried"

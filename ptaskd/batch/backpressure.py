@@ -1,7 +1,8 @@
 """With `--stream`, tasks print no faster than the batch's stdout is read.
 
-The front counts its rounds of printing in memory that the workers share. Each round prints all that there is, and a
-worker takes only so much output in one round. No byte is accounted for, so lost output cannot hold a task up.
+The foreground prints in rounds, and counts them in memory that it shares with the workers. Each round prints all the
+output there is, and a worker accepts only BYTES_PER_ROUND during one round. Printed bytes are never matched against
+written ones, so output that is lost cannot hold a task up.
 """
 
 import mmap
@@ -17,23 +18,24 @@ _ROUND = struct.Struct("I")
 
 
 class Pacer:
-    """The front makes it before it forks. Each worker then counts its own bytes, over all of its attempts."""
+    """The foreground makes it before forking. Each worker then counts its own bytes, over all of its attempts."""
 
     def __init__(self) -> None:
         self._shared = mmap.mmap(-1, _ROUND.size)
-        self._round = self._taken = 0
+        self._round = self._bytes_in_round = 0
 
     def begin_round(self) -> None:
         self._round = (self._round + 1) % (1 << 32)
         self._shared[:] = _ROUND.pack(self._round)
 
-    def take(self, size: int) -> None:
-        self._taken += size
+    def count(self, size: int) -> None:
+        self._bytes_in_round += size
 
-    def is_used_up(self) -> bool:
-        if (current := _ROUND.unpack(self._shared)[0]) != self._round:
-            self._round, self._taken = current, 0
-        return self._taken >= BYTES_PER_ROUND
+    def is_round_full(self) -> bool:
+        (current,) = _ROUND.unpack(self._shared)
+        if current != self._round:
+            self._round, self._bytes_in_round = current, 0
+        return self._bytes_in_round >= BYTES_PER_ROUND
 
 
 class PacedCapture(Capture):
@@ -42,8 +44,8 @@ class PacedCapture(Capture):
         self._pacer = pacer
 
     def write(self, data: bytes) -> None:
-        self._pacer.take(len(data))
+        self._pacer.count(len(data))
         super().write(data)
 
     def is_full(self) -> bool:
-        return self._pacer.is_used_up()
+        return self._pacer.is_round_full()

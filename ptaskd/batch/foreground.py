@@ -1,24 +1,27 @@
-"""The front's one loop: feed the store from the source, look at what came of it, and say when to stop."""
+"""The foreground's event loop: it feeds the store from the source, follows progress, and decides when to stop."""
 
 import select
 import time
 from collections.abc import Sequence
 
 from ptaskd.batch.console import Console
-from ptaskd.batch.family import Family
-from ptaskd.batch.progress import Watch
+from ptaskd.batch.processes import BatchProcesses
+from ptaskd.batch.progress import Progress
 from ptaskd.batch.record import Record
-from ptaskd.batch.resume import Successes, without_positions
+from ptaskd.batch.resume import ResumeFilter, reject_after_by_id
 from ptaskd.batch.source import Source
-from ptaskd.batch.supervisor import Order, SupervisorProcess
+from ptaskd.batch.supervisor import Shutdown, SupervisorProcess
 from ptaskd.model.task import DEFAULT_QUEUE, Draft
 from ptaskd.store import Store
+from ptaskd.system.descriptors import is_readable
 
-_SHORTEST_GATHERING, _LONGEST_GATHERING = 0.025, 0.15
-"""One look at many tasks costs much less than a look at each, so hints gather: longer, if looks are slow."""
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.025, 0.15
+"""The pause between two refreshes. One refresh for many tasks costs much less than one for each."""
+_PAUSE_PER_REFRESH = 20
+"""Within those bounds, the pause is this many times as long as the last refresh took."""
 
 _TIME_TO_DIE = 1.0
-"""A killed process closes its pipes a moment before it counts as dead."""
+"""A killed process closes its pipes a moment before its pidfd turns readable."""
 
 _STDOUT = 1
 
@@ -29,100 +32,121 @@ class Foreground:
         record: Record,
         store: Store,
         console: Console,
-        keeper: SupervisorProcess,
-        watch: Watch,
-        successes: Successes,
+        supervisor: SupervisorProcess,
+        processes: BatchProcesses,
+        progress: Progress,
+        resume: ResumeFilter,
         fail_fast: bool,
     ) -> None:
         self._record = record
         self._store = store
         self._console = console
-        self._keeper = keeper
-        self._watch = watch
-        self._successes = successes
+        self._supervisor = supervisor
+        self._processes = processes
+        self._progress = progress
+        self._resume = resume
         self._fail_fast = fail_fast
-        self._has_history = bool(store.queries.last_id())
-        self._looked_at, self._gathering = 0.0, _SHORTEST_GATHERING
-        self._has_news = False
-        self.ordered: Order | None = None
-        self.lost_its_reader = self.lost_its_keeper = False
+        self._has_earlier_tasks = bool(store.queries.last_id())
+        self._refreshed_at = 0.0
+        self._pause = _SHORTEST_PAUSE
+        self._store_changed = False
+        self.shutdown: Shutdown | None = None
+        """What the supervisor was last asked for."""
+        self.signals: list[int] = []
+        """The signals that have interrupted the batch."""
+        self.stdout_closed = False
+        self.supervisor_died = False
 
-    def run(self, source: Source, family: Family) -> None:
+    def run(self, source: Source) -> None:
         """Returns when no task runs any more."""
-        keeper, watch = self._keeper, self._watch
-        while not keeper.stopped:
+        supervisor = self._supervisor
+        while not supervisor.stopped:
             readable = self._wait(source)
-            self._has_news |= keeper.news in readable
-            self.lost_its_reader |= _STDOUT in readable
-            if keeper.death in readable:
-                self._stand_in_for_keeper(source, family)
-            source.attend(readable, self._admit)
-            ended = self._look() if self._time_to_look() == 0 else []
+            self._store_changed |= supervisor.hint_pipe in readable
+            self.stdout_closed |= _STDOUT in readable
+            if supervisor.pidfd in readable:
+                self._handle_supervisor_death(source)
+            source.read(readable, self._enqueue)
+            ended = self._refresh() if self._seconds_to_refresh() == 0 else []
             self._console.flush()
-            if self.ordered is None and not self.lost_its_keeper:
-                self._decide(source)
-            if self.ordered is not None:
+            if self.shutdown is None and not self.supervisor_died and (shutdown := self._choose_shutdown(source)):
+                self.shut_down(shutdown)
+            if self.shutdown is not None:
                 source.stop()
-            source.ended(ended)
+            source.tasks_ended(ended)
             if self._console.can_draw:
-                watch.draw(source.unread())
-        if self.ordered is None and select.select([keeper.death], [], [], _TIME_TO_DIE)[0]:
-            self._stand_in_for_keeper(source, family)
+                self._progress.draw(source.estimate_unread())
+        if self.shutdown is None and not self.supervisor_died and is_readable(supervisor.pidfd, _TIME_TO_DIE):
+            self._handle_supervisor_death(source)
 
-    def order(self, order: Order) -> None:
-        self.ordered = order
-        self._keeper.order(order)
+    def shut_down(self, shutdown: Shutdown) -> None:
+        self.shutdown = shutdown
+        self._supervisor.shut_down(shutdown)
 
-    def _stand_in_for_keeper(self, source: Source, family: Family) -> None:
-        """Nothing else would end the tasks. A script gets TERM, for the sake of its EXIT trap."""
-        if not self.lost_its_keeper:
-            self.lost_its_keeper = True
-            source.stop()
-            source.terminate()
-            family.kill(source.groups)
+    def interrupt(self, signal_number: int) -> None:
+        """Handle Ctrl-C, TERM or a hangup. The first signal gives tasks their grace, and a second does not."""
+        self.shut_down(Shutdown.KILL if self.signals else Shutdown.STOP)
+        self.signals.append(signal_number)
+        self._console.unblock()
+        if self.supervisor_died:
+            self._processes.kill()
+
+    def _choose_shutdown(self, source: Source) -> Shutdown | None:
+        if source.done and not self._progress.open:
+            return Shutdown.FINISH
+        if self._console.write_error or self.stdout_closed:
+            return Shutdown.STOP
+        if self._fail_fast and self._progress.failed:
+            return Shutdown.DRAIN
+        return None
+
+    def _handle_supervisor_death(self, source: Source) -> None:
+        """Kill the tasks, since nothing else would end them. A task script gets TERM, so that its EXIT trap runs."""
+        self.supervisor_died = True
+        source.stop()
+        source.terminate()
+        self._processes.kill(spared_groups=source.process_groups)
 
     def _wait(self, source: Source) -> set[int]:
-        """A pipe reports the loss of its last reader unasked, so a batch ends even if it has nothing to print."""
-        waiting = select.poll()
-        for descriptor in source.descriptors(self._watch.queued) + [self._keeper.news] * (not self._has_news):
-            waiting.register(descriptor, select.POLLIN)
-        if not self.lost_its_keeper:
-            waiting.register(self._keeper.death, select.POLLIN)
-        if not self.lost_its_reader:
-            waiting.register(_STDOUT, 0)
-        timeouts = (each * 1000 for each in (source.timeout, self._time_to_look()) if each is not None)
-        return {descriptor for descriptor, _ in waiting.poll(min(timeouts, default=None))}
+        poller = select.poll()
+        for descriptor in source.descriptors(self._progress.queued):
+            poller.register(descriptor, select.POLLIN)
+        if not self._store_changed:
+            poller.register(self._supervisor.hint_pipe, select.POLLIN)
+        if not self.supervisor_died:
+            poller.register(self._supervisor.pidfd, select.POLLIN)
+        if not self.stdout_closed:
+            poller.register(_STDOUT, 0)  # a pipe reports the loss of its last reader, even with nothing to print
+        timeouts = [seconds * 1000 for seconds in (source.timeout, self._seconds_to_refresh()) if seconds is not None]
+        return {descriptor for descriptor, _ in poller.poll(min(timeouts, default=None))}
 
-    def _look(self) -> list[int]:
-        self._looked_at, self._has_news = time.monotonic(), False
+    def _refresh(self) -> list[int]:
+        """Returns the ids of the tasks that have ended since the last refresh."""
+        self._refreshed_at, self._store_changed = time.monotonic(), False
         self._record.check_store()
-        ended = self._watch.look(self._keeper.hints(), stopping=self.ordered is not None)
-        self._gathering = min(max(20 * (time.monotonic() - self._looked_at), _SHORTEST_GATHERING), _LONGEST_GATHERING)
+        ended = self._progress.refresh(self._supervisor.read_hints(), stopping=self.shutdown is not None)
+        duration = time.monotonic() - self._refreshed_at
+        self._pause = min(max(_PAUSE_PER_REFRESH * duration, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         return ended
 
-    def _time_to_look(self) -> float | None:
-        interval = self._gathering if self._has_news else self._watch.timeout
-        return interval and max(0.0, self._looked_at + interval - time.monotonic())
+    def _seconds_to_refresh(self) -> float | None:
+        interval = self._pause if self._store_changed else self._progress.interval
+        if interval is None:
+            return None
+        return max(0.0, self._refreshed_at + interval - time.monotonic())
 
-    def _decide(self, source: Source) -> None:
-        if source.done and not self._watch.open:
-            self.order(Order.FINISH)
-        elif self._console.failure or self.lost_its_reader:
-            self.order(Order.STOP)
-        elif self._fail_fast and self._watch.failed:
-            self.order(Order.DRAIN)
-
-    def _admit(self, drafts: list[Draft]) -> Sequence[int]:
-        drafts, store = self._successes.remaining(drafts), self._store
-        if self._has_history:
-            drafts = [without_positions(draft) for draft in drafts]
+    def _enqueue(self, drafts: list[Draft]) -> Sequence[int]:
+        store = self._store
+        drafts = self._resume.remaining(drafts)
+        if self._has_earlier_tasks:
+            drafts = [reject_after_by_id(draft) for draft in drafts]
         with store.transaction():
             first = store.queries.last_id() + 1
             store.enqueue.ingest("batch", 0, drafts)
             ids = range(first, store.queries.last_id() + 1)
             if self._fail_fast and any(draft.rejection for draft in drafts):
                 store.changes.set_paused([DEFAULT_QUEUE], True)
-        self._watch.queued += len(ids)
-        self._watch.open += len(ids)
-        self._has_news = True
+        self._progress.queued += len(ids)
+        self._progress.open += len(ids)
+        self._store_changed = True
         return ids

@@ -2,7 +2,6 @@
 
 import os
 import re
-import select
 import shutil
 import sys
 import tempfile
@@ -17,13 +16,14 @@ from ptaskd.batch.options import RunOptions
 from ptaskd.errors import UsageError
 from ptaskd.model.task import MAX_LINE
 from ptaskd.system import libc
+from ptaskd.system.descriptors import is_readable
 
 MAX_HEAD = 1 << 20
 """How much of a pipe is read to decide what it is."""
 
-_BURST = 0.1
-"""What a pipe brings within so many seconds of its first command is looked at before anything runs."""
-_NOTE_AFTER = 1.0
+_BURST_SECONDS = 0.1
+"""Whatever arrives this soon after a pipe's first command is examined before anything runs."""
+_SECONDS_BEFORE_NOTE = 1.0
 
 _BOM = b"\xef\xbb\xbf"
 DEFINITION = re.compile(rb"(%s)?[ \t]*(function[ \t]+register_tasks(\s|[({]|$)|register_tasks[ \t]*\([ \t]*\))" % _BOM)
@@ -40,17 +40,20 @@ _SCRIPT_OPENING = re.compile(
 
 
 class Input(NamedTuple):
-    """`path` is None where `file` is a copy of what came through a pipe."""
+    """`path` is None if the input came through stdin or a pipe."""
 
     file: BufferedIOBase
     path: str | None
     is_script: bool
-    is_guess: bool = False
-    """It was taken for lines before its end had come, and may yet define register_tasks."""
+    may_be_script: bool = False
+    """Whether a pipe was taken for lines before it had ended, so that it may still define register_tasks."""
 
 
-class _Rewound(BufferedIOBase):
-    """A pipe with its head put back. That is in a memfd, so `fileno` is readable whenever `read1` would not block."""
+class _RewoundPipe(BufferedIOBase):
+    """A pipe whose head has been read and put back.
+
+    The head is kept in a memfd, so `fileno` is readable whenever `read1` would not block.
+    """
 
     def __init__(self, head: bytes, pipe: BufferedReader) -> None:
         self._head = open(libc.memfd_create("input"), "w+b")  # noqa: SIM115
@@ -74,47 +77,62 @@ class _Rewound(BufferedIOBase):
         super().close()
 
 
-def open_input(run_options: RunOptions, cleanup: ExitStack) -> Input:
-    takes_data = run_options.null or "handler" in run_options.flags or "call" in run_options.flags
-    if run_options.script and takes_data:
+def open_input(options: RunOptions, cleanup: ExitStack) -> Input:
+    takes_data = options.null or "handler" in options.flags or "call" in options.flags
+    if options.script and takes_data:
         raise UsageError("--handler, --call and -0 are for lines; leave them out for a task script")
-    path = None if run_options.file == "-" else run_options.file
+    path = None if options.file == "-" else options.file
     try:
         file = cleanup.enter_context(open(path or sys.stdin.fileno(), "rb", closefd=bool(path)))  # noqa: SIM115
     except OSError as error:
-        raise UsageError(f"cannot read {run_options.file}: {error.strerror}; name a file, or - for stdin") from None
-    if run_options.script is False or (run_options.script is None and (takes_data or not path)):
-        return Input(file, path, False)
-    if not path or not file.seekable():
-        head, ended = (b"", False) if run_options.script else _read_head(file, run_options.file)
-        if not run_options.script and not _defines_tasks(head):
-            rest = cleanup.enter_context(open(os.devnull, "rb")) if ended else file  # noqa: SIM115
-            return Input(cleanup.enter_context(_Rewound(head, rest)), None, False, is_guess=not ended)
-        copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        copy.write(head)
-        if not ended:
-            shutil.copyfileobj(file, copy)
-        copy.seek(0)
-        file, path = cast(BufferedReader, copy), None
+        raise UsageError(f"cannot read {options.file}: {error.strerror}; name a file, or - for stdin") from None
+    if options.script is False or (options.script is None and (takes_data or not path)):
+        return Input(file, path, is_script=False)
+    if path and file.seekable():
+        return _classify_file(options, file, path)
+    return _classify_pipe(options, file, cleanup)
+
+
+def _classify_pipe(options: RunOptions, pipe: BufferedReader, cleanup: ExitStack) -> Input:
+    """Lines are read as they come. A task script is copied whole into a file, which bash can source."""
+    head, ended = b"", False
+    if not options.script:
+        head, ended = _read_head(pipe, options.file)
+        if not _defines_tasks(head):
+            rest = cleanup.enter_context(open(os.devnull, "rb")) if ended else pipe  # noqa: SIM115
+            rewound = cleanup.enter_context(_RewoundPipe(head, rest))
+            return Input(rewound, None, is_script=False, may_be_script=not ended)
+    copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    copy.write(head)
+    if not ended:
+        shutil.copyfileobj(pipe, copy)
+    copy.seek(0)
+    return _classify_file(options, cast(BufferedReader, copy), None)
+
+
+def _classify_file(options: RunOptions, file: BufferedReader, path: str | None) -> Input:
     first = file.readline(MAX_LINE)
     file.seek(0)
-    definition = next(filter(DEFINITION.match, iter(partial(file.readline, MAX_LINE), b"")), b"")
+    lines = iter(partial(file.readline, MAX_LINE), b"")
+    definition = next(filter(DEFINITION.match, lines), b"")
     file.seek(0)
-    if is_script := bool(run_options.script or definition):
-        _refuse_windows_text(run_options.file, first, definition)
+    is_script = bool(options.script or definition)
+    if is_script:
+        _refuse_windows_text(options.file, first, definition)
     return Input(file, path, is_script)
 
 
 def _read_head(pipe: BufferedReader, name: str) -> tuple[bytes, bool]:
     """Read enough of a pipe to tell lines from a script. Also returns whether it has ended.
 
-    If it begins as a list of commands does, that is its first burst. If it begins as a script does, it is all of it.
+    If the pipe begins like a list of commands, its first burst is enough. If it begins like a script, reading goes on
+    until it defines register_tasks or ends.
     """
     head, checked, like_script = bytearray(), 0, None
     deadline: float | None = None
     while len(head) < MAX_HEAD:
         timeout = None if deadline is None else deadline - time.monotonic()
-        if (timeout is not None and timeout <= 0) or not select.select([pipe], [], [], timeout)[0]:
+        if (timeout is not None and timeout <= 0) or not is_readable(pipe.fileno(), timeout):
             if not like_script or _defines_tasks(bytes(head)):
                 break
             say(f"{name} begins like a task script, so nothing runs until it ends; if it is lines, add --lines")
@@ -127,7 +145,7 @@ def _read_head(pipe: BufferedReader, name: str) -> tuple[bytes, bool]:
             end = head.rfind(b"\n")
             like_script, checked = _begins_like_script(bytes(head[checked:end])), end
             if like_script is not None:
-                deadline = time.monotonic() + (_NOTE_AFTER if like_script else _BURST)
+                deadline = time.monotonic() + (_SECONDS_BEFORE_NOTE if like_script else _BURST_SECONDS)
     if len(head) >= MAX_HEAD and like_script and not _defines_tasks(bytes(head)):
         raise UsageError(
             f"{name} begins like a task script, but has no register_tasks in its first MiB; add --script or --lines"
@@ -150,7 +168,7 @@ def _defines_tasks(text: bytes) -> bool:
 
 
 def _refuse_windows_text(name: str, first: bytes, definition: bytes) -> None:
-    """Bash takes both for parts of words, and would run commands that the author never wrote."""
+    """Bash takes a CR or a BOM for part of a word, and would run commands that the author never wrote."""
     if first.endswith(b"\r\n") or definition.endswith(b"\r\n"):
         raise UsageError(f"{name} has Windows (CRLF) line ends, which bash cannot run; convert it with dos2unix")
     if first.startswith(_BOM):

@@ -1,4 +1,4 @@
-"""How a batch's workers begin attempts, where that differs from a pool's."""
+"""How a batch's workers start attempts and capture output, where that differs from a pool."""
 
 import os
 
@@ -13,7 +13,7 @@ from ptaskd.model.task import Claim, Kind
 
 
 class BatchLauncher(Launcher):
-    """A batch that streams has a `pacer`. If its record is `temporary`, what is printed is also freed."""
+    """A batch that streams has a `pacer`. If its record is `temporary`, output is freed once it is printed."""
 
     def __init__(self, paths: Paths, settings: Settings, pacer: Pacer | None, temporary: bool) -> None:
         super().__init__(paths, settings)

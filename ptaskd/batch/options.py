@@ -7,7 +7,7 @@ from ptaskd.model.task import Task
 
 
 class RunOptions(NamedTuple):
-    """`flags` are settings, as for `start`. With `script` None, the file decides."""
+    """`flags` are settings, as for `start`. If `script` is None, the file's content decides what it is."""
 
     file: str
     flags: Mapping[str, Any]
@@ -23,7 +23,7 @@ class RunOptions(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`failures` are the first few of the `failed`. `complaints` are what went wrong apart from tasks."""
+    """`failures` are the first few failed tasks. `complaints` are errors of the batch itself, not of a task."""
 
     succeeded: int
     failed: int
@@ -31,8 +31,10 @@ class Result(NamedTuple):
     skipped: int
     failures: list[Task]
     complaints: list[str]
-    signal: int | None
+    signal: int | None = None
 
     @property
     def exit_code(self) -> int:
-        return 128 + self.signal if self.signal else int(bool(self.failed or self.unfinished or self.complaints))
+        if self.signal:
+            return 128 + self.signal
+        return 1 if self.failed or self.unfinished or self.complaints else 0

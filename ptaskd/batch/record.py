@@ -5,10 +5,10 @@ import shutil
 import tempfile
 from contextlib import ExitStack, suppress
 
-from ptaskd.batch.history import History
 from ptaskd.batch.options import RunOptions
+from ptaskd.batch.resume import ResumeFilter, RunHistory
 from ptaskd.config.paths import Paths
-from ptaskd.config.settings import Launch, Settings
+from ptaskd.config.settings import Launch
 from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.ipc.slots import Slots
 from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Selection
@@ -18,26 +18,27 @@ from ptaskd.system.flock import try_lock
 
 
 class Record:
-    """One batch at a time may use it. No `ptaskd.toml` counts, neither here nor around the caller."""
+    """The directory of a batch's store. The batch reads no `ptaskd.toml`, neither here nor around the caller."""
 
-    def __init__(self, run_options: RunOptions, cleanup: ExitStack) -> None:
-        if run_options.record is not None and (not run_options.record or os.path.isfile(run_options.record)):
-            raise UsageError(f"--record takes a directory, which {run_options.record!r} is not; name one, new or used")
-        self.temporary = run_options.record is None
+    def __init__(self, options: RunOptions, cleanup: ExitStack) -> None:
+        if options.record is not None and (not options.record or os.path.isfile(options.record)):
+            raise UsageError(f"--record takes a directory, which {options.record!r} is not; name one, new or used")
+        self.temporary = options.record is None
         try:
             base = os.getcwd()
         except FileNotFoundError:
             raise UsageError("the working directory has been deleted; change to one that exists") from None
-        self.paths = paths = Paths(run_options.record or tempfile.mkdtemp(prefix="ptaskd-"), base=base)
+        self.paths = paths = Paths(options.record or tempfile.mkdtemp(prefix="ptaskd-"), base=base)
         cleanup.callback(self.discard)
-        self._launch = Launch(run_options.flags, batch=True)
+        self._launch = Launch(options.flags, batch=True)
         self.settings = self._launch.settings(paths)._replace(max_output=None)
         earlier = Launch.load(paths)
         if os.path.exists(paths.database) and not (earlier and earlier.batch):
             raise UsageError(f"{paths.directory} is a pool's directory; give --record one of its own")
-        self.history = History(paths, earlier)
+        self._history = RunHistory(paths, earlier)
 
     def claim(self, cleanup: ExitStack) -> None:
+        """Create the record if it is new, and lock it until `cleanup` ends. One batch at a time may use it."""
         paths = self.paths
         with suppress(FileExistsError):
             os.makedirs(paths.directory)
@@ -45,9 +46,9 @@ class Record:
         Slots(paths).refuse_other_machine()
         self.paths = paths = paths.pinned()
         cleanup.callback(os.close, self.lock())
-        self.history = History(paths, Launch.load(paths))  # another batch may have ended just now
+        self._history = RunHistory(paths, Launch.load(paths))  # another batch may have ended just now
         if not self.temporary:
-            self.history.save()  # it may have come from the flags that are about to be replaced
+            self._history.save()  # an old record's history comes from the flags that are about to be replaced
         self.save_launch()
 
     def lock(self) -> int:
@@ -72,26 +73,30 @@ class Record:
                 "queued tasks; run the batch again"
             )
 
-    @staticmethod
-    def take_over(store: Store, settings: Settings) -> None:
-        """What an earlier run left open is cancelled: the input alone says what is to run now."""
+    def cancel_earlier_tasks(self, store: Store) -> None:
+        """Cancel what an earlier run left open, since the input alone says what is to run now."""
         with store.transaction():
             store.join()
             store.changes.cancel(Selection(states=OPEN))
             store.changes.set_paused([DEFAULT_QUEUE], False)
 
     def begin_run(self, last_id: int, resume: bool) -> None:
-        """Without `resume`, a later `--resume` goes on with this run, and takes no credit from those before it."""
+        """A run without `resume` starts afresh, so a later `--resume` ignores the successes before it."""
         if not self.temporary:
-            self.history.add_run(last_id + 1, self.settings.shell)
+            self._history.add_run(last_id + 1, self.settings.shell)
         if last_id and not resume:
             write_file(self.paths.resume_mark, b"%d\n" % last_id, durable=True)
 
-    def last_id_before_this_run(self) -> int:
-        with suppress(FileNotFoundError, ValueError), open(self.paths.resume_mark) as mark:
-            return int(mark.read())
-        return 0
+    def load_filter(self, store: Store, resume: bool) -> ResumeFilter:
+        earlier = self._history.find_successes(store, self._read_resume_mark() + 1) if resume else ()
+        return ResumeFilter(earlier, self.settings.shell, self.temporary)
 
     def discard(self) -> None:
         if self.temporary:
             shutil.rmtree(self.paths.directory, ignore_errors=True)
+
+    def _read_resume_mark(self) -> int:
+        """The id of the last task before the latest run that started afresh."""
+        with suppress(FileNotFoundError, ValueError), open(self.paths.resume_mark) as mark:
+            return int(mark.read())
+        return 0

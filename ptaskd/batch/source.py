@@ -1,94 +1,69 @@
-"""Where a batch's tasks come from, and the source that reads lines."""
+"""The interface of a source of a batch's tasks. lines.py and script.py implement it."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
-from ptaskd.batch.advice import reword_rejection
-from ptaskd.batch.input import DEFINITION, Input
-from ptaskd.intake import lines
+from ptaskd.errors import UsageError
 from ptaskd.intake.drafts import Drafter
-from ptaskd.model.task import Draft
+from ptaskd.model.task import DEFAULT_QUEUE, Draft
 
-Admit = Callable[[list[Draft]], Sequence[int]]
-"""Makes tasks of drafts, leaving out those that are to be skipped. Returns the new ids."""
+Enqueue = Callable[[list[Draft]], Sequence[int]]
+"""Makes tasks of drafts, except those that `--resume` skips. Returns the ids of the new tasks."""
 
 READ_AHEAD = 10_000
+"""A source stops reading while this many tasks are queued, so an input of any length takes the same memory."""
 
 
 class Source(ABC):
-    """The front waits for its `descriptors`, for `timeout` seconds at most, and then lets it `attend`."""
+    """The foreground waits until one of `descriptors` is readable or `timeout` has passed, and then calls `read`."""
 
     done = False
-    """It will offer nothing more."""
-    complaint: str | None = None
+    """Whether the source has given its last task."""
+    error: str | None = None
+    """What went wrong with the source itself. It makes the batch fail."""
     timeout: float | None = None
-    groups: Collection[int] = ()
-    """The process groups that `terminate` reaches."""
+    process_groups: Collection[int] = ()
+    """The process groups that `terminate` signals."""
 
     @abstractmethod
     def descriptors(self, queued: int) -> list[int]:
-        """What to wait for, while so many tasks are queued."""
+        """The descriptors to wait for, given the number of queued tasks."""
 
     @abstractmethod
-    def attend(self, readable: Collection[int], admit: Admit) -> None: ...
+    def read(self, readable: Collection[int], enqueue: Enqueue) -> None:
+        """Pass on the tasks that have arrived, without blocking."""
 
     @abstractmethod
     def stop(self) -> None:
-        """Offer no more tasks."""
+        """Give no more tasks."""
 
-    def unread(self) -> int | None:
-        """About how many tasks are still to come, if that is known."""
+    def estimate_unread(self) -> int | None:
+        """About how many tasks are still to come, or None if that is not known."""
         return 0 if self.done else None
 
-    def ended(self, ids: Sequence[int]) -> None:  # noqa: B027
-        """These tasks have ended, and all about them is printed."""
+    def tasks_ended(self, ids: Sequence[int]) -> None:  # noqa: B027
+        """Called when tasks have ended and their output has been printed."""
 
     def terminate(self) -> None:  # noqa: B027
-        """Ask its processes to end, where there is no keeper to do so."""
+        """Send TERM to the source's processes. This is for when there is no supervisor to do so."""
 
     def close(self) -> None:  # noqa: B027
-        """No task runs any more."""
+        """Called once no task runs any more."""
 
 
-class Lines(Source):
-    """Reads only as far ahead as the workers need, so an input of any length takes the same memory."""
+StartSource = Callable[[str], Source]
+"""Starts a source. Its processes must carry the given token, by which the supervisor finds and ends them."""
 
-    def __init__(self, given: Input, drafter: Drafter, null: bool) -> None:
-        self._file = file = given.file
-        self._is_guess = given.is_guess
-        self._blocks = lines.read(drafter, file, null)
-        self._terminator = b"\0" if null else b"\n"
-        self._start = file.tell() if file.seekable() else None
-        self._line = 0
 
-    def descriptors(self, queued: int) -> list[int]:
-        return [] if self.done or queued >= READ_AHEAD else [self._file.fileno()]
+class BatchDrafter(Drafter):
+    """Refuses queues and resources. A pool would advise a change of settings, but a batch reads none."""
 
-    def attend(self, readable: Collection[int], admit: Admit) -> None:
-        if self.done or self._file.fileno() not in readable:
-            return
-        if (drafts := next(self._blocks, None)) is None:
-            self.done = True
-        elif self._is_guess and (late := next((each for each in drafts if DEFINITION.match(each.command)), None)):
-            self.done = True
-            self.complaint = (
-                f"line {late.line} defines register_tasks, but the lines before line {drafts[0].line} were already "
-                "taken as commands, and no others were; for a task script in a pipe, add --script"
+    def draft(self, command: object, own: Mapping[str, Any] | None = None, line: int | None = None) -> Draft:
+        if own and own.get("queue", DEFAULT_QUEUE) != DEFAULT_QUEUE:
+            raise UsageError('a batch has no queues; remove "queue", or submit the line to a pool')
+        if own and own.get("needs"):
+            raise UsageError(
+                'a batch has no resources; remove "needs" and limit it with -n, or submit the line to a pool'
             )
-        elif drafts:
-            self._line = drafts[-1].line or 0
-            admit([reword_rejection(draft) if draft.rejection else draft for draft in drafts])
-
-    def stop(self) -> None:
-        self.done = True
-
-    def unread(self) -> int | None:
-        return super().unread() if self.done or self._start is None else max(0, self._length - self._line)
-
-    @cached_property
-    def _length(self) -> int:
-        descriptor = self._file.fileno()
-        offsets = range(self._start or 0, os.fstat(descriptor).st_size, 1 << 20)
-        return sum(os.pread(descriptor, 1 << 20, offset).count(self._terminator) for offset in offsets)
+        return super().draft(command, own, line)

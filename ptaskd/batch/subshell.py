@@ -1,15 +1,19 @@
-"""A worker's side of prelude.bash: an attempt that a parked subshell forks on the worker's order."""
+"""The worker's side of prelude.bash: it orders a parked subshell to fork an attempt, and collects the result."""
 
 import os
 import select
 import signal
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from ptaskd.execution.child import CannotSpawn, Child, outcome_of
 from ptaskd.execution.environment import attempt_variables
 from ptaskd.model.task import Claim, Outcome, Reason
 from ptaskd.system import libc
 from ptaskd.system.process import Leader, ticks_since_boot
+
+ORDER_PIPE_OPTION = "berth"
+"""The stored option of a call that holds the path and the inode of its order pipe."""
 
 _GONE = "the subshell that run_task made for it is gone"
 
@@ -22,20 +26,21 @@ def start_subshell(claim: Claim) -> Child:
 
 
 class Subshell(Child):
-    """A fork of bash shows no token in /proc, so it waits for `release`, when its worker has noted its PID."""
+    """A fork of bash shows no token in /proc. So the attempt waits for `release`, when its PID is noted."""
 
     def __init__(self, claim: Claim) -> None:
         with ExitStack() as ours, ExitStack() as theirs:
-            reply, out, err = (_pipe(ours, theirs) for _ in range(3))
-            release = _pipe(theirs, ours)
-            paths = [b"/proc/%d/fd/%d" % (os.getpid(), pipe[0]) for pipe in (reply, release, out, err)]
-            berth = _open_berth(claim, theirs)
-            os.write(berth, b"\0".join([*paths, *attempt_variables(claim), b""]))
-            pid = int(_read_pid(reply[0], berth))
+            reply, stdout, stderr = (_open_pipe(ours, theirs) for _ in range(3))
+            release = _open_pipe(theirs, ours)
+            paths = [b"/proc/%d/fd/%d" % (os.getpid(), pipe.reader) for pipe in (reply, release, stdout, stderr)]
+            order_pipe = _open_order_pipe(claim, theirs)
+            os.write(order_pipe, b"\0".join([*paths, *attempt_variables(claim), b""]))
+            pid = _read_pid(reply.reader, order_pipe)
             self.leader = Leader(pid, os.getsid(pid), ticks_since_boot())
-            self.ends = (libc.pidfd_open(pid),)
-            self.outputs = (out[0], err[0])
-            self._reply, self._release = reply[0], release[1]
+            self._pidfd = libc.pidfd_open(pid)
+            self.ends = (self._pidfd,)
+            self.outputs = (stdout.reader, stderr.reader)
+            self._reply, self._release = reply.reader, release.writer
             ours.pop_all()
 
     def release(self) -> None:
@@ -44,8 +49,8 @@ class Subshell(Child):
         os.close(self._release)
 
     def collect(self) -> Outcome:
-        """Bash gives 128+N both for that exit code and for signal N. The signal is the likelier."""
-        os.close(self.ends[0])
+        """Bash reports 128+N both for that exit code and for signal N. The signal is more likely."""
+        os.close(self._pidfd)
         with open(self._reply, "rb") as reply:
             if not (line := reply.readline()):
                 return Outcome(Reason.SIGNAL, f"{_GONE}, and its result with it")
@@ -55,27 +60,33 @@ class Subshell(Child):
         return outcome_of(status)
 
 
-def _pipe(reader_closes_with: ExitStack, writer_closes_with: ExitStack) -> tuple[int, int]:
+class _Pipe(NamedTuple):
+    reader: int
+    writer: int
+
+
+def _open_pipe(reader_closes_with: ExitStack, writer_closes_with: ExitStack) -> _Pipe:
     reader, writer = os.pipe()
     reader_closes_with.callback(os.close, reader)
     writer_closes_with.callback(os.close, writer)
-    return reader, writer
+    return _Pipe(reader, writer)
 
 
-def _open_berth(claim: Claim, cleanup: ExitStack) -> int:
-    """The path names a descriptor of the front, which may have passed to something else since."""
-    path, inode = claim.options["berth"]
+def _open_order_pipe(claim: Claim, cleanup: ExitStack) -> int:
+    """The path names a descriptor of the foreground. Its number may have been reused, so the inode is checked."""
+    path, inode = claim.options[ORDER_PIPE_OPTION]
     if os.stat(path).st_ino != inode:
         raise CannotSpawn(_GONE)
-    cleanup.callback(os.close, berth := os.open(path, os.O_WRONLY))
-    return berth
+    order_pipe = os.open(path, os.O_WRONLY)
+    cleanup.callback(os.close, order_pipe)
+    return order_pipe
 
 
-def _read_pid(reply: int, berth: int) -> bytes:
-    """A berth that has lost its reader reports an error, so the death of the parked subshell ends the wait."""
-    waiting = select.poll()
-    waiting.register(reply, select.POLLIN)
-    waiting.register(berth, 0)
-    if reply not in dict(waiting.poll()) or not (line := os.read(reply, 64)).startswith(b"pid "):
+def _read_pid(reply: int, order_pipe: int) -> int:
+    """A pipe that has lost its reader reports an error, so the wait also ends if the parked subshell dies."""
+    poller = select.poll()
+    poller.register(reply, select.POLLIN)
+    poller.register(order_pipe, 0)
+    if reply not in dict(poller.poll()) or not (line := os.read(reply, 64)).startswith(b"pid "):
         raise CannotSpawn(_GONE)
-    return line.split()[1]
+    return int(line.removeprefix(b"pid "))

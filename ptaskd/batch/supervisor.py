@@ -1,21 +1,18 @@
-"""The keeper: a batch's supervisor, in a process of its own, so that it outlives a front that is killed.
+"""A batch's supervisor. It has a process of its own, so that it can clean up after a foreground that is killed.
 
-The front sends it orders through one pipe, and the end of that pipe is an order too: to stop the tasks
-and clean up. Through another, the keeper and its workers tell the front that the store has news.
+The foreground asks for a shutdown through one pipe. If that pipe closes, the supervisor ends the tasks and removes
+the temporary files. Through a second pipe, the supervisor and its workers hint that the store has changed.
 """
 
-import json
 import math
 import os
 import select
 import signal
 import struct
 import time
-import traceback
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from enum import Enum
 from functools import partial
-from typing import NoReturn
 
 from ptaskd.batch.backpressure import Pacer
 from ptaskd.batch.launcher import BatchLauncher
@@ -29,26 +26,32 @@ from ptaskd.model.task import DEFAULT_QUEUE, Claim, State
 from ptaskd.pool.context import Observer, Pool
 from ptaskd.pool.preload import preload
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT, Supervisor
-from ptaskd.pool.worker.boot import close_all_but
 from ptaskd.store import Store
-from ptaskd.system import libc
+from ptaskd.system.descriptors import close_all, redirect_to_null
+from ptaskd.system.fork import ForkedChild, Report, signals_blocked
 from ptaskd.system.process import Tree
 
-_ID = struct.Struct("q")
+_HINT = struct.Struct("q")
+_NO_TASK = 0
 
 
-class Order(Enum):
-    FINISH = b"f"  # all is done
-    DRAIN = b"d"  # let running tasks finish, and then end the script
-    STOP = b"s"  # end them too, with the grace
-    KILL = b"k"  # and without
+class Shutdown(Enum):
+    FINISH = b"f"
+    """All tasks have ended. What a task script has left in the background stays."""
+    DRAIN = b"d"
+    """Let the running tasks finish, and then end the task script."""
+    STOP = b"s"
+    """End the running tasks with the grace, and then the task script."""
+    KILL = b"k"
+    """Like STOP, but the tasks get no grace."""
 
 
-class Messenger(Observer):
-    """Sends the id of each task that changes. It is only a hint, so it is dropped if the front lags."""
+class HintSender(Observer):
+    """Sends the foreground the id of each task that changes. A hint is dropped if the foreground lags behind."""
 
     def __init__(self, pipe: int, fail_fast: bool) -> None:
         self.descriptors = (pipe,)
+        self._pipe = pipe
         self._fail_fast = fail_fast
 
     def started(self, claim: Claim) -> None:
@@ -63,127 +66,126 @@ class Messenger(Observer):
 
     def send(self, task: int) -> None:
         with suppress(BlockingIOError, BrokenPipeError):
-            os.write(self.descriptors[0], _ID.pack(task))
+            os.write(self._pipe, _HINT.pack(task))
+
+    def close(self) -> None:
+        os.close(self._pipe)
 
 
 class SupervisorProcess:
-    """The front's handle. It exists once the workers are ready and nothing of an earlier run is left running."""
+    """The foreground's handle. The constructor returns once the workers are ready and no earlier task still runs."""
 
     def __init__(self, record: Record, fail_fast: bool, pacer: Pacer | None) -> None:
-        self.script_token = os.urandom(8).hex()
-        (orders, self._orders), (ready, tell) = os.pipe(), os.pipe()
-        self.news, news = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        if (pid := os.fork()) == 0:
-            _become_keeper(record, Messenger(news, fail_fast), pacer, orders, tell, self.script_token)
-        self.pid = pid
-        self.death = libc.pidfd_open(pid)
-        """Readable only if the keeper was killed, since it stays until `close`."""
-        for descriptor in (orders, tell, news):
-            os.close(descriptor)
+        self.source_token = os.urandom(8).hex()
         self.stopped = False
-        """No worker is left, and so no task runs."""
-        try:
-            with open(ready, "rb") as report:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                if not (line := report.readline()):
+        """Whether all workers have gone, so that no task runs."""
+        requests, self._requests = os.pipe()
+        self.hint_pipe, hints = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        main = partial(_main, record, HintSender(hints, fail_fast), pacer, requests, self.source_token)
+        with ExitStack() as on_failure:
+            with signals_blocked():
+                child = ForkedChild(main, keep=[requests, hints, *record.paths.descriptors])
+                close_all([requests, hints])
+                self.pid = child.pid
+                self.pidfd = child.open_pidfd()
+                """It turns readable only if the supervisor is killed, since that otherwise stays until `close`."""
+                on_failure.callback(self.close)
+            with closing(child):
+                if (reply := child.read_report()) is None:
                     raise PtaskdError("the batch's supervisor died as it started")
-            control.accepted(json.loads(line))
-        except BaseException:
-            self.close()
-            raise
+            control.accepted(reply)
+            on_failure.pop_all()
 
-    def order(self, order: Order) -> None:
+    def shut_down(self, shutdown: Shutdown) -> None:
         with suppress(OSError):
-            os.write(self._orders, order.value)
+            os.write(self._requests, shutdown.value)
 
-    def hints(self) -> set[int]:
-        """The tasks that have changed since the last call, more or less."""
+    def read_hints(self) -> set[int]:
+        """The ids of tasks that have changed since the last call. Some may be missing."""
         try:
-            data = os.read(self.news, 1 << 16)
+            data = os.read(self.hint_pipe, 1 << 16)
         except BlockingIOError:
             return set()
         self.stopped = not data
-        return {task for (task,) in _ID.iter_unpack(data)}
+        return {task for (task,) in _HINT.iter_unpack(data)}
 
     def close(self) -> None:
-        """Returns when the keeper has gone."""
-        orders, self._orders = self._orders, -1
-        os.close(orders)
+        """Returns when the supervisor has exited."""
+        requests, self._requests = self._requests, -1  # a signal handler may still call `shut_down`
+        os.close(requests)
         with suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
-        os.close(self.death)
-        os.close(self.news)
+        close_all([self.pidfd, self.hint_pipe])
 
 
-def _become_keeper(
-    record: Record, messenger: Messenger, pacer: Pacer | None, orders: int, tell: int, script_token: str
-) -> NoReturn:
-    try:
-        os.setsid()
-        with open(os.devnull, "r+b", buffering=0) as null:
-            os.dup2(null.fileno(), 0)
-            os.dup2(null.fileno(), 1)
-        close_all_but([orders, tell, *messenger.descriptors, *record.paths.descriptors])
-        preload(record.settings)
-        launcher = partial(BatchLauncher, pacer=pacer, temporary=record.temporary)
-        pool = Pool(record.paths, record.settings, Log(record.paths.log), messenger, launcher)
-        script = Tree(script_token, None)
-        finished = _supervise(record, pool, messenger, orders, tell, script)
-        deadline = time.monotonic() + record.settings.grace
-        if not finished:
-            script.send(signal.SIGTERM, signal.SIGCONT)
-        os.close(messenger.descriptors[0])
-        if not finished and not script.wait(deadline - time.monotonic()):
-            script.kill(math.inf)
-        while os.read(orders, 64):  # the front reads the store until it closes this
-            pass
-        record.discard()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
-
-
-def _supervise(record: Record, pool: Pool, messenger: Messenger, orders: int, tell: int, script: Tree) -> bool:
-    """Run the pool until it has stopped. True if that was because all was done."""
+def _main(
+    record: Record, hints: HintSender, pacer: Pacer | None, requests: int, source_token: str, report: Report
+) -> None:
+    """The life of the supervisor's process."""
+    redirect_to_null(0, 1)
+    preload(record.settings)
+    launcher = partial(BatchLauncher, pacer=pacer, temporary=record.temporary)
+    pool = Pool(record.paths, record.settings, Log(record.paths.log), hints, launcher)
     slots = Slots(pool.paths)
     supervisor = Supervisor(pool, slots, Intake(pool.paths, pool.settings, LOCK_TIMEOUT))
-    supervisor.repairs.keep(pool.paths.launch, record.save_launch)
-    supervisor.repairs.keep(pool.paths.batch_lock, record.lock)
-    reply: control.Message = {}
     try:
-        _start(supervisor, slots)
+        _start(supervisor, slots, record)
     except (PtaskdError, OSError) as error:
-        reply = control.refusal(error)
         supervisor.stop(0)
-    with suppress(BrokenPipeError), open(tell, "w") as front:
-        front.write(json.dumps(reply) + "\n")
-    supervisor.poller.register(orders, select.EPOLLIN)
-    graces = {Order.FINISH: None, Order.DRAIN: None, Order.STOP: pool.settings.grace, Order.KILL: 0.0}
-    order, told = None, None
-    while not supervisor.finished:
-        if orders in supervisor.step():
-            if not (given := os.read(orders, 1)):
-                supervisor.poller.unregister(orders)
-                script.send(signal.SIGCONT)  # the front may have died in Ctrl-Z, and only parked subshells can reap
-            supervisor.stop(graces[order := Order(given) if given else Order.STOP])
-        if supervisor.signals.take() & {signal.SIGTERM, signal.SIGINT}:
-            supervisor.stop(pool.settings.grace)
-        if told != (trouble := supervisor.trouble.current) and (told := trouble) and record.has_store():
-            with suppress(OSError):
-                os.write(2, os.fsencode(f"ptaskd: {trouble}; the batch keeps trying\n"))
-        messenger.send(0)
-    supervisor.leave()
-    return order is Order.FINISH
+        report(control.refusal(error))
+    else:
+        report({})
+    source_processes = Tree(source_token, None)
+    if _supervise(supervisor, record, hints, requests, source_processes) is Shutdown.FINISH:
+        hints.close()
+    else:
+        source_processes.send(signal.SIGTERM, signal.SIGCONT)
+        hints.close()
+        if not source_processes.wait(record.settings.grace):
+            source_processes.kill(math.inf)
+    while os.read(requests, 64):  # the foreground reads the store until it closes this pipe
+        pass
+    record.discard()
 
 
-def _start(supervisor: Supervisor, slots: Slots) -> None:
-    while not slots.take(SUPERVISOR):  # the keeper of a front that was killed is still ending its tasks
+def _start(supervisor: Supervisor, slots: Slots, record: Record) -> None:
+    while not slots.take(SUPERVISOR):  # the supervisor of a killed foreground may still be ending its tasks
         time.sleep(0.01)
     slots.set_note(SUPERVISOR, {"wanted": supervisor.wanted})
-    with Store(supervisor.pool.paths, supervisor.pool.settings) as store:
-        Record.take_over(store, supervisor.pool.settings)
+    supervisor.repairs.keep(record.paths.launch, record.save_launch)
+    supervisor.repairs.keep(record.paths.batch_lock, record.lock)
+    with Store(record.paths, record.settings) as store:
+        record.cancel_earlier_tasks(store)
         supervisor.start()
         while store.stats.counts()[State.RUNNING]:
             supervisor.step(0.05)
+
+
+def _supervise(
+    supervisor: Supervisor, record: Record, hints: HintSender, requests: int, source_processes: Tree
+) -> Shutdown | None:
+    """Run the pool until it has stopped. Returns the foreground's last request, if it made one."""
+    grace = record.settings.grace
+    graces = {Shutdown.FINISH: None, Shutdown.DRAIN: None, Shutdown.STOP: grace, Shutdown.KILL: 0.0}
+    shutdown, last_error = None, None
+    supervisor.poller.register(requests, select.EPOLLIN)
+    while not supervisor.finished:
+        if requests in supervisor.step():
+            if request := os.read(requests, 1):
+                shutdown = Shutdown(request)
+            else:
+                shutdown = Shutdown.STOP
+                supervisor.poller.unregister(requests)
+                # The foreground may have died during Ctrl-Z, and only the parked subshells can reap their attempts.
+                source_processes.send(signal.SIGCONT)
+            supervisor.stop(graces[shutdown])
+        if supervisor.signals.take() & {signal.SIGTERM, signal.SIGINT}:
+            supervisor.stop(grace)
+        error = supervisor.trouble.current
+        if error and error != last_error and record.has_store():  # the foreground reports a deleted store
+            with suppress(OSError):
+                os.write(2, os.fsencode(f"ptaskd: {error}; the batch keeps trying\n"))
+        last_error = error
+        hints.send(_NO_TASK)
+    supervisor.leave()
+    return shutdown

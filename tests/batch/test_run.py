@@ -37,7 +37,7 @@ def test_a_failure_stops_no_other_task_and_is_named(batch):
         assert words in done.stderr
 
 
-def test_a_task_that_kills_its_worker_costs_no_slot(batch):
+def test_killed_worker_is_replaced(batch):
     done = batch.run("run", "-", "-n", 1, input=lines("kill -9 $PPID", "echo ok"), code=1)
     assert done.stdout == "ok\n"
     assert "its worker died" in done.stderr
@@ -113,11 +113,14 @@ def test_fail_fast_starts_no_more_and_lets_running_tasks_finish(batch, gate):
     assert b"1 succeeded, 1 failed, 20 did not finish" in err
 
 
-def test_timeout_and_retries(batch):
+def test_only_stream_prints_earlier_attempts(batch):
     flaky = "echo try $PTASKD_ATTEMPT; [ $PTASKD_ATTEMPT = 3 ]"
     flags = ("run", "-", "--retries", 2, "--retry-delay", "10ms")
     assert batch.run(*flags, input=flaky).stdout == "try 3\n"
     assert batch.run(*flags, "--stream", input=flaky).stdout == "try 1\ntry 2\ntry 3\n"
+
+
+def test_timeout_fails_a_task(batch):
     assert "timeout of 100ms" in batch.run("run", "-", "--timeout", "0.1", input="sleep 600", code=1).stderr
 
 
@@ -177,14 +180,14 @@ def test_a_batch_whose_supervisor_is_killed_ends_its_tasks(batch, gate, kind, vi
     assert (run.returncode, batch.processes(), (batch / "trapped").exists()) == (1, [], kind == "script")
 
 
-@pytest.mark.parametrize(("kind", "transition"), [("lines", "fg"), ("script", "fg"), ("script", "kill")])
-def test_ctrl_z_suspends_the_tasks_too(batch, gate, kind, transition):
+@pytest.mark.parametrize(("kind", "action"), [("lines", "fg"), ("script", "fg"), ("script", "kill")])
+def test_ctrl_z_suspends_the_tasks_too(batch, gate, kind, action):
     (batch / "list").write_text(holding(gate, kind))
     with batch.spawn("run", "list", "-n", 1, "--grace", "1h", process_group=0) as run:
         gate.wait_until_reached()
         run.send_signal(signal.SIGTSTP)
         until(lambda: [each.status() == "stopped" for each in batch.processes()].count(False) == 1, "all but one")
-        if transition == "fg":
+        if action == "fg":
             run.send_signal(signal.SIGCONT)
             gate.open()
             assert run.wait(PATIENCE) == 0
@@ -224,7 +227,7 @@ def test_a_full_stdout_is_an_error(batch):
         assert "cannot write to stdout: No space" in batch.run("run", "-", input="echo a", stdout=full, code=1).stderr
 
 
-@pytest.mark.parametrize("death", ["interrupt", "front", "everything"])
+@pytest.mark.parametrize("death", ["interrupt", "foreground", "everything"])
 def test_resume_runs_exactly_what_has_not_succeeded(batch, gate, death):
     stuck, failing = f"{gate.command}; echo stuck >> ran", "test -e mended && echo failing >> ran"
     (batch / "list").write_text(lines("echo a >> ran", "echo a >> ran", failing, stuck, "echo z >> ran"))
@@ -263,7 +266,7 @@ def test_resume_tells_apart_tasks_with_one_name_and_command(batch, tasks):
     assert (batch / "ran").read_text().split() == ["a", "b", "a"]
 
 
-def test_resume_takes_no_credit_from_before_a_fresh_run(batch):
+def test_resume_ignores_successes_before_a_fresh_run(batch):
     (batch / "list").write_text("echo ran; test ! -e broken\n")
     batch.run("run", "list", "--record", "record")
     (batch / "broken").touch()
@@ -280,13 +283,17 @@ def test_a_resumed_graph_follows_names(batch):
     assert "follow a name" in batch.run(*flags, input='{"command": "true", "after": 1}', code=1).stderr
 
 
-def test_a_record_can_be_read_and_serves_one_batch_at_a_time(batch, gate):
-    (batch / "list").write_text(lines("echo kept", gate.command))
+def test_record_serves_one_batch_at_a_time(batch, gate):
+    (batch / "list").write_text(gate.command)
     with batch.spawn("run", "list", "-n", 1, "--record", "deep/record") as run:
         gate.wait_until_reached()
         assert "another batch" in batch.run("run", "list", "--record", "deep/record", code=2).stderr
         gate.open()
         assert run.wait(PATIENCE) == 0
+
+
+def test_record_is_readable_but_refuses_retry(batch):
+    batch.run("run", "-", "--record", "deep/record", input=lines("echo kept", "true"))
     assert batch.run("-C", "deep/record", "list").stdout.count("succeeded") == 2
     assert batch.run("-C", "deep/record", "logs", 1).stdout == "kept\n"
     with pytest.raises(ptaskd.UsageError, match="record of a batch"):

@@ -148,7 +148,7 @@ def test_a_script_has_the_effects_that_it_has_under_bash(batch, tmp_path, name):
     assert bool(ours.stderr) == bool(theirs.stderr), ours.stderr
 
 
-def test_never_more_than_n_by_the_lines_or_in_fact(batch):
+def test_at_most_n_tasks_run_at_once(batch):
     script = """work() { echo 1 >> events; sleep 0.0$((RANDOM % 3)); echo -1 >> events; }
         register_tasks() { for n in {1..200}; do run_task "task $n" work; done; }"""
     lines = said(run(batch, script, "-n", 4).stdout)
@@ -179,7 +179,7 @@ def test_each_end_line_says_what_happened(batch):
     assert "(empty) failed: the call has no command" in done.stderr
 
 
-def test_a_task_gets_what_every_task_gets(batch):
+def test_call_gets_the_standard_task_environment(batch):
     script = """look() { cat; echo "$PTASKD_TASK_ID $PTASKD_ATTEMPT $PTASKD_WORKER"; ls /proc/self/fd | xargs; }
         register_tasks() { run_task a look; run_task b grep -E 'Sig(Ign|Blk)' /proc/self/status; }"""
     lines = said(run(batch, script, "-n", 1, input="the script's own stdin").stdout)
@@ -189,7 +189,7 @@ def test_a_task_gets_what_every_task_gets(batch):
 
 @pytest.mark.parametrize("loop", ["{} < list", "cat list | {}", '{} <<< "$(cat list)"'])
 @pytest.mark.parametrize("inside", [":", "read -r _ <<< x"])
-def test_no_task_eats_the_input_of_the_loop(batch, loop, inside):
+def test_tasks_do_not_consume_loop_input(batch, loop, inside):
     (batch / "list").write_text("a\nb\nc\n")
     body = f'while read -r each; do {inside}; run_task "$each" cat; wait; done'
     done = run(batch, f"register_tasks() {{ {loop.format(body)}; }}")
@@ -233,7 +233,7 @@ def test_each_attempt_starts_from_the_call(batch):
     ]
 
 
-def test_a_killed_worker_costs_one_attempt_and_no_slot(batch, gate):
+def test_call_runs_again_after_its_worker_dies(batch, gate):
     (batch / "tasks.sh").write_text(f"hold() {gate.command}\nregister_tasks() {{ run_task a hold; }}")
     with batch.spawn("run", "tasks.sh", "-n", 1, "--record", "record") as process:
         gate.wait_until_reached()
@@ -265,7 +265,7 @@ def test_an_interrupted_script_leaves_nothing_and_resumes(batch, gate, number):
 
 
 @pytest.mark.parametrize(("condition", "ending"), [("EXIT", ":"), ("EXIT", "exit 3"), ("TERM", ":")])
-def test_a_script_that_has_registered_all_still_cleans_up_when_interrupted(batch, gate, condition, ending):
+def test_traps_run_when_interrupted_after_registration(batch, gate, condition, ending):
     (batch / "tasks.sh").write_text(f"""trap 'env echo cleaned >&2' {condition}; hold() {gate.command}
         register_tasks() {{ run_task a hold; {ending}; }}""")
     with batch.spawn("run", "tasks.sh") as process:
@@ -280,13 +280,17 @@ def test_a_wait_holds_up_no_other_caller(batch):
     run(batch, script, "-n", 2)
 
 
-def test_what_a_script_leaves_in_the_background_lives_on_and_a_filter_gets_its_say(batch, gate):
+def test_background_process_outlives_batch(batch, gate):
     script = f"""bash -c {shlex.quote(f"{gate.command}; echo late && touch lived")} &
-        exec > >(exec tac)
-        register_tasks() {{ echo 1; run_task a echo 2; }}"""
-    assert said(run(batch, script).stdout)[-2:] == ["2", "1"]
+        register_tasks() {{ run_task a true; }}"""
+    run(batch, script)
     gate.open()
     until((batch / "lived").exists)
+
+
+def test_output_filter_is_flushed(batch):
+    script = "exec > >(exec tac)\nregister_tasks() { echo 1; run_task a echo 2; }"
+    assert said(run(batch, script).stdout)[-2:] == ["2", "1"]
 
 
 def test_a_task_that_is_stopped_and_continued_succeeds(batch):
@@ -320,11 +324,11 @@ def test_a_call_runs_once_and_through_ptaskd(batch, script):
     assert said(run(batch, script).stdout) == ["START a", "END   a"]
 
 
-def test_a_script_that_exits_too_early_is_told_so(batch):
+def test_early_exit_gets_a_note(batch):
     assert "before register_tasks was called" in run(batch, "register_tasks() { run_task a :; }\nexit 0").stderr
 
 
-def test_tracing_shows_the_script_and_its_tasks_but_not_the_plumbing(batch):
+def test_tracing_hides_the_prelude(batch):
     done = run(batch, "register_tasks() { set -x; run_task a echo traced; wait; }")
     assert "+ echo traced" in done.stderr
     assert "ptaskd" not in done.stderr
