@@ -52,7 +52,7 @@ def test_batch_follows_its_moved_directory(batch, gate, recorded):
 @pytest.mark.parametrize("victim", ["", "/.ptaskd", "/.ptaskd/tasks.db", "/.ptaskd/tasks.db*"])
 def test_deleted_store_ends_the_batch_with_an_error(batch, gate, recorded, victim):
     with held_at_gate(batch, gate, recorded) as (process, directory):
-        batch.shell(f"rm -r {directory}{victim}")
+        batch.shell(f"until rm -rf {directory}{victim}; do :; done")  # the batch may add a file meanwhile
         _, err = process.communicate(timeout=PATIENCE)
     assert process.returncode == 1
     assert b"was deleted while it ran" in err and b"keeps trying" not in err
