@@ -11,7 +11,7 @@ from ptaskd.batch.record import Record
 from ptaskd.batch.resume import ResumeFilter, reject_after_by_id
 from ptaskd.batch.source import Source
 from ptaskd.batch.supervisor import Shutdown, SupervisorProcess
-from ptaskd.model.task import DEFAULT_QUEUE, Draft
+from ptaskd.model.task import Draft
 from ptaskd.store import Store
 from ptaskd.system.descriptors import is_readable
 
@@ -36,7 +36,6 @@ class Foreground:
         processes: BatchProcesses,
         progress: Progress,
         resume: ResumeFilter,
-        fail_fast: bool,
     ) -> None:
         self._record = record
         self._store = store
@@ -45,7 +44,6 @@ class Foreground:
         self._processes = processes
         self._progress = progress
         self._resume = resume
-        self._fail_fast = fail_fast
         self._has_earlier_tasks = bool(store.queries.last_id())
         self._refreshed_at = 0.0
         self._pause = _SHORTEST_PAUSE
@@ -96,9 +94,13 @@ class Foreground:
             return Shutdown.FINISH
         if self._console.write_error or self.stdout_closed:
             return Shutdown.STOP
-        if self._fail_fast and self._progress.failed:
+        if self._is_paused_by_failure():
             return Shutdown.DRAIN
         return None
+
+    def _is_paused_by_failure(self) -> bool:
+        """The store applies fail-fast by pausing the queue. A user's own `pause` must not end the batch."""
+        return bool(self._record.settings.fail_fast and self._progress.failed and self._store.stats.paused())
 
     def _handle_supervisor_death(self, source: Source) -> None:
         """Kill the tasks, since nothing else would end them. A task script gets TERM, so that its EXIT trap runs."""
@@ -144,8 +146,6 @@ class Foreground:
             first = store.queries.last_id() + 1
             store.enqueue.ingest("batch", 0, drafts)
             ids = range(first, store.queries.last_id() + 1)
-            if self._fail_fast and any(draft.rejection for draft in drafts):
-                store.changes.set_paused([DEFAULT_QUEUE], True)
         self._progress.queued += len(ids)
         self._progress.open += len(ids)
         self._store_changed = True

@@ -68,13 +68,13 @@ def _run_tasks(
     report = cleanup.enter_context(closing(junit.Report(options.junit, options.file))) if options.junit else None
     processes = BatchProcesses()
     pacer = Pacer() if options.stream else None
-    supervisor = cleanup.enter_context(closing(SupervisorProcess(record, options.fail_fast, pacer)))
+    supervisor = cleanup.enter_context(closing(SupervisorProcess(record, pacer)))
     store = cleanup.enter_context(Store(record.paths, record.settings, create=False))
     record.begin_run(store.queries.last_id(), options.resume)
     resume = record.load_filter(store, options.resume)
     printer = _make_printer(options, record, store, console, pacer)
     progress = Progress(store, console, printer, announce, report)
-    foreground = Foreground(record, store, console, supervisor, processes, progress, resume, options.fail_fast)
+    foreground = Foreground(record, store, console, supervisor, processes, progress, resume)
 
     _on_interrupt(foreground.interrupt)
     if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:

@@ -22,7 +22,7 @@ from ptaskd.intake import Intake
 from ptaskd.ipc import control
 from ptaskd.ipc.log import Log
 from ptaskd.ipc.slots import SUPERVISOR, Slots
-from ptaskd.model.task import DEFAULT_QUEUE, Claim, State
+from ptaskd.model.task import Claim, State
 from ptaskd.pool.context import Observer, Pool
 from ptaskd.pool.preload import preload
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT, Supervisor
@@ -49,17 +49,12 @@ class Shutdown(Enum):
 class HintSender(Observer):
     """Sends the foreground the id of each task that changes. A hint is dropped if the foreground lags behind."""
 
-    def __init__(self, pipe: int, fail_fast: bool) -> None:
+    def __init__(self, pipe: int) -> None:
         self.descriptors = (pipe,)
         self._pipe = pipe
-        self._fail_fast = fail_fast
 
     def started(self, claim: Claim) -> None:
         self.send(claim.id)
-
-    def recording(self, store: Store, state: State | None) -> None:
-        if self._fail_fast and state is State.FAILED:
-            store.changes.set_paused([DEFAULT_QUEUE], True)
 
     def recorded(self, claim: Claim) -> None:
         self.send(claim.id)
@@ -75,13 +70,13 @@ class HintSender(Observer):
 class SupervisorProcess:
     """The foreground's handle. The constructor returns once the workers are ready and no earlier task still runs."""
 
-    def __init__(self, record: Record, fail_fast: bool, pacer: Pacer | None) -> None:
+    def __init__(self, record: Record, pacer: Pacer | None) -> None:
         self.source_token = os.urandom(8).hex()
         self.stopped = False
         """Whether all workers have gone, so that no task runs."""
         requests, self._requests = os.pipe()
         self.hint_pipe, hints = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        main = partial(_main, record, HintSender(hints, fail_fast), pacer, requests, self.source_token)
+        main = partial(_main, record, HintSender(hints), pacer, requests, self.source_token)
         with ExitStack() as on_failure:
             with signals_blocked():
                 child = ForkedChild(main, keep=[requests, hints, *record.paths.descriptors])

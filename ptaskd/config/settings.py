@@ -49,6 +49,8 @@ class Settings(NamedTuple):
     keep: float | None = None
     store: str | None = None
     lease: float = 30.0
+    fail_fast: bool = False
+    """Pause every queue as soon as a task ends without success. Only a batch sets this."""
 
     @property
     def workers(self) -> int:
@@ -90,10 +92,13 @@ class Launch(NamedTuple):
     file: Mapping[str, Any] = {}
     runners: Mapping[str, Runner] = {}
     scale: int | None = None
-    batch: bool = False
+    batch: bool | Mapping[str, Any] = False
+    """False for a pool. A batch keeps its own settings here, since ptaskd 0.1.0 refuses any further key."""
 
     def settings(self, paths: Paths) -> Settings:
         settings = parse_settings(paths, self.file, self.flags).with_runners(self.runners)
+        if isinstance(self.batch, Mapping):
+            settings = settings._replace(fail_fast=bool(self.batch.get("fail_fast")))
         return settings._replace(chosen_workers=self.scale or settings.chosen_workers)
 
     def save(self, paths: Paths) -> None:

@@ -7,8 +7,7 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.execution.launcher import Launcher
 from ptaskd.ipc.log import Log
-from ptaskd.model.task import Claim, State
-from ptaskd.store import Store
+from ptaskd.model.task import Claim
 
 
 class Observer:
@@ -19,9 +18,6 @@ class Observer:
 
     def started(self, claim: Claim) -> None:
         """An attempt is about to be spawned."""
-
-    def recording(self, store: Store, state: State | None) -> None:
-        """A result is being recorded. Changes that this makes to the store commit together with the result."""
 
     def recorded(self, claim: Claim) -> None:
         """A result is in the store."""

@@ -42,7 +42,7 @@ class Store:
     def __init__(self, paths: Paths, settings: Settings, timeout: float | None = None, create: bool = True) -> None:
         self._database = database = _engine(paths, settings, timeout, create)
         self._settings = settings
-        self._completion = Completion(paths.directory, settings.on_finish is not None)
+        self._completion = Completion(paths.directory, settings.on_finish is not None, settings.fail_fast)
         self.hosts = Hosts(database, settings, paths.directory)
         self.enqueue = Enqueuer(database, self._completion, self.hosts)
         self.attempts = Attempts(database, settings, self._completion)

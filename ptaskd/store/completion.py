@@ -1,4 +1,4 @@
-"""What follows when tasks end: the counts, their dependents, and the outbox of `on_finish`."""
+"""What follows when tasks end: the counts, their dependents, fail-fast, and the outbox of `on_finish`."""
 
 import json
 from collections.abc import Sequence
@@ -29,9 +29,10 @@ class Ended(NamedTuple):
 
 
 class Completion:
-    def __init__(self, directory: str, has_hook: bool) -> None:
+    def __init__(self, directory: str, has_hook: bool, fail_fast: bool) -> None:
         self._directory = directory
         self._has_hook = has_hook
+        self._fail_fast = fail_fast
 
     def end_queued(self, transaction: Transaction, tasks: Sequence[Ended]) -> None:
         """End tasks without an attempt. All of them end before any failure passes down."""
@@ -62,6 +63,8 @@ class Completion:
         if parents := [task.id for task in ended if task.has_dependents]:
             dependencies.shift_unmet(transaction, parents, -1)
             transaction.wake_worker = True
+        if self._fail_fast and any(task.state != State.SUCCEEDED for task in ended):
+            transaction.run("UPDATE queues SET paused = 1")
         if self._has_hook:
             self._add_hook_events(transaction, sorted(task.id for task in ended))
 

@@ -113,6 +113,22 @@ def test_fail_fast_starts_no_more_and_lets_running_tasks_finish(batch, gate):
     assert b"1 succeeded, 1 failed, 20 did not finish" in err
 
 
+def test_fail_fast_counts_a_rejected_line(batch):
+    done = batch.run("run", "-", "--fail-fast", input=lines('{"x', "echo late"), code=1)
+    assert done.stdout == ""
+    assert "1 failed, 1 did not finish" in done.stderr
+
+
+def test_fail_fast_applies_in_the_transaction_of_a_cancel(batch, gate):
+    (batch / "list").write_text(lines(gate.command, "echo cancelled", "echo late"))
+    with batch.spawn("run", "list", "--fail-fast", "-n", 1, "--record", "record") as run:
+        gate.wait_until_reached()
+        batch.run("-C", "record", "cancel", 2)
+        gate.open()
+        out, _ = run.communicate(timeout=PATIENCE)
+    assert (run.returncode, out) == (1, b"")
+
+
 def test_only_stream_prints_earlier_attempts(batch):
     flaky = "echo try $PTASKD_ATTEMPT; [ $PTASKD_ATTEMPT = 3 ]"
     flags = ("run", "-", "--retries", 2, "--retry-delay", "10ms")

@@ -62,7 +62,6 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
         outcome = _with_empty_streams(pool.paths, claim, known.outcome) if known and known.outcome else _CRASH
         with store.transaction():
             state = store.attempts.finish(claim, outcome)
-            pool.observer.recording(store, state)
         pool.observer.recorded(claim)
         pool.log.write(
             f"task {claim.id} attempt {claim.attempt} was left by worker {index}; the task is now {state}",

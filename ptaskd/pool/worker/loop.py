@@ -105,7 +105,6 @@ class Worker:
         with store.transaction():
             if self._claim and self._outcome:
                 state = store.attempts.finish(self._claim, self._outcome)
-                pool.observer.recording(store, state)
             if self._signals.caught:
                 self._handle_signals()
             if self._has_spooled_lines and not self._leaving:
