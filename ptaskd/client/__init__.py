@@ -48,7 +48,7 @@ class Client:
 
         with Session(self._paths, strict=True) as session:
             draft, waits = make_drafter(session, given).draft(command), Waits(session.store)
-            with waits.durable_turn():  # or the task could end and be pruned before it is read
+            with session.store.transaction(durable=True):  # or the task could end and be pruned before it is read
                 totals = waits.totals()
                 task = session.task(session.submit([draft])[0])
             if not wait:

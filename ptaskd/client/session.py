@@ -145,10 +145,13 @@ class Session:
     def obstacles(self, task: Task) -> list[str]:
         """Why a queued task is not running."""
         from ptaskd.pool.gates import closed_gate
+        from ptaskd.report.obstacles import describe_obstacle
 
         if task.state is not State.QUEUED:
             return []
-        reasons = self.store.obstacles(task) + [each for each in [closed_gate(self.settings)] if each]
+        reasons = [describe_obstacle(each) for each in self.store.obstacles(task)]
+        if gate := closed_gate(self.settings):
+            reasons.append(gate)
         if self.slots.holder(SUPERVISOR) is None and not any(host.alive for host in self.store.hosts.all()):
             reasons.append("the pool is not running")
         return reasons or ["it waits for a free worker"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ptaskd.client.session import Session
 from ptaskd.errors import PtaskdError, StoreError
 from ptaskd.ipc.slots import SUPERVISOR
-from ptaskd.store import deadlock
+from ptaskd.model import deadlock
 from ptaskd.store.waits import Waits
 
 _INTERVAL = 0.5

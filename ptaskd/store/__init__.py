@@ -25,6 +25,7 @@ from ptaskd.store.stats import Stats
 from ptaskd.store.transaction import Transaction
 
 if TYPE_CHECKING:
+    from ptaskd.model.obstacles import Obstacle
     from ptaskd.store.changes import Changes
 
 __all__ = ["ACTIVITY_INTERVAL", "ClaimStatus", "HookEvent", "Store", "Transaction"]
@@ -95,7 +96,7 @@ class Store:
             self.hosts.renew()
             return self.attempts.standing(claim)
 
-    def obstacles(self, task: Task) -> list[str]:
+    def obstacles(self, task: Task) -> "list[Obstacle]":
         from ptaskd.store.obstacles import obstacles
 
         return obstacles(self._database, self._settings, self.attempts, task)

@@ -7,7 +7,6 @@ row, so the row of one that was killed goes stale.
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ptaskd.model.deadlock import Job, Wait
@@ -15,7 +14,7 @@ from ptaskd.model.task import ENDED, UNSUCCESSFUL, State
 from ptaskd.store import Store
 from ptaskd.store.lanes import parse_needs
 from ptaskd.store.schema import ENDING, READY, STATE
-from ptaskd.store.transaction import Transaction, id_lists
+from ptaskd.store.transaction import id_lists
 
 _MOST_NEEDED = 500
 _FORGOTTEN_AFTER = 60
@@ -39,9 +38,6 @@ class Totals(NamedTuple):
 class Waits:
     def __init__(self, store: Store) -> None:
         self._store = store
-
-    def durable_turn(self) -> AbstractContextManager[Transaction]:
-        return self._store.transaction(durable=True)
 
     def totals(self) -> Totals:
         sums = Counter[str]()

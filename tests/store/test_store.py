@@ -9,6 +9,7 @@ from stores import CRASH, FAILURE, STOPPED, SUCCESS, add, counts, draft, everyth
 
 from ptaskd.errors import NoSuchTask, StoreBusy, StoreError, UsageError
 from ptaskd.model.task import ENDED, MAX_ID, Outcome, Selection, State
+from ptaskd.report.obstacles import describe_obstacle
 from ptaskd.store import ClaimStatus
 
 
@@ -140,7 +141,7 @@ def test_pause_limit_and_rate_hold_back_only_their_queue(new_store):
     claims = list(iter(lambda: store.attempts.claim(1), None))
     assert [claim.id for claim in claims] == [2, 4, 6]
     for task, word in [(1, "paused"), (3, "limit"), (5, "rate")]:
-        assert word in store.obstacles(show(store, task))[0]
+        assert word in describe_obstacle(store.obstacles(show(store, task))[0])
     with store.transaction():
         store.attempts.finish(claims[0], SUCCESS)
         assert store.attempts.claim(1).id == 3
@@ -280,6 +281,6 @@ def test_a_task_with_ten_thousand_parents(store):
     store.enqueue.submit([draft(name="part")] * 10_000)
     last = add(store, after_any="part", priority=1)
     assert show(store, last).after == list(range(1, 10_001))
-    assert "9992 more" in store.obstacles(show(store, last))[0]
+    assert "9992 more" in describe_obstacle(store.obstacles(show(store, last))[0])
     store.changes.cancel(Selection(ranges=((3, 10_000),)))
     assert drain(store) == [1, 2, last]
