@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ptaskd.client.selection import Filters, Which, parse_id, parse_selection, require_selection
-from ptaskd.client.session import Session, collect
+from ptaskd.client.session import Session
+from ptaskd.client.submission import collect
 from ptaskd.config.paths import Paths, find_pool
 from ptaskd.errors import NoSuchTask, UsageError
 from ptaskd.model import options, units

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from ptaskd.client.submission import relative_to
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch, Settings, read_settings_file
 from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
@@ -17,44 +18,6 @@ from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
 from ptaskd.store import Store
 
 _CANCEL_TIMEOUT = 10.0
-MAX_SUBMITTED = 5_000_000
-MAX_SUBMITTED_BYTES = 1 << 30
-_IN_PARTS = "nothing was added; submit them in parts, or write the lines to the FIFO, which takes any number"
-
-
-def collect(drafts: Iterable[Draft]) -> list[Draft]:
-    """The drafts of one submission. All are read before the store is locked, so all must fit in memory."""
-    accepted: list[Draft] = []
-    size, shared = 0, None
-    try:
-        for draft in drafts:
-            if draft.rejection:
-                raise UsageError(f"line {draft.line}: {draft.rejection}")
-            size += len(draft.command)
-            if draft.options is not shared:
-                shared = draft.options
-                size += len(repr(shared))
-            if len(accepted) == MAX_SUBMITTED or size > MAX_SUBMITTED_BYTES:
-                raise UsageError(f"one submission takes at most {MAX_SUBMITTED:,} tasks and 1 GiB, so {_IN_PARTS}")
-            accepted.append(draft)
-    except MemoryError:
-        accepted.clear()
-        raise UsageError(f"the tasks do not fit in this process's memory, so {_IN_PARTS}") from None
-    return accepted
-
-
-def _relative_to(directory: str, drafts: Iterable[Draft]) -> Iterator[Draft]:
-    """A task that runs inside the pool's directory is stored without that path, so that it survives a move."""
-    given: Mapping[str, Any] = {}
-    stored: dict[str, Any] = {}
-    for kind, command, own, rejection, line in drafts:
-        if own is not given:
-            given, stored = own, dict(own)
-            if given.get("cwd") == directory:
-                del stored["cwd"]
-            elif "cwd" in given:
-                stored["cwd"] = given["cwd"].removeprefix(f"{directory}/")
-        yield Draft(kind, command, stored, rejection, line)
 
 
 class Session:
@@ -128,7 +91,7 @@ class Session:
         environment = b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
         moves_with_pool = self.settings.store is None and not (Launch.load(self.paths) or Launch()).batch
         return self.store.enqueue.submit(
-            _relative_to(self.paths.directory, drafts) if moves_with_pool else drafts, environment
+            relative_to(self.paths.directory, drafts) if moves_with_pool else drafts, environment
         )
 
     def select(self, selection: Selection) -> list[int]:

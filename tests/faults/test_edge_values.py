@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import ptaskd
-from ptaskd.client import session
+from ptaskd.client import submission
 
 
 def test_an_endless_file_is_refused_under_a_memory_limit(pool):
@@ -18,7 +18,7 @@ def test_an_endless_file_is_refused_under_a_memory_limit(pool):
 @pytest.mark.parametrize("limit", ["MAX_SUBMITTED", "MAX_SUBMITTED_BYTES"])
 def test_an_endless_submission_is_refused_at_the_limit(pool, monkeypatch, limit):
     pool.configure("")
-    monkeypatch.setattr(session, limit, 1000)
+    monkeypatch.setattr(submission, limit, 1000)
     with pytest.raises(ptaskd.UsageError, match="at most"):
         pool.client.submit_many(itertools.repeat("true"))
     assert not pool.client.list()
