@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from ptaskd.execution.output import STREAMS
-from ptaskd.model.task import printable
+from ptaskd.model.escaping import printable
 from ptaskd.report.progress import Bar
 from ptaskd.system.descriptors import redirect_to_null
 

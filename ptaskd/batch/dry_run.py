@@ -12,7 +12,8 @@ from ptaskd.batch.record import Record
 from ptaskd.batch.resume import ResumeFilter
 from ptaskd.batch.source import StartSource
 from ptaskd.model import handler
-from ptaskd.model.task import Draft, Kind, decode_command, printable
+from ptaskd.model.escaping import printable
+from ptaskd.model.task import Draft, Kind, decode_command
 from ptaskd.store import Store
 from ptaskd.system import libc
 

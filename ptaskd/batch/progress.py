@@ -72,7 +72,7 @@ class Progress:
         """Print the output that was held back, and add the tasks that stay open to the report."""
         self._printer.close()
         if self._report:
-            for task in self._store.queries.lately(queued=self.open, ended=0, states=()):
+            for task in self._store.queries.next_and_latest(queued=self.open, ended=0, states=()):
                 self._report.add(task, *self._printer.excerpts(task, junit.MOST_OUTPUT))
 
     def _find_announcements(self, ended: list[Task], hinted: set[int]) -> list[Announcement]:

@@ -23,7 +23,7 @@ from ptaskd.batch.source import BatchDrafter, Source, StartSource
 from ptaskd.batch.supervisor import Shutdown, SupervisorProcess
 from ptaskd.errors import describe
 from ptaskd.execution.check import check_runners
-from ptaskd.pool.worker.boot import allow_descriptors
+from ptaskd.pool.requirements import allow_descriptors
 from ptaskd.report import junit
 from ptaskd.store import Store
 

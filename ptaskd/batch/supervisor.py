@@ -23,13 +23,13 @@ from ptaskd.ipc import control
 from ptaskd.ipc.log import Log
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.model.task import Claim, State
-from ptaskd.pool.context import Observer, Pool
-from ptaskd.pool.preload import preload
+from ptaskd.pool.late_imports import preload
+from ptaskd.pool.pool import Observer, Pool
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT, Supervisor
 from ptaskd.store import Store
+from ptaskd.system.attempt_processes import AttemptProcesses
 from ptaskd.system.descriptors import close_all, redirect_to_null
 from ptaskd.system.fork import ForkedChild, Report, signals_blocked
-from ptaskd.system.process import Tree
 
 _HINT = struct.Struct("q")
 _NO_TASK = 0
@@ -130,7 +130,7 @@ def _main(
         report(control.refusal(error))
     else:
         report({})
-    source_processes = Tree(source_token, None)
+    source_processes = AttemptProcesses(source_token, None)
     if _supervise(supervisor, record, hints, requests, source_processes) is Shutdown.FINISH:
         hints.close()
     else:
@@ -147,8 +147,8 @@ def _start(supervisor: Supervisor, slots: Slots, record: Record) -> None:
     while not slots.take(SUPERVISOR):  # the supervisor of a killed foreground may still be ending its tasks
         time.sleep(0.01)
     slots.set_note(SUPERVISOR, {"wanted": supervisor.wanted})
-    supervisor.repairs.keep(record.paths.launch, record.save_launch)
-    supervisor.repairs.keep(record.paths.batch_lock, record.lock)
+    supervisor.file_repair.add(record.paths.launch, record.save_launch)
+    supervisor.file_repair.add(record.paths.batch_lock, record.lock)
     with Store(record.paths, record.settings) as store:
         record.cancel_earlier_tasks(store)
         supervisor.start()
@@ -157,7 +157,7 @@ def _start(supervisor: Supervisor, slots: Slots, record: Record) -> None:
 
 
 def _supervise(
-    supervisor: Supervisor, record: Record, hints: HintSender, requests: int, source_processes: Tree
+    supervisor: Supervisor, record: Record, hints: HintSender, requests: int, source_processes: AttemptProcesses
 ) -> Shutdown | None:
     """Run the pool until it has stopped. Returns the foreground's last request, if it made one."""
     grace = record.settings.grace
@@ -176,7 +176,7 @@ def _supervise(
             supervisor.stop(graces[shutdown])
         if supervisor.signals.take() & {signal.SIGTERM, signal.SIGINT}:
             supervisor.stop(grace)
-        error = supervisor.trouble.current
+        error = supervisor.errors.current
         if error and error != last_error and record.has_store():  # the foreground reports a deleted store
             with suppress(OSError):
                 os.write(2, os.fsencode(f"ptaskd: {error}; the batch keeps trying\n"))

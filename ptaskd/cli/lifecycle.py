@@ -28,7 +28,7 @@ def own_slot(paths: Paths, command: str) -> int | None:
 
     A task inherits PTASKD_DIR, and so could stop its own pool by accident. It must therefore name the pool with -C.
     """
-    from ptaskd.pool.ownership import slot_of_caller
+    from ptaskd.pool.process_membership import slot_of_caller
 
     own = slot_of_caller(Slots(paths))
     if own is not None and (launch := Launch.load(paths)) and launch.batch:

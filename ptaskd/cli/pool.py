@@ -19,7 +19,7 @@ def pool_paths(here: bool = False) -> Paths:
     """
     named = click.get_current_context().find_root().params.get("directory") or os.environ.get("PTASKD_DIR")
     paths = Paths(named or ".") if named or here else find_pool(os.getcwd())
-    paths.await_repair()
+    paths.wait_for_repair()
     if named and os.geteuid() == 0 and os.path.isdir(paths.directory):
         owner = os.lstat(paths.state if os.path.lexists(paths.state) else paths.directory)
         if owner.st_uid != 0:

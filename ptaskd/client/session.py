@@ -11,7 +11,7 @@ from ptaskd.client.submission import relative_to
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch, Settings, read_settings_file
 from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
-from ptaskd.ipc.slots import NUDGE, SUPERVISOR, Slots
+from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
 from ptaskd.model import options
 from ptaskd.model.status import Status
 from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
@@ -27,7 +27,7 @@ class Session:
     """
 
     def __init__(self, paths: Paths, strict: bool = False) -> None:
-        paths.await_repair()
+        paths.wait_for_repair()
         if not os.path.lexists(paths.state) and os.path.exists(paths.settings):
             paths.create()
         paths.check()
@@ -107,7 +107,7 @@ class Session:
 
     def obstacles(self, task: Task) -> list[str]:
         """Why a queued task is not running."""
-        from ptaskd.pool.gates import closed_gate
+        from ptaskd.pool.load_gates import closed_gate
         from ptaskd.report.obstacles import describe_obstacle
 
         if task.state is not State.QUEUED:
@@ -126,7 +126,7 @@ class Session:
         ids = self.store.changes.cancel(self._checked(selection), dry_run)
         if not dry_run:
             for index in self.store.attempts.workers_to_cancel():
-                self.slots.send(index, NUDGE)
+                self.slots.send(index, ORDER_SIGNAL)
             deadline, running = time.monotonic() + self.settings.grace + _CANCEL_TIMEOUT, ids
             while (running := self.store.queries.still_open(running)) and self.is_up() and time.monotonic() < deadline:
                 time.sleep(0.01)

@@ -76,7 +76,7 @@ class Paths:
     def is_deleted(self) -> bool:
         return any(map(is_deleted, self.descriptors))
 
-    def await_repair(self) -> None:
+    def wait_for_repair(self) -> None:
         """Wait briefly while a supervisor restores deleted files, because its pool looks stopped without them.
 
         A supervisor has a shared flock on the pool's directory for as long as it lives.
@@ -122,7 +122,7 @@ def find_pool(start: str) -> Paths:
     In `start` itself a settings file is enough, because a host may use a shared store without ever running a pool.
     """
     directory = start = os.path.realpath(start)
-    Paths(start).await_repair()
+    Paths(start).wait_for_repair()
     while True:
         with suppress(OSError):
             if os.lstat(os.path.join(directory, STATE)).st_uid == os.geteuid():

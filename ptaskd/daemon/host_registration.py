@@ -1,7 +1,7 @@
 """Telling the store that this host's pool runs, and when all of its workers run the installed code."""
 
 from ptaskd.ipc.slots import Slots
-from ptaskd.pool.context import Pool
+from ptaskd.pool.pool import Pool
 from ptaskd.store import Store
 
 

@@ -18,8 +18,9 @@ from ptaskd.ipc import control
 from ptaskd.ipc.log import ERROR
 from ptaskd.pool.supervisor.loop import Supervisor
 from ptaskd.system import libc
+from ptaskd.system.attempt_processes import AttemptProcesses
 from ptaskd.system.descriptors import is_readable
-from ptaskd.system.process import Leader, Tree, ticks_since_boot
+from ptaskd.system.process import Leader, ticks_since_boot
 
 RELOAD_REFUSED = "the reload is refused, and the old settings stay"
 _SECONDS_FOR_TRIAL = 60
@@ -92,7 +93,7 @@ class Trial:
             process_group=0,
         )
         self._pidfd = libc.pidfd_open(self._child.pid)
-        self._tree = Tree(os.urandom(8).hex(), Leader(self._child.pid, os.getsid(0), ticks_since_boot()))
+        self._tree = AttemptProcesses(os.urandom(8).hex(), Leader(self._child.pid, os.getsid(0), ticks_since_boot()))
         self._deadline = time.monotonic() + _SECONDS_FOR_TRIAL
 
     def fileno(self) -> int:

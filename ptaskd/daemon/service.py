@@ -21,9 +21,9 @@ from ptaskd.intake import Intake
 from ptaskd.ipc import control
 from ptaskd.ipc.log import ERROR, Log
 from ptaskd.ipc.slots import SUPERVISOR, Slots
-from ptaskd.model.task import printable
-from ptaskd.pool.context import Pool
-from ptaskd.pool.preload import preload
+from ptaskd.model.escaping import printable
+from ptaskd.pool.late_imports import preload
+from ptaskd.pool.pool import Pool
 from ptaskd.pool.requirements import allow_descriptors
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT, Supervisor, earliest
 from ptaskd.system.descriptors import close_all

@@ -14,8 +14,8 @@ from ptaskd.daemon.start import LONG_WAIT, OnWait, start_lock
 from ptaskd.errors import NotRunning, PtaskdError, UsageError, describe
 from ptaskd.ipc import control, machine, slot_notes
 from ptaskd.ipc.log import Log
-from ptaskd.ipc.slots import NUDGE, OUT_OF_REACH, STARTER, SUPERVISOR, Slots, send_through
-from ptaskd.pool.context import Pool
+from ptaskd.ipc.slots import ORDER_SIGNAL, OUT_OF_REACH, STARTER, SUPERVISOR, Slots, signal_pidfd
+from ptaskd.pool.pool import Pool
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT
 from ptaskd.pool.supervisor.recovery import refuse_unseen_attempts
 from ptaskd.pool.supervisor.worker_table import LEAVE, WorkerTable
@@ -65,7 +65,7 @@ def stop_from_inside(paths: Paths, grace: float | None, drain: bool, own: int, o
             _ask_to_stop(paths, slots, None)
         if own != SUPERVISOR and "grace" not in slots.order(own):
             slots.set_order(own, _SPARED)
-            slots.send(own, NUDGE)
+            slots.send(own, ORDER_SIGNAL)
     with select.epoll() as poller:
         workers = WorkerTable(Pool(paths, settings or Launch().settings(paths), Log(paths.log)), slots, poller)
         workers.exclude(own)
@@ -120,9 +120,9 @@ def _end_start(slots: Slots) -> bool:
         return False
     with suppress(OSError):
         slots.set_order(STARTER, {"stop": os.urandom(8).hex()})
-    send_through(starter, signal.SIGTERM, signal.SIGCONT)
+    signal_pidfd(starter, signal.SIGTERM, signal.SIGCONT)
     if not is_readable(starter, SECONDS_TO_UNWIND) and slots.holder(STARTER) is not None:
-        send_through(starter, signal.SIGKILL)
+        signal_pidfd(starter, signal.SIGKILL)
     os.close(starter)
     return True
 
@@ -159,12 +159,12 @@ def _await_supervisor(slots: Slots, supervisor: int | None, grace: float | None,
         elif grace is not None and now > began + grace + _KILL_AFTER:
             if supervisor is None:
                 raise PtaskdError(_OUT_OF_REACH)
-            send_through(supervisor, signal.SIGKILL)
+            signal_pidfd(supervisor, signal.SIGKILL)
         elif (error := note.get("trouble")) and not has_reported and now > began + LONG_WAIT:
             on_wait(f"the pool is still stopping: {error}")
             has_reported = True
         if supervisor is not None:
-            send_through(supervisor, signal.SIGCONT)
+            signal_pidfd(supervisor, signal.SIGCONT)
 
 
 def _has_left(slots: Slots, supervisor: int | None) -> bool:

@@ -62,7 +62,7 @@ def _check_program(role: str, name: bytes, environment: TaskEnvironment, paths: 
         raise UsageError(f"the {role} {os.fsdecode(name)!r} was not found; check its name and the PATH")
     if not os.access(path, os.X_OK):
         raise UsageError(f"the {role} {path} is not executable; run 'chmod +x' on it")
-    if cause := diagnosis.of_program(name, environment.path, environment.cwd):
+    if cause := diagnosis.explain_program(name, environment.path, environment.cwd):
         raise UsageError(f"the {role} {os.fsdecode(name)!r} cannot run: {cause}")
 
 

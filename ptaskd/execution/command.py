@@ -48,7 +48,7 @@ def plain_words(line: bytes) -> list[bytes] | None:
     return None if words[0] in _BASH_WORDS else words
 
 
-def as_bash_leaves(variables: Variables, cwd: bytes) -> dict[bytes, bytes] | None:
+def variables_after_bash(variables: Variables, cwd: bytes) -> dict[bytes, bytes] | None:
     """The variables that `bash -c PROGRAM` passes on, except `_`. None if they would make bash behave differently."""
     level = variables.get(b"SHLVL", b"0")
     starts_rc_file = level == b"0" and (b"SSH_CLIENT" in variables or b"SSH2_CLIENT" in variables)

@@ -18,7 +18,7 @@ _SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*(?P<argument>[^\n\0]*?)[ \t]
 _NAME_FOR_ENV = re.compile(rb"-S\s*(?P<split>\w[\w.+-]*)(?:\s.*)?|(?P<whole>[^-=][^=]*)")
 
 
-def of_program(name: bytes, path: Sequence[bytes], cwd: bytes, depth: int = 0) -> str | None:
+def explain_program(name: bytes, path: Sequence[bytes], cwd: bytes, depth: int = 0) -> str | None:
     """What is sure to keep the program `name` from running, with the remedy."""
     head, shown = _read_head(name, path, cwd), os.fsdecode(name)
     if head.startswith(_BOM + b"#!"):
@@ -36,26 +36,26 @@ def of_program(name: bytes, path: Sequence[bytes], cwd: bytes, depth: int = 0) -
             return _carriage_return(name)
         if problem := _problem_with_interpreter(each, path, cwd):
             return f"the #! line of {shown} names {os.fsdecode(each)}, which {problem}"
-        if cause := of_program(each, path, cwd, depth + 1):
+        if cause := explain_program(each, path, cwd, depth + 1):
             return cause
     return None
 
 
-def of_refusal(error: OSError, program: bytes, path: Sequence[bytes], cwd: bytes) -> str | None:
+def explain_exec_error(error: OSError, program: bytes, path: Sequence[bytes], cwd: bytes) -> str | None:
     """The cause behind an error from executing `program`, where the error's own words would mislead."""
     if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC):
         return None
     if error.errno == errno.ENOEXEC and _read_head(program, path, cwd).startswith(_ELF):
         return "it is damaged, or was built for another kind of processor; use a build for this system"
-    return of_program(program, path, cwd)
+    return explain_program(program, path, cwd)
 
 
-def after_failure(words: Sequence[bytes], path: Sequence[bytes], cwd: bytes) -> str | None:
+def explain_failure(words: Sequence[bytes], path: Sequence[bytes], cwd: bytes) -> str | None:
     """The cause, if a command failed because `env`, a shell or an interpreter could not run its program."""
     name = words[0]
     if os.path.basename(name) == b"env":
         name = next(dropwhile(lambda word: b"=" in word and not word.startswith(b"PATH="), words[1:]), name)
-    if cause := of_program(name, path, cwd):
+    if cause := explain_program(name, path, cwd):
         return cause
     shebang = _SHEBANG.match(_read_head(name, path, cwd))
     return _carriage_return(name) if shebang and shebang["argument"].endswith(b"\r") else None

@@ -82,7 +82,7 @@ class TaskEnvironment:
 
     @cached_property
     def c_variables_after_bash(self) -> libc.Environment | None:
-        variables = None if b"PWD" in self.given else command.as_bash_leaves(self.variables, self.cwd)
+        variables = None if b"PWD" in self.given else command.variables_after_bash(self.variables, self.cwd)
         return None if variables is None else _in_c_form(variables)
 
 

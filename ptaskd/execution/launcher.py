@@ -104,7 +104,7 @@ class Launcher:
         child = self._start_without_shell(words, environment, entries) if words and self._may_skip_shell else None
         child = child or self._start_argv(command.shell_argv(self._shell, line), self._directory, environment, entries)
         if words:
-            child.diagnose = partial(diagnosis.after_failure, words, environment.path, environment.cwd)
+            child.diagnose = partial(diagnosis.explain_failure, words, environment.path, environment.cwd)
         return child
 
     def _start_without_shell(
@@ -131,13 +131,13 @@ class Launcher:
         try:
             child = Program(program, words, environment.c_variables, environment.cwd, (self._null,))
         except OSError as error:
-            if cause := diagnosis.of_refusal(error, program, environment.path, environment.cwd):
+            if cause := diagnosis.explain_exec_error(error, program, environment.path, environment.cwd):
                 raise OSError(error.errno, cause, error.filename) from None
             if error.errno != errno.ENOEXEC:
                 raise
             script = [b"/bin/sh", program, *words[1:]]  # as execvp does with a script that has no #! line
             return Program(script[0], script, environment.c_variables, environment.cwd, (self._null,))
-        child.diagnose = partial(diagnosis.after_failure, [program, *words[1:]], environment.path, environment.cwd)
+        child.diagnose = partial(diagnosis.explain_failure, [program, *words[1:]], environment.path, environment.cwd)
         return child
 
 

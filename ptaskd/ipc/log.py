@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from ptaskd.errors import with_real_paths
-from ptaskd.model.task import printable
+from ptaskd.model.escaping import printable
 from ptaskd.system.files import open_private
 
 ERROR, WARNING, INFO, DEBUG = 3, 4, 6, 7

@@ -30,7 +30,7 @@ STARTER = -1
 """Held by a supervisor until its pool is ready, so that `stop` can find a start that hangs."""
 OUT_OF_REACH = 0
 """Stands for the PID of a holder that is in a PID namespace that we cannot see, or on another machine."""
-NUDGE = signal.SIGUSR1
+ORDER_SIGNAL = signal.SIGUSR1
 """Tells a worker to read its order, and to ask the store whether its task was cancelled."""
 
 _FLOCK = struct.Struct("hhqqi4x")
@@ -163,7 +163,7 @@ class Slots:
     def send(self, index: int, *numbers: int) -> None:
         """Signal the holder, if there is one."""
         if (pidfd := self.pidfd(index)) is not None:
-            send_through(pidfd, *numbers)
+            signal_pidfd(pidfd, *numbers)
             os.close(pidfd)
 
     def wait_until_gone(self, index: int, seconds: float) -> None:
@@ -232,12 +232,8 @@ class Slots:
         return f"{self._paths.pids}/{name}.pid"
 
 
-def send_through(pidfd: int, *numbers: int) -> None:
+def signal_pidfd(pidfd: int, *numbers: int) -> None:
     """Signal a process, unless it is gone."""
     with suppress(ProcessLookupError):
         for number in numbers:
             libc.pidfd_send_signal(pidfd, number)
-
-
-def has_exited(pidfd: int, within: float) -> bool:
-    return is_readable(pidfd, within)

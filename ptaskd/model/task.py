@@ -8,8 +8,6 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from ptaskd.model.escaping import printable as printable
-
 DEFAULT_QUEUE = "default"
 MAX_LINE = 1 << 20
 MAX_ID = (1 << 63) - 1

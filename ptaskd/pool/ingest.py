@@ -1,12 +1,10 @@
 """Turning spooled lines into tasks in the store. Workers and the supervisor share this code."""
 
-from collections.abc import Callable
 from contextlib import closing
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch
 from ptaskd.intake import Intake
-from ptaskd.ipc.slots import Slots
 from ptaskd.store import Store
 
 
@@ -48,9 +46,3 @@ def start_new_streams(paths: Paths, launch: Launch) -> None:
     intake = Intake(paths, settings)
     with closing(intake.lock), Store(paths, settings) as store:
         intake.start_new_streams(store.enqueue.position)
-
-
-def leave(paths: Paths, intake: Intake, slots: Slots, index: int, report_error: Callable[[str], None]) -> None:
-    from ptaskd.pool.shutdown import leave_pool
-
-    leave_pool(paths, intake, slots, index, report_error)

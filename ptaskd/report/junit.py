@@ -12,6 +12,7 @@ from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.model.escaping import printable
 from ptaskd.model.task import State, Task
 from ptaskd.report import text
+from ptaskd.system.files import is_deleted
 
 MOST_OUTPUT = 1 << 20
 """The bytes of each stream that a case keeps. Programs that read these files fail on much more."""
@@ -75,6 +76,8 @@ class Report:
                     case = Element("testcase", name=name, classname=self._suite, time=f"{seconds:.3f}")
                     self._file.write(b"%s%s</testcase>\n" % (_start_tag(case), content))
                 self._file.write(b"</testsuite>\n</testsuites>\n")
+                if is_deleted(self._file.fileno()):
+                    raise PtaskdError(f"--junit: {self._file.name} was deleted while the batch ran; the report is lost")
         except OSError as error:
             raise PtaskdError(f"--junit: cannot write {self._file.name}: {error.strerror}") from None
         except sqlite3.Error as error:

@@ -94,7 +94,7 @@ class Store:
         """Extend this host's lease, and say whether an attempt may go on."""
         with self._database.unlocked_write():
             self.hosts.renew()
-            return self.attempts.standing(claim)
+            return self.attempts.claim_status(claim)
 
     def obstacles(self, task: Task) -> "list[Obstacle]":
         from ptaskd.store.obstacles import obstacles

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from ptaskd.config.settings import Settings
 from ptaskd.model import schedule
+from ptaskd.model.escaping import printable
 from ptaskd.model.status import BUCKETS
-from ptaskd.model.task import Claim, Grants, Kind, Outcome, State, printable
+from ptaskd.model.task import Claim, Grants, Kind, Outcome, State
 from ptaskd.store import lanes
 from ptaskd.store.completion import THIS_ENDING, Completion, Ended
 from ptaskd.store.database import Database
@@ -142,7 +143,7 @@ class Attempts:
             self._completion.propagate(transaction, ended)
             return states
 
-    def standing(self, claim: Claim) -> ClaimStatus:
+    def claim_status(self, claim: Claim) -> ClaimStatus:
         with self._database.read() as transaction:
             rows = transaction.rows(_STILL_RUNNING, claim.id, claim.token)
         if not rows:

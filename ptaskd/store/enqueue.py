@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ptaskd.errors import UsageError
+from ptaskd.model.escaping import printable
 from ptaskd.model.options import POLICY
-from ptaskd.model.task import DEFAULT_QUEUE, Draft, Reason, State, printable
+from ptaskd.model.task import DEFAULT_QUEUE, Draft, Reason, State
 from ptaskd.store import dependencies, lanes
 from ptaskd.store.after import ParentFinder
 from ptaskd.store.completion import Completion, Ended

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ptaskd.config.paths import SETTINGS
 from ptaskd.config.settings import Runner, Settings
 from ptaskd.errors import UsageError, suggestion
+from ptaskd.model.escaping import printable
 from ptaskd.model.status import Host
-from ptaskd.model.task import printable
 from ptaskd.store.database import Database
 from ptaskd.store.transaction import POOL, Transaction
 from ptaskd.system.process import machine_id

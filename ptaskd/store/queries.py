@@ -81,7 +81,7 @@ class Queries:
         with self._database.read() as transaction:
             return list(self.tasks(sorted(_ids(transaction, "SELECT id FROM tasks WHERE state = 'running'"))))
 
-    def lately(self, queued: int, ended: int, states: Sequence[str] = ENDED) -> list[Task]:
+    def next_and_latest(self, queued: int, ended: int, states: Sequence[str] = ENDED) -> list[Task]:
         """The first `queued` tasks that wait, and the last `ended` that ended in one of `states`."""
         with self._database.read() as transaction:
             first = "SELECT id FROM tasks WHERE state = 'queued' ORDER BY ending, id LIMIT ?"

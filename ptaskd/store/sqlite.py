@@ -27,7 +27,6 @@ _EACH_CONNECTION = """
     PRAGMA journal_size_limit = 33554432;
 """
 _BUSY_MILLISECONDS = 10_000
-_SECONDS_TO_SAVE_LOG = 3.0
 _LONG_LOG = 12_000
 """The pages of log at which it is worth holding up the writers for two flushes, so that it starts over."""
 _PAGES_PER_SHRINK = 500
@@ -65,9 +64,7 @@ class SQLite(Database):
     def _begin(self, access: Access) -> Transaction:
         with ExitStack() as locks:
             locks.enter_context(_IN_TRANSACTION)
-            if self._connection is None:
-                self._wait_for_deleted_log()
-            elif self._log_identity() != self._log_at_open:
+            if self._connection is not None and self._log_identity() != self._log_at_open:
                 self._leave_deleted_log()
             if self._connection is None:
                 self._open()
@@ -143,17 +140,6 @@ class SQLite(Database):
     def _log_identity(self) -> list[int | None]:
         """The inodes of the write-ahead log and its index. All connections must share the same two."""
         return [_inode(f"{self._path}-wal"), _inode(f"{self._path}-shm")]
-
-    def _wait_for_deleted_log(self) -> None:
-        """Give a running pool time to save the commits in a deleted log, which a new connection would not find.
-
-        SQLite makes the log before its index and removes it after, so an index alone means that the log was deleted.
-        """
-        deadline = time.monotonic() + _SECONDS_TO_SAVE_LOG
-        while time.monotonic() < deadline:
-            if os.path.exists(f"{self._path}-wal") or not os.path.exists(f"{self._path}-shm"):
-                return
-            time.sleep(0.01)
 
     def _leave_deleted_log(self) -> None:
         """Commits to a deleted log would be lost with the last connection, so they move into the store first."""

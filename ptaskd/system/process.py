@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ptaskd.system import libc
 
@@ -187,18 +187,3 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-# The old name of AttemptProcesses, until its importers use the new one.
-if TYPE_CHECKING:
-    from ptaskd.system import attempt_processes
-
-    Tree = attempt_processes.AttemptProcesses
-else:
-
-    def __getattr__(name):
-        if name != "Tree":
-            raise AttributeError(name)
-        from ptaskd.system.attempt_processes import AttemptProcesses
-
-        return AttemptProcesses

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmark.figures import Figure, at_most, compare_times, number
 from benchmark.pools import Pool, started
-from benchmark.timing import PATIENCE, Trial, clock, expect, medians, run
+from benchmark.timing import WAIT_LIMIT, Trial, clock, expect, medians, run
 from benchmark.workspace import Workspace
 from ptaskd import Client
 
@@ -31,7 +31,7 @@ class Beacon:
     def time(self, cause: Callable[[], object]) -> float:
         """The seconds from calling `cause` until the first act of the task."""
         time.sleep(_REST)
-        seconds, ready = clock(lambda: (cause(), select.select([self._descriptor], [], [], PATIENCE))[1][0])
+        seconds, ready = clock(lambda: (cause(), select.select([self._descriptor], [], [], WAIT_LIMIT))[1][0])
         expect(ready and os.read(self._descriptor, 100), b"\n", "what the task wrote")
         return seconds
 

@@ -9,7 +9,7 @@ from typing import Any
 Trial = Callable[[], float]
 """Does some work once, checks it, and returns the seconds that the work took."""
 
-PATIENCE = 900.0
+WAIT_LIMIT = 900.0
 
 
 class NotDone(Exception):
@@ -22,7 +22,7 @@ def expect(found: object, wanted: object, what: str) -> None:
 
 
 def until(condition: Callable[[], object], what: str, pause: float = 0.01) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_LIMIT
     while not condition():
         if time.monotonic() > deadline:
             raise NotDone(f"gave up waiting for {what}")

@@ -203,7 +203,7 @@ def pull_cable(target: Target) -> None:
 def lose_reply(target: Target) -> None:
     """Lose the reply to a transaction that records a success, after it has taken effect."""
     target.relay.trap(b"succeeded", "lose reply")
-    target.relay.sprung.wait(1)
+    target.relay.triggered.wait(1)
     target.relay.trap(b"what no request says", "lose reply")
 
 

@@ -20,7 +20,7 @@ from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.system.process import Process
 
 MARK = "PTASKD_CHAOS_MARK"
-PATIENCE = 120
+WAIT_LIMIT = 120
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def until(condition: Callable[[], T | None], what: str, progress: Callable[[], o
     while not (value := condition()):
         if (now := progress()) != seen:
             seen, since = now, time.monotonic()
-        if time.monotonic() > since + PATIENCE:
+        if time.monotonic() > since + WAIT_LIMIT:
             raise Stuck(f"gave up waiting for {what}")
         time.sleep(0.01)
     return value
@@ -78,7 +78,7 @@ class Host:
     def finish(self, command: subprocess.Popen[str]) -> None:
         """Wait for a command, which must succeed."""
         try:
-            complaint = command.communicate(timeout=PATIENCE)[1].strip()
+            complaint = command.communicate(timeout=WAIT_LIMIT)[1].strip()
         except subprocess.TimeoutExpired:
             command.kill()
             complaint = f"it hung; {command.communicate()[1]}"
@@ -108,7 +108,7 @@ class Host:
         """For faults that leave no process alive: bytes still in a pipe are the one loss that they may cause."""
         with ExitStack() as pens:
             for pen in self.pens:
-                if not pen.acquire(timeout=PATIENCE):
+                if not pen.acquire(timeout=WAIT_LIMIT):
                     raise Stuck("a writer is held up by a running pool")
                 pens.callback(pen.release)
             fifos = [path for path in (self.directory / ".ptaskd/fifos").iterdir() if path.is_fifo()]

@@ -18,7 +18,7 @@ import ptaskd
 from chaosrun import checker, workload
 from chaosrun.checker import Violation
 from chaosrun.faults import HOSTS, LEASE, Fault, Target
-from chaosrun.host import MARK, PATIENCE, Host, Stuck, kill, marked, until
+from chaosrun.host import MARK, WAIT_LIMIT, Host, Stuck, kill, marked, until
 from chaosrun.workload import SETTINGS, WORKERS, Line
 from chaosrun.writers import FifoWriter, Submitter, Writer
 from ptaskd.system.process import Process
@@ -147,7 +147,7 @@ class Run:
         until(lambda: not self._batches.unfinished_tasks, "the writers", self._progress)
         try:
             for host in self._hosts:
-                ptaskd.Client(host.directory).wait(timeout=PATIENCE)
+                ptaskd.Client(host.directory).wait(timeout=WAIT_LIMIT)
         except ptaskd.PtaskdError as error:
             raise Stuck(str(error)) from None
 

@@ -8,7 +8,7 @@ import subprocess
 import xml.etree.ElementTree as ElementTree
 
 import pytest
-from harness import PATIENCE, is_alive, kill, require, until
+from harness import WAIT_LIMIT, is_alive, kill, require, until
 
 import ptaskd
 from ptaskd.config.paths import Paths
@@ -72,7 +72,7 @@ def test_tasks_start_before_stdin_ends(batch):
     with batch.spawn("run", "-", stdin=subprocess.PIPE, bufsize=0) as run:
         run.stdin.write(b"echo first\n")
         assert run.stdout.readline() == b"first\n"
-        assert run.communicate(b"echo second", PATIENCE) == (b"second\n", b"")
+        assert run.communicate(b"echo second", WAIT_LIMIT) == (b"second\n", b"")
 
 
 def test_the_output_of_a_task_stays_together_and_whole(batch):
@@ -108,7 +108,7 @@ def test_fail_fast_starts_no_more_and_lets_running_tasks_finish(batch, gate):
         gate.wait_until_reached()
         until(lambda: ptaskd.Client("record").list(state="failed"))
         gate.open()
-        out, err = run.communicate(timeout=PATIENCE)
+        out, err = run.communicate(timeout=WAIT_LIMIT)
     assert (run.returncode, out) == (1, b"slow\n")
     assert b"1 succeeded, 1 failed, 20 did not finish" in err
 
@@ -125,7 +125,7 @@ def test_fail_fast_applies_in_the_transaction_of_a_cancel(batch, gate):
         gate.wait_until_reached()
         batch.run("-C", "record", "cancel", 2)
         gate.open()
-        out, _ = run.communicate(timeout=PATIENCE)
+        out, _ = run.communicate(timeout=WAIT_LIMIT)
     assert (run.returncode, out) == (1, b"")
 
 
@@ -173,7 +173,7 @@ def test_a_signal_ends_every_task(batch, gate, number):
     with batch.spawn("run", "list", "-n", 2, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)) as run:
         gate.wait_until_reached(2)
         run.send_signal(number)
-        assert run.wait(PATIENCE) == (-number if number == signal.SIGKILL else 128 + number)
+        assert run.wait(WAIT_LIMIT) == (-number if number == signal.SIGKILL else 128 + number)
         assert number == signal.SIGKILL or not batch.processes()
     until(lambda: not batch.processes())
     assert len(gate.pids()) == 2
@@ -192,7 +192,7 @@ def test_a_batch_whose_supervisor_is_killed_ends_its_tasks(batch, gate, kind, vi
         gate.wait_until_reached()
         slots = Slots(Paths(batch / "record"))
         kill(*map(slots.holder, victims))
-        assert b"supervisor was stopped or killed" in run.communicate(timeout=PATIENCE)[1]
+        assert b"supervisor was stopped or killed" in run.communicate(timeout=WAIT_LIMIT)[1]
     assert (run.returncode, batch.processes(), (batch / "trapped").exists()) == (1, [], kind == "script")
 
 
@@ -206,7 +206,7 @@ def test_ctrl_z_suspends_the_tasks_too(batch, gate, kind, action):
         if action == "fg":
             run.send_signal(signal.SIGCONT)
             gate.open()
-            assert run.wait(PATIENCE) == 0
+            assert run.wait(WAIT_LIMIT) == 0
         run.kill()
     until(lambda: not batch.processes())
 
@@ -218,7 +218,7 @@ def test_a_second_signal_does_not_wait_for_the_grace(batch):
         run.terminate()
         until((batch / "termed").exists)
         run.terminate()
-        assert run.wait(PATIENCE) == 143
+        assert run.wait(WAIT_LIMIT) == 143
 
 
 def test_a_signal_ends_a_batch_whose_reader_has_stalled(batch, gate):
@@ -227,7 +227,7 @@ def test_a_signal_ends_a_batch_whose_reader_has_stalled(batch, gate):
         gate.wait_until_reached()
         until(lambda: "pipe_write" in open(f"/proc/{run.pid}/wchan").read())  # noqa: SIM115
         run.terminate()
-        assert run.wait(PATIENCE) == 143
+        assert run.wait(WAIT_LIMIT) == 143
 
 
 def test_a_closed_stdout_ends_the_batch_quietly(batch):
@@ -259,7 +259,7 @@ def test_resume_runs_exactly_what_has_not_succeeded(batch, gate, death):
         gate.wait_until_reached(2)
         assert not is_alive(first)
         gate.open()
-        assert run.wait(PATIENCE) == 0
+        assert run.wait(WAIT_LIMIT) == 0
         assert b"5 succeeded, 2 succeeded before" in run.stderr.read()
     assert (batch / "ran").read_text().split() == ["a", "a", "new", "z", "stuck", "failing", "a"]
     assert batch.run("run", "list", "--record", "record", "--resume", "--dry-run").stdout == ""
@@ -305,7 +305,7 @@ def test_record_serves_one_batch_at_a_time(batch, gate):
         gate.wait_until_reached()
         assert "another batch" in batch.run("run", "list", "--record", "deep/record", code=2).stderr
         gate.open()
-        assert run.wait(PATIENCE) == 0
+        assert run.wait(WAIT_LIMIT) == 0
 
 
 def test_record_is_readable_but_refuses_retry(batch):

@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, kill, until
+from harness import WAIT_LIMIT, kill, until
 
 LINE = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\] (START|END  ) (.*)\n")
 PLAIN = 'run_task() { shift; ( "$@" ); }; source ./tasks.sh; register_tasks'
@@ -240,7 +240,7 @@ def test_call_runs_again_after_its_worker_dies(batch, gate):
         kill(int((batch / "record/.ptaskd/pids/worker-1.pid").read_text()))
         gate.wait_until_reached(2)
         gate.open()
-        out, _ = process.communicate(timeout=PATIENCE)
+        out, _ = process.communicate(timeout=WAIT_LIMIT)
     assert said(out.decode()) == ["START a", "END   a interrupted: its worker died", "START a (attempt 2)", "END   a"]
     assert process.returncode == 0
 
@@ -253,7 +253,7 @@ def test_an_interrupted_script_leaves_nothing_and_resumes(batch, gate, number):
     with batch.spawn("run", "tasks.sh", "-n", 1, "--record", "record") as process:
         gate.wait_until_reached()
         process.send_signal(number)
-        out, _ = process.communicate(timeout=PATIENCE)
+        out, _ = process.communicate(timeout=WAIT_LIMIT)
     if number == signal.SIGINT:
         assert (process.returncode, batch.processes()) == (130, [])
         assert said(out.decode())[-2:] == ["so far", "END   b interrupted: the pool was stopped"]
@@ -271,7 +271,7 @@ def test_traps_run_when_interrupted_after_registration(batch, gate, condition, e
     with batch.spawn("run", "tasks.sh") as process:
         gate.wait_until_reached()
         process.terminate()
-        assert process.communicate(timeout=PATIENCE)[1].startswith(b"cleaned\n")
+        assert process.communicate(timeout=WAIT_LIMIT)[1].startswith(b"cleaned\n")
 
 
 def test_a_wait_holds_up_no_other_caller(batch):

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from harness import PATIENCE
+from harness import WAIT_LIMIT
 
 
 def test_logs_keeps_streams_bytes_and_order(pool):
@@ -25,4 +25,4 @@ def test_follow_covers_every_attempt(pool, gate):
         pool.client.resume()
         assert follow.stdout.readline() == b"try 1\n"
         gate.open()
-        assert (follow.stdout.read(), follow.wait(PATIENCE)) == (b"try 2\n", 0)
+        assert (follow.stdout.read(), follow.wait(WAIT_LIMIT)) == (b"try 2\n", 0)

@@ -1,6 +1,6 @@
 """ptaskd wait"""
 
-from harness import PATIENCE, on_terminal
+from harness import WAIT_LIMIT, on_terminal
 
 
 def test_wait_without_selection_reports_each_failure_once(pool):
@@ -27,7 +27,7 @@ def test_interrupted_waits_leave_the_failure_for_the_next_wait(pool, gate):
     pool.run("wait", "--timeout", "200ms", code=124)
     with pool.spawn("wait") as wait:
         pool.run("stop")
-        assert wait.wait(PATIENCE) == 3
+        assert wait.wait(WAIT_LIMIT) == 3
     gate.open()
     pool.start()
     assert "task 1" in pool.run("wait", code=1).stderr

@@ -6,7 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PATIENCE
+from harness import WAIT_LIMIT
 
 import ptaskd
 from ptaskd.model.options import OPTIONS, TaskOptions
@@ -78,7 +78,7 @@ def test_tasks_serve_as_parents_and_as_selections(pool):
     parents = pool.client.submit_many([["echo", pool / "a"], b"echo b"])
     child = pool.client.submit("true", after=parents, after_any=parents[0])
     assert child.after == [1, 2]
-    assert [task.id for task in pool.client.wait(parents, child, timeout=PATIENCE)] == [1, 2, 3]
+    assert [task.id for task in pool.client.wait(parents, child, timeout=WAIT_LIMIT)] == [1, 2, 3]
     assert pool.client.logs(range(1, 3)).stdout == os.fsencode(f"{pool / 'a'}\nb\n")
 
 

@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from harness import PATIENCE, until
+from harness import WAIT_LIMIT, until
 
 import ptaskd
 
@@ -43,7 +43,7 @@ def test_wait_streams_both_streams_and_exits_with_the_tasks_code(pool, gate):
     with pool.spawn("submit", "--wait", f"echo early; {gate.command}; echo late >&2; exit 7") as submit:
         assert submit.stdout.readline() == b"early\n"
         gate.open()
-        assert submit.wait(PATIENCE) == 7
+        assert submit.wait(WAIT_LIMIT) == 7
         assert submit.stderr.readline() == b"late\n"
     pool.run("submit", "--wait", "kill -9 $$", code=137)
 
@@ -99,7 +99,7 @@ def test_a_delayed_task_waits_for_its_time_and_holds_up_no_other(pool):
     moment = datetime.now(UTC) + timedelta(seconds=0.7)
     far = pool.client.submit("true", delay="1h")
     tasks = [pool.client.submit("true", **options) for options in ({"at": moment.isoformat()}, {"delay": 0.3})]
-    at, delayed = pool.client.wait(tasks, timeout=PATIENCE)
+    at, delayed = pool.client.wait(tasks, timeout=WAIT_LIMIT)
     assert at.started_at >= moment
     assert delayed.started_at - delayed.submitted_at >= timedelta(seconds=0.299)
     assert "it is delayed until" in pool.run("show", far.id).stdout

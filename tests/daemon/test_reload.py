@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, is_alive, until
+from harness import WAIT_LIMIT, is_alive, until
 
 import ptaskd
 from ptaskd.config.paths import Paths
@@ -28,7 +28,7 @@ def run(item): pass
 
 
 def reload(pool):
-    return control.ask(Paths(pool.directory), {"do": "reload"}, PATIENCE)
+    return control.ask(Paths(pool.directory), {"do": "reload"}, WAIT_LIMIT)
 
 
 def hang_up(pool):
@@ -72,7 +72,7 @@ def lasting_descriptors(pid):
 def connect(pool):
     """A connection that the supervisor has accepted: it takes them in order, and has answered a later one."""
     connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(PATIENCE)
+    connection.settimeout(WAIT_LIMIT)
     connection.connect(".ptaskd/control.sock")
     control.ask(Paths(pool.directory), {"do": "sync"})
     return connection
@@ -170,7 +170,7 @@ def test_no_line_is_lost_or_cut_across_reloads(pool):
                 reload(pool)
         finally:
             (pool / "enough").touch()
-        count = int(writer.communicate(timeout=PATIENCE)[0])
+        count = int(writer.communicate(timeout=WAIT_LIMIT)[0])
     until(lambda: len(pool.client.list()) >= count)
     assert [task.command for task in pool.client.list()] == [f"echo {n} end" for n in range(1, count + 1)]
 
@@ -237,7 +237,7 @@ def test_requests_that_come_during_a_reload_are_served_after_it(pool, held_reloa
         second.sendall(b'{"do": "reload"}\n')
         connect(pool).close()
         (pool / "hold").unlink()
-        assert held_reload.wait(PATIENCE) == 0
+        assert held_reload.wait(WAIT_LIMIT) == 0
         silent.sendall(b'{"do": "sync"}\n')
         assert [json.loads(each.recv(4096)) for each in (silent, scale, second)] == [{}, {}, {"notices": []}]
     assert len(pool.workers()) == 3
@@ -254,7 +254,7 @@ def test_sighup_during_a_reload_reloads_again(pool, held_reload):
 def test_stop_ends_a_reload_that_hangs(pool, held_reload):
     importer = int((pool / "held").read_text())
     pool.run("stop")
-    assert held_reload.wait(PATIENCE) == 1
+    assert held_reload.wait(WAIT_LIMIT) == 1
     assert b"the pool is stopping" in held_reload.stderr.read()
     until(lambda: not is_alive(importer))
 

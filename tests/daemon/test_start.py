@@ -5,7 +5,7 @@ from collections import Counter
 
 import psutil
 import pytest
-from harness import PATIENCE, is_alive, kill, until
+from harness import WAIT_LIMIT, is_alive, kill, until
 
 from ptaskd.system.cpus import usable_cpus
 
@@ -72,7 +72,7 @@ def test_foreground_pool_logs_to_stderr_and_stops_on_a_signal(pool, gate, number
         pool.write(gate.command)
         [task] = gate.wait_until_reached()
         supervisor.send_signal(number)
-        _, log = supervisor.communicate(timeout=PATIENCE)
+        _, log = supervisor.communicate(timeout=WAIT_LIMIT)
     assert supervisor.returncode == 0
     assert b"task 1 attempt 1 starts on worker 1" in log
     assert not is_alive(task)

@@ -10,9 +10,9 @@ from itertools import count
 
 import psutil
 import pytest
-from crashing import Crasher
-from harness import PATIENCE, kill, until
-from insight import freeze, slots_of, supervisor_of, until_asleep, workers_of
+from crash_injection import CrashInjector
+from harness import WAIT_LIMIT, kill, until
+from pool_processes import freeze, slots_of, supervisor_of, until_asleep, workers_of
 
 
 def outline(pool):
@@ -104,7 +104,7 @@ def test_writers_wait_in_open_and_get_through_at_the_next_start(pool, ending):
     pool.run("stop")
     assert [writer.poll() for writer in writers] == [None] * 3
     pool.start()
-    assert [writer.wait(PATIENCE) for writer in writers] == [0] * 3
+    assert [writer.wait(WAIT_LIMIT) for writer in writers] == [0] * 3
     assert sorted(task.command for task in pool.finish()) == ["touch a", "touch b", "touch c"]
 
 
@@ -123,7 +123,7 @@ def test_writers_racing_with_stops_lose_nothing(pool, tmp_path):
                     pass
 
     writers = [threading.Thread(target=write, args=[lines], daemon=True) for lines in (1, 1, 1, 20, 200)]
-    with closing(Crasher(pool, tmp_path / "commands")) as commands:
+    with closing(CrashInjector(pool, tmp_path / "commands")) as commands:
         commands.run("start", "-n", "2")
         pool.client.pause()
         for writer in writers:
@@ -180,7 +180,7 @@ def test_drain_of_orphaned_workers_blocks_no_command(pool, gate, command):
     with pool.spawn("stop", "--drain") as drain:
         until(lambda: slots_of(pool).order(1))
         pool.run(command)
-        assert drain.wait(PATIENCE) == 0
+        assert drain.wait(WAIT_LIMIT) == 0
     assert outline(pool) == [("running" if command == "start" else "queued", 1)]
 
 
@@ -206,7 +206,7 @@ def test_term_ends_a_pool_whose_directory_was_deleted(pool, gate):
 
 def test_twenty_starts_at_once_make_one_pool(pool):
     starts = [pool.spawn("start", "-n", 2) for _ in range(20)]
-    messages = [start.communicate(timeout=2 * PATIENCE)[1] for start in starts]
+    messages = [start.communicate(timeout=2 * WAIT_LIMIT)[1] for start in starts]
     assert [start.returncode for start in starts] == [0] * 20
     assert sum(b"already started" in message for message in messages) == 19
     until(lambda: len(pool.processes()) == 3)
@@ -214,13 +214,13 @@ def test_twenty_starts_at_once_make_one_pool(pool):
 
 
 def test_starts_racing_stops_leave_one_pool_or_none(pool, tmp_path):
-    def repeat(command, crasher):
-        with closing(crasher):
-            codes.extend(crasher.run(*command, code=None) for _ in range(8))
+    def repeat(command, injector):
+        with closing(injector):
+            codes.extend(injector.run(*command, code=None) for _ in range(8))
 
     pool.start()
     codes, commands = [], [["start", "-n", "2"], ["stop"]] * 2
-    crashers = [Crasher(pool, tmp_path / str(number)) for number in range(len(commands))]
+    crashers = [CrashInjector(pool, tmp_path / str(number)) for number in range(len(commands))]
     racers = [threading.Thread(target=repeat, args=pair) for pair in zip(commands, crashers, strict=True)]
     for racer in racers:
         racer.start()
@@ -241,7 +241,7 @@ def test_start_waits_for_a_stop_that_is_under_way(pool, gate):
         until(lambda: psutil.Process(start.pid).children(), "the new supervisor to be forked")
         assert supervisor_of(pool) == old
         gate.open()
-        assert start.wait(PATIENCE) == 0
+        assert start.wait(WAIT_LIMIT) == 0
     assert supervisor_of(pool) not in (None, old)
 
 
@@ -255,5 +255,5 @@ def test_start_that_is_killed_midway_blocks_no_later_command(pool):
     with pool.spawn("start") as second:
         until(lambda: psutil.Process(second.pid).children(), "the second supervisor to be forked")
         (pool / "go").touch()
-        assert b"already started" in second.communicate(timeout=PATIENCE)[1]
+        assert b"already started" in second.communicate(timeout=WAIT_LIMIT)[1]
     pool.run("stop")

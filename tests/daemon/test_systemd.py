@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import PATIENCE, PTASKD, kill, require
+from harness import PTASKD, WAIT_LIMIT, kill, require
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -25,7 +25,7 @@ class Systemd:
         self._pool, self._cleanup = pool, cleanup
         self._socket = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._socket.bind(address.replace("@", "\0"))
-        self._socket.settimeout(PATIENCE)
+        self._socket.settimeout(WAIT_LIMIT)
         self.address = address
         self.heard = []
         self.fifos = []
@@ -43,7 +43,7 @@ class Systemd:
         command = ["bash", "-c", f'{own} exec "$@"{lend}', "-", *PTASKD, "start", "--foreground", "-n", "2", *flags]
         with open(self._pool / "journal", "a") as journal:
             main = subprocess.Popen(command, env=self._pool.env | env, stdin=subprocess.DEVNULL, stderr=journal)
-        self._cleanup.callback(main.wait, PATIENCE)
+        self._cleanup.callback(main.wait, WAIT_LIMIT)
         self._cleanup.callback(main.terminate)
         return main
 
@@ -90,7 +90,7 @@ def test_notifications_from_start_to_sigterm(pool, abstract):
         assert len(psutil.Process(main.pid).children()) == 2
         main.terminate()
         systemd.expect("STOPPING=1")
-        assert main.wait(PATIENCE) == 0
+        assert main.wait(WAIT_LIMIT) == 0
 
 
 def test_status_text_follows_the_work(pool, systemd):
@@ -101,7 +101,7 @@ def test_status_text_follows_the_work(pool, systemd):
 
 def test_pool_that_cannot_start_is_never_ready(pool, systemd):
     pool.configure("wrokers = 1")
-    assert systemd.launch().wait(PATIENCE) == 2
+    assert systemd.launch().wait(WAIT_LIMIT) == 2
     assert systemd.is_silent()
     assert "wrokers" in systemd.journal()
 
@@ -149,7 +149,7 @@ def test_drain_keeps_asking_for_time(pool, systemd, gate):
         for _ in range(2):
             systemd.expect("EXTEND_TIMEOUT_USEC=30000000")
         gate.open()
-    assert (main.wait(PATIENCE), pool.state(1)) == (0, "succeeded")
+    assert (main.wait(WAIT_LIMIT), pool.state(1)) == (0, "succeeded")
 
 
 def test_restart_is_left_to_systemd(pool, systemd):
@@ -176,7 +176,7 @@ def test_activated_fifo_is_read_whole_and_left_unchanged(pool, systemd):
     pool.run("reload")
     pool.finish("echo late")
     main.terminate()
-    assert main.wait(PATIENCE) == 0
+    assert main.wait(WAIT_LIMIT) == 0
     assert [pool.stdout(task) for task in (1, 2)] == ["early\n", "late\n"]
     status = pool.fifo.stat()
     assert os.path.samestat(status, os.fstat(fifo.fileno()))
@@ -193,7 +193,7 @@ def test_activated_fifo_keeps_its_bytes_while_no_pool_runs(pool, systemd, end):
         kill(main.pid, *pool.workers())
     else:
         main.terminate()
-    main.wait(PATIENCE)
+    main.wait(WAIT_LIMIT)
     fifo.write(b"wo\necho three\n")
     systemd.start()
     assert [pool.stdout(task.id) for task in pool.finish()] == ["one\n", "two\n", "three\n"]
@@ -204,7 +204,7 @@ def test_half_a_line_never_runs_once_systemd_has_made_a_new_fifo(pool, systemd):
     main = systemd.start()
     pool.finish()
     main.terminate()
-    main.wait(PATIENCE)
+    main.wait(WAIT_LIMIT)
     pool.fifo.unlink()
     systemd.fifos.clear()
     systemd.hold()
@@ -227,7 +227,7 @@ def test_each_activated_fifo_feeds_its_queue(pool, systemd):
 def test_unsafe_or_unknown_activated_fifo_is_refused(systemd, name, mode, reason):
     fifo = systemd.hold(name, mode)
     fifo.write(b"true\n")
-    assert systemd.launch().wait(PATIENCE) == 2
+    assert systemd.launch().wait(WAIT_LIMIT) == 2
     assert reason in systemd.journal()
     fifo.write(b"end\n")
     assert fifo.read(100) == b"true\nend\n"

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import PATIENCE, until
+from harness import WAIT_LIMIT, until
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -121,6 +121,6 @@ def test_the_log_is_rotated_and_every_process_follows(pool):
             file.write(filler * MAX_SIZE + b"\n")
         pool.client.submit("true", wait=True)
         until(lambda filler=filler: older.exists() and filler * 100 in older.read_bytes())
-    until(lambda: pool.client.wait(pool.client.submit("true"), timeout=PATIENCE) and "starts on" in pool.log())
+    until(lambda: pool.client.wait(pool.client.submit("true"), timeout=WAIT_LIMIT) and "starts on" in pool.log())
     assert sorted(path.name for path in log.parent.glob("ptaskd.log*")) == [log.name, older.name]
     assert log.stat().st_size < MIB

@@ -145,7 +145,7 @@ def test_environments(compare, changes):
 
 def test_allowed_bash_variables_change_nothing(compare):
     for name in set(bash_lists("-v")) - {"PATH"}:
-        if command.as_bash_leaves({b"PATH": b"/bin", name.encode(): b"7"}, b"/"):
+        if command.variables_after_bash({b"PATH": b"/bin", name.encode(): b"7"}, b"/"):
             compare("env -0", **{name: "7"})
 
 

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
-from harness import PATIENCE, require, until
+from harness import WAIT_LIMIT, require, until
 
 from ptaskd.ipc.machine import Machine
 
@@ -35,7 +35,7 @@ def batch(batch, tmp_path):
 
 def assert_completes(process, gate):
     gate.open()
-    out, err = process.communicate(timeout=PATIENCE)
+    out, err = process.communicate(timeout=WAIT_LIMIT)
     assert (process.returncode, err) == (0, b"")
     assert out.decode().split() == [*map(str, range(1, 30001)), "second"]
 
@@ -53,7 +53,7 @@ def test_batch_follows_its_moved_directory(batch, gate, recorded):
 def test_deleted_store_ends_the_batch_with_an_error(batch, gate, recorded, victim):
     with held_at_gate(batch, gate, recorded) as (process, directory):
         batch.shell(f"until rm -rf {directory}{victim}; do :; done")  # the batch may add a file meanwhile
-        _, err = process.communicate(timeout=PATIENCE)
+        _, err = process.communicate(timeout=WAIT_LIMIT)
     assert process.returncode == 1
     assert b"was deleted while it ran" in err and b"keeps trying" not in err
 
@@ -97,3 +97,8 @@ def test_more_workers_than_descriptors_are_refused(batch):
 def test_start_in_a_deleted_directory_is_refused(batch):
     said = batch.shell("mkdir work; cd work; rmdir ../work; echo true | ptaskd run - 2>&1", code=2)
     assert "working directory has been deleted" in said
+
+
+def test_a_deleted_junit_report_fails_the_batch(batch):
+    done = batch.run("run", "--junit", "report.xml", "-", input="rm report.xml\n", code=1)
+    assert "report.xml was deleted while the batch ran" in done.stderr

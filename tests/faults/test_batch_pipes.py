@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, until
+from harness import WAIT_LIMIT, until
 
 DEFINITION = b"register_tasks() { run_task a echo ran $word; }\n"
 SIGNALS = pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -30,7 +30,7 @@ def fed(batch, *flags):
 
 def ends_quietly(process, number):
     process.send_signal(number)
-    assert process.wait(PATIENCE) in (128 + number, -number)
+    assert process.wait(WAIT_LIMIT) in (128 + number, -number)
     assert b"Traceback" not in process.stderr.read()
 
 
@@ -44,7 +44,7 @@ def test_tasks_start_as_lines_come(batch):
             pipe.write(sent)
             assert process.stdout.readline() == printed
         pipe.close()
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(WAIT_LIMIT) == 0
 
 
 def test_no_line_is_lost_between_the_head_and_the_rest(batch):
@@ -62,7 +62,7 @@ def test_a_slow_script_is_waited_for(batch, opening):
         pipe.write(DEFINITION)
         pipe.close()
         assert b"ran whole\n" in process.stdout.read()
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(WAIT_LIMIT) == 0
 
 
 def test_a_script_that_comes_at_once_may_begin_with_a_command(batch):
@@ -75,7 +75,7 @@ def test_a_late_definition_ends_the_reading_with_an_error(batch):
         pipe.write(b"echo early\n")
         assert process.stdout.readline() == b"early\n"
         pipe.write(b"register_tasks() {\ntouch ran\n}\n")
-        assert process.wait(PATIENCE) == 1
+        assert process.wait(WAIT_LIMIT) == 1
         assert b"line 2 defines register_tasks" in process.stderr.read()
     assert not (batch / "ran").exists()
 

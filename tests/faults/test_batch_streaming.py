@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from harness import PATIENCE, until
+from harness import WAIT_LIMIT, until
 
 from ptaskd.batch.backpressure import BYTES_PER_ROUND
 
@@ -49,7 +49,7 @@ def test_what_is_printed_is_freed_and_the_report_keeps_both_ends(batch, gate):
         assert process.stdout.read(40 * MIB + 11) == b"first\n" + b"y\n" * (20 * MIB) + b"last\n"
         until(lambda: bytes_kept(batch.env["TMPDIR"]) <= 3 * MIB)
         gate.open()
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(WAIT_LIMIT) == 0
     kept = ElementTree.parse(batch / "report.xml").findtext(".//system-out")
     assert (kept[:6], kept[-5:]) == ("first\n", "last\n")
     assert f"{39 * MIB + 11} bytes of output were not kept" in kept

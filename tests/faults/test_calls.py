@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import PATIENCE, is_alive, until
+from harness import WAIT_LIMIT, is_alive, until
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import parse_settings
@@ -179,7 +179,7 @@ def test_an_import_that_hangs_in_the_check_ends_with_the_checking_process(batch,
     with subprocess.Popen([sys.executable, "-c", code], env=batch.env, stderr=subprocess.DEVNULL) as checking:
         pids = hanging_pids(batch)
         checking.send_signal(number)
-        assert checking.wait(PATIENCE) == -number
+        assert checking.wait(WAIT_LIMIT) == -number
     until(lambda: not any(map(is_alive, pids)))
 
 

@@ -7,7 +7,7 @@ import socket
 from contextlib import ExitStack
 
 import pytest
-from harness import PATIENCE, until
+from harness import WAIT_LIMIT, until
 
 
 @pytest.fixture(params=["an import", "a lock", "a silent server"])
@@ -24,7 +24,7 @@ def hanging(request, pool):
             yield lambda: until((pool / ".ptaskd/pids/starting.pid").exists)
         else:
             server = held.enter_context(socket.create_server(("127.0.0.1", 0)))
-            server.settimeout(PATIENCE)
+            server.settimeout(WAIT_LIMIT)
             pool.configure(f'store = "postgresql://127.0.0.1:{server.getsockname()[1]}/tasks?connect_timeout=600"')
             yield lambda: held.enter_context(server.accept()[0])
 
@@ -38,7 +38,7 @@ def test_ctrl_c_ends_a_start_that_hangs(pool, hanging, flags):
     with pool.spawn("start", *flags, preexec_fn=with_ctrl_c) as start:
         hanging()
         start.send_signal(signal.SIGINT)
-        assert (start.wait(PATIENCE), b"Traceback" in start.stderr.read()) == (130, False)
+        assert (start.wait(WAIT_LIMIT), b"Traceback" in start.stderr.read()) == (130, False)
     until(lambda: not pool.processes())
 
 
@@ -46,7 +46,7 @@ def test_stop_ends_a_start_that_hangs(pool, hanging):
     with pool.spawn("start") as start:
         hanging()
         assert pool.run("stop").stderr == "ptaskd: stopped\n"
-        assert (start.wait(PATIENCE), b"ended before the pool was ready" in start.stderr.read()) == (1, True)
+        assert (start.wait(WAIT_LIMIT), b"ended before the pool was ready" in start.stderr.read()) == (1, True)
     until(lambda: not pool.processes())
 
 
@@ -57,7 +57,7 @@ def test_stop_ends_a_start_in_the_foreground_and_one_that_waits_behind_it(pool, 
         with pool.spawn("start") as second:
             assert b"not ready yet" in second.stderr.readline()
             pool.run("stop")
-            assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (-signal.SIGTERM, 1)
+            assert (first.wait(WAIT_LIMIT), second.wait(WAIT_LIMIT)) == (-signal.SIGTERM, 1)
     until(lambda: not pool.processes())
 
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from harness import PATIENCE, until
-from insight import freeze
+from harness import WAIT_LIMIT, until
+from pool_processes import freeze
 
 from ptaskd.system.flock import holder_of
 
@@ -26,7 +26,7 @@ def large_submit(pool):
             yield submit
         finally:
             submit.send_signal(signal.SIGCONT)
-        assert submit.wait(PATIENCE) == 0
+        assert submit.wait(WAIT_LIMIT) == 0
 
 
 def test_ctrl_z_waits_for_the_commit(pool):

@@ -5,8 +5,8 @@ import shutil
 import subprocess
 
 import pytest
-from harness import PATIENCE, is_alive, require, until
-from insight import holder, supervisor_of, workers_of
+from harness import WAIT_LIMIT, is_alive, require, until
+from pool_processes import holder, supervisor_of, workers_of
 
 
 def move(pool, name="moved"):
@@ -69,7 +69,7 @@ def test_wait_follows_a_move(pool, gate):
         move(pool)
         until(lambda: "has moved" in pool.log())
         gate.open()
-        assert (follower.stdout.read(), follower.wait(PATIENCE)) == (b"ended\n", 0)
+        assert (follower.stdout.read(), follower.wait(WAIT_LIMIT)) == (b"ended\n", 0)
 
 
 def test_tmpfiles_spares_an_idle_pool(pool, tmp_path):

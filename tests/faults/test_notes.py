@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from harness import PATIENCE
+from harness import WAIT_LIMIT
 
 from ptaskd import State
 
@@ -55,7 +55,7 @@ def test_ctrl_c_on_submit_wait_says_that_the_task_goes_on(pool, gate):
     with pool.spawn("submit", "--wait", f"echo begun; {gate.command}", preexec_fn=with_ctrl_c) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE) == 130
+        assert process.wait(WAIT_LIMIT) == 130
         assert b"'ptaskd cancel 1'" in process.stderr.read()
     assert pool.state(1) == "running"
 

@@ -6,7 +6,7 @@ import subprocess
 import uuid
 
 import pytest
-from harness import PATIENCE, is_alive, kill, until
+from harness import WAIT_LIMIT, is_alive, kill, until
 
 from ptaskd.config.paths import Paths
 from ptaskd.errors import PtaskdError
@@ -94,7 +94,7 @@ def test_stop_from_outside_ends_the_task_that_a_dead_pool_left_in_a_container(po
         [task] = [each.pid for each in pool.processes() if "PTASKD_TOKEN" in each.environ()]
         pool.run("stop")
         assert (is_alive(task), pool.state(1), container.poll()) == (False, "queued", None)
-        container.communicate(b"\n", PATIENCE)
+        container.communicate(b"\n", WAIT_LIMIT)
 
 
 @pytest.mark.parametrize("command", ["start", "stop", "restart", "reload", "scale 2"])

@@ -136,7 +136,7 @@ def test_a_sound_script_that_fails_is_not_blamed(pool, launcher, line):
 @given(st.sampled_from([b"#!", b"#!/usr/bin/env ", b"#!./file", ELF[:5], ELF[:40]]), st.binary(max_size=200))
 def test_any_file_can_be_diagnosed(tmp_path, start, rest):
     (tmp_path / "file").write_bytes(start + rest)
-    cause = diagnosis.after_failure([b"./file"], [b"/bin"], bytes(tmp_path))
+    cause = diagnosis.explain_failure([b"./file"], [b"/bin"], bytes(tmp_path))
     assert cause is None or "file" in cause
 
 

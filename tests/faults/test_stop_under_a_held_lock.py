@@ -5,7 +5,7 @@ import sys
 from contextlib import contextmanager
 
 import psutil
-from harness import PATIENCE, is_alive, until
+from harness import WAIT_LIMIT, is_alive, until
 
 HOLD = "import fcntl, signal, sys; fcntl.flock(file := open(sys.argv[1]), fcntl.LOCK_EX); signal.raise_signal(19)"
 
@@ -52,5 +52,5 @@ def test_a_drain_names_the_holder_and_completes_when_the_lock_is_free(pool, gate
         stop = pool.spawn("stop", "--drain")
         said = stop.stderr.readline()
     with stop:
-        assert (b"%d" % holder in said, stop.wait(PATIENCE)) == (True, 0)
+        assert (b"%d" % holder in said, stop.wait(WAIT_LIMIT)) == (True, 0)
     assert_recorded_once(pool, gate)

@@ -4,7 +4,7 @@ import shlex
 import sys
 
 import pytest
-from harness import PATIENCE, until
+from harness import WAIT_LIMIT, until
 
 import ptaskd
 from ptaskd.client.session import Session
@@ -21,7 +21,7 @@ def wait_with(pool, ids, *steps):
     """Wait for `ids`, or for everything, and take one of the steps between each two looks."""
     steps = list(steps)
     with Session(Paths(pool.directory)) as session:
-        waiter = Waiter(session, PATIENCE, lambda *_: steps and steps.pop(0)())
+        waiter = Waiter(session, WAIT_LIMIT, lambda *_: steps and steps.pop(0)())
         verdict = waiter.wait(Selection(ids=ids) if ids else None)
     assert not steps
     return verdict
@@ -76,7 +76,7 @@ def test_submit_wait_fails_if_a_task_fails_and_is_pruned(pool, gate):
         pool.reach(2, "failed")
         pool.client.prune(2)
         gate.open()
-        assert process.wait(PATIENCE) == 1
+        assert process.wait(WAIT_LIMIT) == 1
         assert b"pruned during the wait" in process.stderr.read()
 
 

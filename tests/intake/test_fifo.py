@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, kill, until
+from harness import WAIT_LIMIT, kill, until
 
 
 def blocked_writer(pool, line):
@@ -28,7 +28,7 @@ def test_writer_to_a_stopped_pool_gets_through_at_the_next_start(pool):
     pool.run("stop")
     with blocked_writer(pool, "touch a") as writer:
         pool.start()
-        assert writer.wait(PATIENCE) == 0
+        assert writer.wait(WAIT_LIMIT) == 0
     assert [task.state for task in pool.finish()] == ["succeeded"]
 
 
@@ -36,7 +36,7 @@ def test_fifo_that_the_user_made_is_taken_over_with_its_writer(pool):
     pool.shell("mkfifo -m 664 queue.fifo")
     with blocked_writer(pool, "touch a") as writer:
         pool.start()
-        assert writer.wait(PATIENCE) == 0
+        assert writer.wait(WAIT_LIMIT) == 0
     assert [task.state for task in pool.finish()] == ["succeeded"]
     assert pool.fifo.stat().st_mode & 0o777 == 0o600
 
@@ -91,7 +91,7 @@ def test_writer_of_a_former_data_queue_cannot_run_commands(pool):
     pool.configure("")
     with blocked_writer(pool, "touch ran") as writer:
         pool.start("--no-handler")
-        writer.wait(PATIENCE)
+        writer.wait(WAIT_LIMIT)
     assert [task.command for task in pool.finish("true")] == ["true"]
 
 

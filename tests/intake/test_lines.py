@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import psutil
 import pytest
-from harness import PATIENCE, kill, until
+from harness import WAIT_LIMIT, kill, until
 
 import ptaskd
 
@@ -231,5 +231,5 @@ def test_bulk_writers_through_submit_mix_no_lines(pool):
     for letter, own in lines.items():
         (pool / letter).write_text("\n".join(own))
     writers = [pool.spawn("submit", "--file", letter, stdout=subprocess.DEVNULL, stderr=None) for letter in lines]
-    assert [writer.wait(PATIENCE) for writer in writers] == [0, 0, 0]
+    assert [writer.wait(WAIT_LIMIT) for writer in writers] == [0, 0, 0]
     assert sorted(task.command for task in pool.client.list()) == sorted(each for own in lines.values() for each in own)

@@ -6,9 +6,9 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
-from crashing import Crasher
-from harness import PATIENCE, is_alive, kill, until
-from insight import holder, slots_of
+from crash_injection import CrashInjector
+from harness import WAIT_LIMIT, is_alive, kill, until
+from pool_processes import holder, slots_of
 
 from ptaskd.ipc.slots import SUPERVISOR
 
@@ -27,12 +27,12 @@ sleep 0.01
 class Stage:
     """A pool of one worker. The FIFO stays open, so its bytes outlive even the last reader."""
 
-    def __init__(self, pool, crasher):
-        self.pool, self.crasher, self.lines = pool, crasher, 0
+    def __init__(self, pool, injector):
+        self.pool, self.injector, self.lines = pool, injector, 0
         (pool / "task").write_text(TASK)
         (pool / "task").chmod(0o755)
         pool.configure("workers = 1\ngrace = 0")
-        crasher.run("start")
+        injector.run("start")
         self._writer = os.open(pool.fifo, os.O_RDWR)
 
     def supervisor(self):
@@ -57,12 +57,12 @@ class Stage:
         return ran.stat().st_size if ran.exists() else 0
 
     def await_crash_or(self, done):
-        until(lambda: self.crasher.blown or done())
+        until(lambda: self.injector.crashed or done())
 
     def spare(self, victim):
         """Let the victim off, unless it is too late for that."""
-        self.crasher.arm(victim, 0)
-        until(lambda: not (self.crasher.blown and is_alive(victim)))
+        self.injector.arm(victim, 0)
+        until(lambda: not (self.injector.crashed and is_alive(victim)))
 
     def at_each_step(self, scene, *calls):
         """Play a scene with a death after each step. Steps vary a little, so go on until each of `calls` had one."""
@@ -72,8 +72,8 @@ class Stage:
             while survived < 2:
                 first, step = self.lines + 1, step + 1
                 scene(step)
-                last_words = self.crasher.take_last_step()
-                self.crasher.run("start")
+                last_words = self.injector.take_last_step()
+                self.injector.run("start")
                 self._check(first, last_words)
                 survived = 0 if last_words else survived + 1
                 missing -= {last_words and last_words.split()[0]}
@@ -82,7 +82,7 @@ class Stage:
         pytest.fail(f"no process died after {missing}")
 
     def _check(self, first, step):
-        tasks = self.pool.client.wait(timeout=PATIENCE)
+        tasks = self.pool.client.wait(timeout=WAIT_LIMIT)
         expected = [(f"env -i ./task {line}", "succeeded") for line in range(first, self.lines + 1)]
         assert [(task.command, task.state) for task in tasks] == expected, step
         for line, task in enumerate(tasks, first):
@@ -96,14 +96,14 @@ class Stage:
 
 @pytest.fixture
 def stage(pool, tmp_path):
-    with closing(Crasher(pool, tmp_path / "fuse")) as crasher, closing(Stage(pool, crasher)) as made:
+    with closing(CrashInjector(pool, tmp_path / "injector")) as injector, closing(Stage(pool, injector)) as made:
         yield made
 
 
 @pytest.mark.parametrize("with_supervisor", [False, True])
 def test_worker_dies_on_the_way_from_line_to_result(stage, with_supervisor):
     def scene(step):
-        stage.crasher.arm(worker := stage.worker(), step, ["close", "flock", "read"], with_supervisor)
+        stage.injector.arm(worker := stage.worker(), step, ["close", "flock", "read"], with_supervisor)
         with suppress(psutil.NoSuchProcess):  # if it is not waiting, the line goes to the supervisor
             until(lambda: psutil.Process(worker).status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE))
         stage.write()
@@ -117,11 +117,11 @@ def test_worker_dies_on_the_way_from_line_to_result(stage, with_supervisor):
 def test_supervisor_dies_as_it_reads_for_a_busy_worker(stage):
     def scene(step):
         stage.occupy()
-        stage.crasher.arm(supervisor := stage.supervisor(), step)
+        stage.injector.arm(supervisor := stage.supervisor(), step)
         stage.write()
         stage.await_crash_or(lambda: stage.pool.state(stage.lines))
         stage.spare(supervisor)
-        stage.crasher.run("stop")
+        stage.injector.run("stop")
 
     stage.at_each_step(scene, "splice", "execute")
 
@@ -129,7 +129,7 @@ def test_supervisor_dies_as_it_reads_for_a_busy_worker(stage):
 def test_supervisor_dies_as_it_recovers_from_a_dead_worker(stage):
     def scene(step):
         stage.occupy()
-        stage.crasher.arm(supervisor := stage.supervisor(), step)
+        stage.injector.arm(supervisor := stage.supervisor(), step)
         kill(stage.worker())
         stage.await_crash_or(lambda: stage.runs() == 2)
         stage.spare(supervisor)
@@ -141,11 +141,11 @@ def test_supervisor_dies_as_it_stops(stage):
     def scene(step):
         stage.occupy()
         stage.write()
-        stage.crasher.arm(supervisor := stage.supervisor(), step)
+        stage.injector.arm(supervisor := stage.supervisor(), step)
         with suppress(ProcessLookupError):
             os.kill(supervisor, signal.SIGTERM)
         until(lambda: not is_alive(supervisor))
-        stage.crasher.run("stop")
+        stage.injector.run("stop")
 
     stage.at_each_step(scene, "pidfd_send_signal", "link", "rename")
 
@@ -155,8 +155,8 @@ def test_supervisor_dies_as_it_starts_after_a_crash(stage):
         stage.occupy()
         stage.write()
         kill(stage.supervisor(), stage.worker())
-        stage.crasher.arm(None, step)
-        stage.crasher.run("start", code=None)
+        stage.injector.arm(None, step)
+        stage.injector.run("start", code=None)
         if supervisor := holder(stage.pool, SUPERVISOR):
             stage.spare(supervisor)
 

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
-from harness import PATIENCE, Pool, until
+from harness import WAIT_LIMIT, Pool, until
 
 import ptaskd
 from ptaskd.config.paths import Paths
@@ -130,7 +130,7 @@ def test_writer_is_held_once_the_pipe_is_full_too(pool, disk):
         wait_for_reported_error(pool)
         assert writer.poll() is None
         disk.make_room()
-        assert writer.wait(PATIENCE) == 0
+        assert writer.wait(WAIT_LIMIT) == 0
     until(lambda: pool.state(301))
     assert [task.command for task in pool.client.list()] == [f": {n} {0:04000}" for n in range(301)]
 

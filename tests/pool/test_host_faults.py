@@ -5,7 +5,7 @@ import signal
 from contextlib import contextmanager, suppress
 
 import pytest
-from harness import PATIENCE, is_alive, kill, until
+from harness import WAIT_LIMIT, is_alive, kill, until
 
 from ptaskd.client.session import Session
 from ptaskd.client.wait import Waiter
@@ -125,7 +125,7 @@ def test_wait_outlasts_an_outage(host, gate, server):
     a, steps = host("a"), [server.stop, lambda: None, server.start, gate.open]
     task = a.client.submit(gate.command)
     with Session(Paths(a.directory)) as session:
-        Waiter(session, PATIENCE, lambda *_: steps and steps.pop(0)()).wait(Selection(ids=(task.id,)))
+        Waiter(session, WAIT_LIMIT, lambda *_: steps and steps.pop(0)()).wait(Selection(ids=(task.id,)))
     assert history(a, task) == [("a", None)]
 
 
@@ -172,7 +172,7 @@ def test_broken_commit_makes_no_double_task_and_no_double_attempt(host, relay, f
     for marker, line in [(b"line-one", "echo line-one >> ran"), (b"line-two", "echo line-'two' | tee -a ran")]:
         relay.trap(marker, fault)
         tasks = a.finish(line)
-        assert relay.sprung.is_set()
+        assert relay.triggered.is_set()
     assert [(task.state, task.attempts) for task in tasks] == [("succeeded", 1)] * 2
     assert (a / "ran").read_text() == "line-one\nline-two\n"
 
@@ -181,7 +181,7 @@ def test_host_cut_off_in_a_transaction_stalls_others_briefly(host, relay):
     a, b = host("a", workers=3, lease=LEASE, relayed=True), host("b", lease=LEASE)
     relay.trap(b"from-a", "freeze")
     a.write("echo from-a")
-    assert relay.sprung.wait(PATIENCE)
+    assert relay.triggered.wait(WAIT_LIMIT)
     assert [task.command for task in b.finish("echo from-b")] == ["echo from-b"]
     relay.heal()
     assert [task.command for task in a.finish()] == ["echo from-b", "echo from-a"]

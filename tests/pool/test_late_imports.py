@@ -11,7 +11,7 @@ import json, sys
 import ptaskd.daemon.successor, ptaskd.store.postgres, ptaskd.store.sqlite
 from ptaskd.config.settings import Launch
 from ptaskd.config.paths import Paths
-from ptaskd.pool.preload import preload
+from ptaskd.pool.late_imports import preload
 
 preload(Launch().settings(Paths(".")))
 print(json.dumps({name: module.__file__ for name, module in sys.modules.items() if name.startswith("ptaskd.")}))

@@ -3,7 +3,7 @@
 import os
 
 from harness import kill, until
-from insight import freeze, supervisor_of, until_asleep, workers_of
+from pool_processes import freeze, supervisor_of, until_asleep, workers_of
 
 TRACER = """
 import os

@@ -3,7 +3,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from harness import PATIENCE, until
+from harness import WAIT_LIMIT, until
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch
@@ -110,7 +110,7 @@ def test_workers_go_on_during_a_long_prune(pool):
         while prune.poll() is None:
             pool.reach(pool.client.submit("true").id, "succeeded")
             seen.add(database.execute("SELECT count(*) FROM tasks WHERE state = 'cancelled'").fetchone()[0])
-        assert prune.wait(PATIENCE) == 0
+        assert prune.wait(WAIT_LIMIT) == 0
     assert seen - {0, 10_000}
 
 

@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from harness import PATIENCE, kill, until
+from harness import WAIT_LIMIT, kill, until
 
 import ptaskd
 
@@ -41,7 +41,7 @@ def test_rate_spaces_the_starts(pool):
     pool.configure('[queues.fast]\nrate = "20/s"\n[queues.slow]\nrate = "1/h"\n')
     pool.start(workers=3)
     pool.client.submit_many(["true"] * 2, queue="slow")
-    tasks = pool.client.wait(pool.client.submit_many(["true"] * 6, queue="fast"), timeout=PATIENCE)
+    tasks = pool.client.wait(pool.client.submit_many(["true"] * 6, queue="fast"), timeout=WAIT_LIMIT)
     assert min((b.started_at - a.started_at).total_seconds() for a, b in pairwise(tasks)) >= 0.0499
     pool.run("restart")
     assert "allows one start every 1h" in pool.client.obstacles(2)[0]

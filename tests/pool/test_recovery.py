@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from harness import PATIENCE, is_alive, kill, until
-from insight import freeze, holder, slots_of, supervisor_of, until_asleep, wakings, workers_of
+from harness import WAIT_LIMIT, is_alive, kill, until
+from pool_processes import context_switches, freeze, holder, slots_of, supervisor_of, until_asleep, workers_of
 
-from ptaskd.ipc.slots import NUDGE
+from ptaskd.ipc.slots import ORDER_SIGNAL
 from ptaskd.system.process import boot_id
 
 HOPPER = """
@@ -87,9 +87,9 @@ def test_wakeup_goes_to_the_idle_worker(pool, gate):
     until_asleep(others := [supervisor_of(pool), holder(pool, 3 - slot)])
     freeze(*others)
     pool.client.submit("true")
-    before = wakings([busy])
-    os.kill(busy, NUDGE)
-    until(lambda: wakings([busy]) != before)
+    before = context_switches([busy])
+    os.kill(busy, ORDER_SIGNAL)
+    until(lambda: context_switches([busy]) != before)
     until_asleep([busy])
     os.kill(others[1], signal.SIGCONT)
     pool.reach(2, "succeeded")
@@ -292,7 +292,7 @@ def test_copy_of_a_live_pool_leaves_the_originals_tasks_alone(pool, make_pool, g
     [original] = gate.wait_until_reached()
     freeze(*(members := [supervisor_of(pool), holder(pool, 1)]))
     copy = make_pool("copy")
-    subprocess.run(["cp", "-a", f"{pool.directory}/.", copy.directory], check=True, timeout=PATIENCE)
+    subprocess.run(["cp", "-a", f"{pool.directory}/.", copy.directory], check=True, timeout=WAIT_LIMIT)
     for pid in members:
         os.kill(pid, signal.SIGCONT)
     copy.start(workers=1)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from harness import is_alive, kill, require, until
-from insight import holder, supervisor_of, wakings, workers_of
+from pool_processes import context_switches, holder, supervisor_of, workers_of
 
 # With the monotonic clock left alone, libfaketime 0.9.10 refuses the call that `time.sleep` makes.
 SLEEP_BY_SELECT = "import select, time\ntime.sleep = lambda seconds: select.select([], [], [], seconds) and None\n"
@@ -80,6 +80,6 @@ def test_pool_with_nothing_to_do_does_not_wake(pool, gate):
 
         def has_slept_through():
             now = time.monotonic()
-            return now - seen.setdefault(tuple(wakings(members)), now) > LONGER_THAN_ANY_POLL
+            return now - seen.setdefault(tuple(context_switches(members)), now) > LONGER_THAN_ANY_POLL
 
         until(has_slept_through, "the pool to stay asleep")

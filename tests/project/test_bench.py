@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, until
+from harness import WAIT_LIMIT, until
 
 SCRIPT = Path(__file__).parents[2] / "scripts/bench.py"
 
@@ -13,7 +13,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts/bench.py"
 def bench(pool, *arguments, **variables):
     command = [sys.executable, SCRIPT, "--quick", "--scratch", pool.directory, *arguments]
     variables["PYTHONDONTWRITEBYTECODE"] = ""  # or each of many commands would compile ptaskd anew
-    done = subprocess.run(command, env=pool.env | variables, capture_output=True, text=True, timeout=2.5 * PATIENCE)
+    done = subprocess.run(command, env=pool.env | variables, capture_output=True, text=True, timeout=2.5 * WAIT_LIMIT)
     until(lambda: not pool.processes())
     assert not list(pool.directory.iterdir())
     return done

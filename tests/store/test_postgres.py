@@ -61,7 +61,7 @@ def test_submit_tells_the_truth_about_a_broken_commit(near, far, relay, fault, m
     ids = []
     with suppress(StoreAway):
         ids = far.enqueue.submit([draft(COMMAND)])
-    assert relay.sprung.wait(10)
+    assert relay.triggered.wait(10)
     assert len(ids) == sum(counts(near).values()) == made
 
 

@@ -100,7 +100,7 @@ def test_a_result_counts_once_and_only_for_the_attempt_that_runs(store):
     task = add(store)
     store.attempts.finish(first := store.attempts.claim(1), STOPPED)
     second = store.attempts.claim(2)
-    assert store.attempts.standing(first) is ClaimStatus.LOST
+    assert store.attempts.claim_status(first) is ClaimStatus.LOST
     assert store.attempts.finish(first, SUCCESS) is None
     assert store.attempts.finish(second, FAILURE) is State.FAILED
     assert store.attempts.finish(second, SUCCESS) is None
@@ -187,7 +187,7 @@ def test_cancel_ends_queued_tasks_and_marks_running_ones(store):
     store.enqueue.submit([draft(retries=5), draft(), draft(after=2)])
     claim = store.attempts.claim(7)
     assert store.changes.cancel(only(1, 2)) == [1, 2]
-    assert (store.attempts.standing(claim), store.attempts.workers_to_cancel()) == (ClaimStatus.CANCELLED, [7])
+    assert (store.attempts.claim_status(claim), store.attempts.workers_to_cancel()) == (ClaimStatus.CANCELLED, [7])
     store.attempts.finish(claim, STOPPED)
     assert [task.state for task in everything(store)] == ["cancelled", "cancelled", "failed"]
 
@@ -218,7 +218,7 @@ def test_a_mark_parts_earlier_endings_from_later_ones(store):
     _, mark = store.queries.mark()
     run_next(store, FAILURE)
     assert store.queries.ended_since(mark, ENDED) == [2]
-    assert [task.id for task in store.queries.lately(1, 1)] == [2, 3]
+    assert [task.id for task in store.queries.next_and_latest(1, 1)] == [2, 3]
 
 
 def test_each_ending_puts_an_event_in_the_outbox(new_store):

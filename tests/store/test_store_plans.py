@@ -34,7 +34,7 @@ OPERATIONS = {
     "metrics": lambda store: store.stats.queues(),
     "show": lambda store: (store.obstacles(show(store, BLOCKED)), store.queries.attempts(show(store, DONE))),
     "logs": lambda store: list(store.queries.outputs([FAILED, DONE])),
-    "list": lambda store: store.queries.lately(5, 5),
+    "list": lambda store: store.queries.next_and_latest(5, 5),
     "select by id": lambda store: store.queries.select(Selection((ROOT,), ((2, 5),), (State.QUEUED,), name="*")),
     "select by name": lambda store: store.queries.select(Selection(name="blocked", states=(State.QUEUED,))),
     "select running": lambda store: store.queries.select(Selection(states=(State.RUNNING,), queue="default")),

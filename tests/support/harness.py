@@ -21,11 +21,11 @@ from ptaskd.ipc import control
 
 PTASKD = [sys.executable, "-m", "ptaskd"]
 MARK = "PTASKD_TEST_MARK"
-PATIENCE = 40
+WAIT_LIMIT = 40
 """The seconds after which a test gives up waiting."""
 
 
-def until(condition, what=None, seconds=PATIENCE):
+def until(condition, what=None, seconds=WAIT_LIMIT):
     """Return the first true value of `condition`, or fail."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -79,7 +79,7 @@ class Pool:
         stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
         with self.spawn(*arguments, **{"stdin": stdin} | options) as process:
             try:
-                out, err = process.communicate(input if input is None else os.fsencode(input), timeout=2 * PATIENCE)
+                out, err = process.communicate(input if input is None else os.fsencode(input), timeout=2 * WAIT_LIMIT)
             finally:
                 process.kill()
         assert b"Traceback" not in (err or b"") or arguments[0] in ("logs", "run"), err.decode(errors="replace")
@@ -89,7 +89,7 @@ class Pool:
 
     def shell(self, script, code=0):
         done = subprocess.run(
-            ["bash", "-c", script], cwd=self.directory, env=self.env, capture_output=True, timeout=2 * PATIENCE
+            ["bash", "-c", script], cwd=self.directory, env=self.env, capture_output=True, timeout=2 * WAIT_LIMIT
         )
         assert done.returncode == code, done
         return os.fsdecode(done.stdout)
@@ -108,7 +108,7 @@ class Pool:
         """Write lines, wait until nothing is open, and return all tasks."""
         if lines:
             self.write(*lines)
-        self.client.wait(timeout=PATIENCE)
+        self.client.wait(timeout=WAIT_LIMIT)
         return self.client.list()
 
     def submit(self, *arguments, **options):
@@ -144,7 +144,7 @@ class Pool:
         with self.spawn("stop", *flags) as stop:
             until(lambda: "is stopping" in self.log().rpartition(" started with ")[2])
             yield
-            assert stop.wait(PATIENCE) == 0
+            assert stop.wait(WAIT_LIMIT) == 0
 
     def processes(self):
         found = []

@@ -121,7 +121,7 @@ class Relay:
         self.directory = Path(tempfile.mkdtemp(prefix="ptaskd-relay-"))
         self.round_trips = 0
         self.connections = 0
-        self.sprung = threading.Event()
+        self.triggered = threading.Event()
         self._server = server
         self._flowing = threading.Event()
         self._flowing.set()
@@ -158,7 +158,7 @@ class Relay:
         `lose request` and `lose reply`, which end that connection; `cut`, which loses the reply and stays cut;
         `freeze`, before the request arrives; and `freeze midway`, once all but its last bytes have.
         """
-        self.sprung.clear()
+        self.triggered.clear()
         self._trap = marker, fault
 
     def close(self):
@@ -201,7 +201,7 @@ class Relay:
             if (trap := self._trap) and trap[0] in request:
                 self._trap = None
                 request = self._inject(trap[1], request, client, server)
-                self.sprung.set()
+                self.triggered.set()
                 if not request:
                     return
             self._flowing.wait()

@@ -59,6 +59,6 @@ def _ids(store: "Store", states: Collection[State]) -> dict[str, str]:
     """Takes the latest tasks of each state separately, so that many successes do not hide a failure."""
     tasks = store.queries.running()
     for state in ENDED:
-        tasks += store.queries.lately(_MOST_IDS, _MOST_IDS, [state])
+        tasks += store.queries.next_and_latest(_MOST_IDS, _MOST_IDS, [state])
     fitting = sorted((task for task in tasks if task.state in states), key=lambda task: task.id)
     return {str(task.id): f"{task.state} {text.clip(text.label_of(task), 40)}" for task in fitting}

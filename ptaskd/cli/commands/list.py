@@ -41,7 +41,9 @@ def list_tasks(as_json: bool, **flags: Any) -> None:
             write_table(session.tasks(ids), ids[-1] if ids else 0)
         else:
             with session.store.snapshot():
-                tasks = session.store.queries.running() + session.store.queries.lately(_QUEUED_SHOWN, _ENDED_SHOWN)
+                tasks = session.store.queries.running() + session.store.queries.next_and_latest(
+                    _QUEUED_SHOWN, _ENDED_SHOWN
+                )
                 hidden = sum(session.store.stats.counts().values()) - len(tasks)
             write_table(sorted(tasks, key=lambda task: task.id), max((task.id for task in tasks), default=0))
             if hidden:

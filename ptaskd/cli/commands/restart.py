@@ -25,7 +25,7 @@ def restart(grace: float | None, drain: bool) -> None:
     from ptaskd.config.settings import read_settings_file
     from ptaskd.daemon import stop
     from ptaskd.execution.check import check_runners
-    from ptaskd.pool.worker.boot import allow_descriptors
+    from ptaskd.pool.requirements import allow_descriptors
 
     (paths := pool_paths()).check()
     for warning in requirements.check(paths.directory):
@@ -56,7 +56,7 @@ def restart(grace: float | None, drain: bool) -> None:
 
 def _take_environment_of(worker: int | None) -> None:
     """When a task restarts its pool, the new pool must get the old pool's environment, and not the task's."""
-    from ptaskd.pool.ownership import environment_of
+    from ptaskd.pool.process_membership import environment_of
     from ptaskd.system.process import TOKEN_VARIABLE
 
     if worker and (environment := environment_of(worker)):

@@ -91,7 +91,7 @@ class Sampler:
     def sample(self) -> Snapshot:
         with open_session() as session, session.store.snapshot():
             found, queues = session.status(), session.store.stats.queues()
-            failures = session.store.queries.lately(0, _FAILURES_SHOWN, [State.FAILED])
+            failures = session.store.queries.next_and_latest(0, _FAILURES_SHOWN, [State.FAILED])
         now, ended = time.monotonic(), sum(count for queue in queues for count in queue.ended.values())
         if self._last:
             then, ended_before = self._last

@@ -11,7 +11,7 @@ from ptaskd.ipc import machine
 from ptaskd.ipc.log import ERROR, WARNING
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
-from ptaskd.pool.context import Pool
+from ptaskd.pool.pool import Pool
 from ptaskd.pool.supervisor.file_watch import FileWatch
 from ptaskd.pool.supervisor.worker_table import LEAVE, WorkerTable
 
@@ -42,8 +42,6 @@ class FileRepair:
     def add(self, path: str, restore: _Restore) -> None:
         """Call `restore` whenever `path` is missing. This is for files that only a daemon or a batch has."""
         self._added[path] = restore
-
-    keep = add
 
     def start(self) -> None:
         try:

@@ -12,7 +12,7 @@ from ptaskd.execution.command import default_shell
 from ptaskd.execution.environment import pool_variables
 from ptaskd.ipc.log import ERROR, WARNING
 from ptaskd.model.units import show_duration
-from ptaskd.pool.context import Pool
+from ptaskd.pool.pool import Pool
 from ptaskd.store import HookEvent, Store
 from ptaskd.system import libc
 

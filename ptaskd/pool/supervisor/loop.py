@@ -13,11 +13,11 @@ from contextlib import suppress
 
 from ptaskd.errors import PtaskdError, StoreBusy, StoreHeld, describe
 from ptaskd.intake import Intake
-from ptaskd.ipc.slots import NUDGE, SUPERVISOR, Slots
+from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
 from ptaskd.pool import ingest
-from ptaskd.pool.context import Pool
-from ptaskd.pool.gates import closed_gate
+from ptaskd.pool.load_gates import closed_gate
+from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool
 from ptaskd.pool.supervisor.file_repair import FileRepair
 from ptaskd.pool.supervisor.hook import Hook
@@ -51,15 +51,13 @@ class Supervisor:
         self._slots = slots
         self._intake = intake
         self.store = Store(pool.paths, pool.settings, LOCK_TIMEOUT, create=False)
-        self.signals = Signals(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, NUDGE)
+        self.signals = Signals(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, ORDER_SIGNAL)
         self.poller = select.epoll()
         self._wakeup = WakeupPipe(pool.paths.supervisor_wakeup)
         self._worker_wakeup = WakeupPipe(pool.paths.worker_wakeup)
         self.errors = RepeatedErrors(pool.log)
-        self.trouble = self.errors
         self.workers = WorkerTable(pool, slots, self.poller)
         self.file_repair = FileRepair(pool, slots, intake, self.workers, self.poller, self._wakeup)
-        self.repairs = self.file_repair
         self._spawner = Spawner(pool, slots, intake, self.workers, self.poller)
         self._hook = Hook(pool, self.store)
         self._maintenance = Maintenance(pool, self.store, intake)
@@ -259,7 +257,7 @@ class Supervisor:
         """Release delayed tasks, wake a worker if one could start, and pass on requests to cancel."""
         claimable, wait = self.store.advance()
         for index in self.store.attempts.workers_to_cancel():
-            self._slots.send(index, NUDGE)
+            self._slots.send(index, ORDER_SIGNAL)
         if claimable and closed_gate(self.pool.settings):
             return min(1.0, 1.0 if wait is None else wait)
         if claimable:

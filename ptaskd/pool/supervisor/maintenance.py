@@ -4,7 +4,7 @@ import time
 
 from ptaskd.intake import Intake
 from ptaskd.pool import ingest, retention
-from ptaskd.pool.context import Pool
+from ptaskd.pool.pool import Pool
 from ptaskd.pool.supervisor import recovery
 from ptaskd.pool.worker.lease import RENEWALS_PER_LEASE
 from ptaskd.store import ACTIVITY_INTERVAL, Store

@@ -12,23 +12,23 @@ from ptaskd.ipc.log import WARNING
 from ptaskd.ipc.machine import INITIAL_PID_NAMESPACE
 from ptaskd.ipc.slots import Slots
 from ptaskd.model.task import Claim, Outcome, Reason
-from ptaskd.pool.context import Pool
-from ptaskd.pool.ownership import runs_in_another_pool
+from ptaskd.pool.pool import Pool
+from ptaskd.pool.process_membership import runs_in_another_pool
 from ptaskd.store import Store
-from ptaskd.system.process import Tree
+from ptaskd.system.attempt_processes import AttemptProcesses
 
 _KILL_TIMEOUT = 0.2
 _CRASH = Outcome(Reason.INTERRUPTED, "its worker died", crashed=True)
 
 
-def leftover_processes(paths: Paths, slots: Slots, index: int) -> Tree | None:
+def leftover_processes(paths: Paths, slots: Slots, index: int) -> AttemptProcesses | None:
     """The processes of the attempt that a vacated slot's note names, unless they are another pool's."""
     note = slot_notes.read(slots, index)
     if note is None or note.outcome or note.copied:
         return None
     if note.copied is None and runs_in_another_pool(paths, note.token, shared_store=False):
         return None
-    return Tree(note.token, note.leader)
+    return AttemptProcesses(note.token, note.leader)
 
 
 def end_processes(paths: Paths, slots: Slots, index: int) -> bool:
@@ -83,7 +83,7 @@ def _end_by_token(pool: Pool, claim: Claim) -> bool:
     """Kill an attempt that has no note: the note was lost or never written, or the store is a copy."""
     if runs_in_another_pool(pool.paths, claim.token, shared_store=pool.settings.store is not None):
         return True
-    return Tree(claim.token, None).kill(_KILL_TIMEOUT)
+    return AttemptProcesses(claim.token, None).kill(_KILL_TIMEOUT)
 
 
 def reclaim_from_silent_hosts(pool: Pool, store: Store) -> None:

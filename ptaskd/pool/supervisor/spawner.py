@@ -6,7 +6,7 @@ import time
 from ptaskd.intake import Intake
 from ptaskd.ipc.log import WARNING
 from ptaskd.ipc.slots import Slots
-from ptaskd.pool.context import Pool
+from ptaskd.pool.pool import Pool
 from ptaskd.pool.supervisor.worker_table import WorkerTable
 from ptaskd.pool.worker.boot import CannotBoot, fork_worker
 from ptaskd.store import Store

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from ptaskd.ipc.log import WARNING
-from ptaskd.ipc.slots import NUDGE, Slots, send_through
-from ptaskd.pool.context import Pool
+from ptaskd.ipc.slots import ORDER_SIGNAL, Slots, signal_pidfd
+from ptaskd.pool.pool import Pool
 from ptaskd.pool.supervisor import recovery
 from ptaskd.store import Store
 from ptaskd.system.descriptors import close_all, is_readable
@@ -61,7 +61,7 @@ class WorkerTable:
             if (pidfd := self._slots.pidfd(index)) is not None:
                 self.add(index, pidfd)
                 self.live[index] = self._slots.order(index)
-                send_through(pidfd, NUDGE)  # the writer of the order may have died before it sent this signal
+                signal_pidfd(pidfd, ORDER_SIGNAL)  # the writer of the order may have died before it sent this signal
 
     def recover(self, store: Store) -> None:
         """Free each vacated slot whose processes are all gone. The processes are killed even if the store fails."""
@@ -111,7 +111,7 @@ class WorkerTable:
             if index > above and (not current or order.get("grace", float("inf")) < current.get("grace", float("inf"))):
                 self._slots.set_order(index, order)
                 self.live[index] = order
-                send_through(pidfd, NUDGE, signal.SIGCONT)
+                signal_pidfd(pidfd, ORDER_SIGNAL, signal.SIGCONT)
 
     def restore_slot(self, index: int) -> None:
         """Make a slot's file anew, and have its worker take it."""
@@ -119,12 +119,12 @@ class WorkerTable:
         self._slots.set_order(index, self.live.get(index, {}))
         for pidfd, its_index in self._by_pidfd.items():
             if its_index == index:
-                send_through(pidfd, NUDGE)
+                signal_pidfd(pidfd, ORDER_SIGNAL)
 
     def terminate(self) -> None:
         """Send TERM to all workers. This is for when the slot files are gone, so that no order can reach them."""
         for pidfd in self._by_pidfd:
-            send_through(pidfd, signal.SIGTERM, signal.SIGCONT)
+            signal_pidfd(pidfd, signal.SIGTERM, signal.SIGCONT)
 
     def kill_with_attempts(self) -> None:
         """KILL all workers and then their attempts, without using any path of the pool.
@@ -135,7 +135,7 @@ class WorkerTable:
         for pidfd, index in self._by_pidfd.items():
             if not is_readable(pidfd) and (slot := _open_slot_of(self._pids[index], index)) is not None:
                 deleted.held[index] = slot
-            send_through(pidfd, signal.SIGKILL)
+            signal_pidfd(pidfd, signal.SIGKILL)
         for pidfd in self._by_pidfd:
             is_readable(pidfd, _KILL_AFTER)
         for index in deleted.held:
@@ -155,7 +155,7 @@ class WorkerTable:
                 continue
             for pidfd, index in self._by_pidfd.items():
                 self._pool.log.write(f"worker {index} has not left; it gets {number.name}", WARNING)
-                send_through(pidfd, number, signal.SIGCONT)
+                signal_pidfd(pidfd, number, signal.SIGCONT)
         return 0.5
 
 

@@ -11,11 +11,9 @@ from ptaskd.errors import PtaskdError, describe
 from ptaskd.intake import Intake
 from ptaskd.ipc.log import ERROR
 from ptaskd.ipc.slots import Slots
-from ptaskd.pool.context import Pool
-from ptaskd.pool.requirements import allow_descriptors as allow_descriptors
+from ptaskd.pool.pool import Pool
 from ptaskd.pool.worker.loop import Worker
 from ptaskd.system import libc
-from ptaskd.system.descriptors import close_all_but as close_all_but
 from ptaskd.system.fork import ForkedChild, Report
 
 _BOOT_TIMEOUT = 5

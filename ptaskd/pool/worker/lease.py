@@ -18,7 +18,7 @@ _TERM_AT, _KILL_AT = 0.7, 0.85
 
 
 class Lease:
-    """It begins with the turn that made the claim. No call waits beyond the moment at which it is lost."""
+    """It begins with the transaction that made the claim. No call waits beyond the moment at which it is lost."""
 
     def __init__(self, store: Store, claim: Claim, length: float) -> None:
         self._store = store
@@ -46,17 +46,17 @@ class Lease:
         if self.is_lost():
             return ClaimStatus.GOOD
         with self._store.within(min(self._until(_TERM_AT), self._length / RENEWALS_PER_LEASE)):
-            return self._store.attempts.standing(self._claim)
+            return self._store.attempts.claim_status(self._claim)
 
     def renew_if_due(self) -> ClaimStatus:
         """A renewal that ends too late does not count: another host may have looked just before it."""
         if (now := _boot_time()) < self._try_at:
             return ClaimStatus.GOOD
         with suppress(PtaskdError, OSError), self._store.within(self._until(_TERM_AT)):
-            standing = self._store.renew(self._claim)
+            status = self._store.renew(self._claim)
             if not self.is_lost():
                 self._renewed, self._try_at = now, now + self._length / RENEWALS_PER_LEASE
-            return standing
+            return status
         self._try_at = _boot_time() + self._length / _TRIES_PER_LEASE
         return ClaimStatus.GOOD
 

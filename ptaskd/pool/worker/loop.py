@@ -18,12 +18,13 @@ from ptaskd.execution.output import STREAMS, directory_of, save_inline, with_exc
 from ptaskd.intake import Intake
 from ptaskd.ipc import slot_notes
 from ptaskd.ipc.log import DEBUG
-from ptaskd.ipc.slots import NUDGE, Slots
+from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
 from ptaskd.model.task import Claim, Outcome, Reason
 from ptaskd.pool import ingest
-from ptaskd.pool.context import Pool
-from ptaskd.pool.gates import closed_gate
+from ptaskd.pool.load_gates import closed_gate
+from ptaskd.pool.pool import Pool
+from ptaskd.pool.shutdown import leave_pool
 from ptaskd.pool.worker.lease import Lease
 from ptaskd.store import ClaimStatus, Store
 from ptaskd.system import libc
@@ -49,7 +50,7 @@ class Worker:
         self._store = Store(pool.paths, pool.settings, None if pool.settings.store else _LOCK_TIMEOUT, create=False)
         self._launcher = pool.launcher(pool.paths, pool.settings)
         self._notes = slot_notes.Writer(slots, index)
-        self._signals = Signals(NUDGE, signal.SIGHUP, *_TERMINATING)
+        self._signals = Signals(ORDER_SIGNAL, signal.SIGHUP, *_TERMINATING)
         self._wakeup = WakeupPipe(pool.paths.worker_wakeup)
         self._supervisor_wakeup = WakeupPipe(pool.paths.supervisor_wakeup)
 
@@ -232,7 +233,7 @@ class Worker:
             self._wake_supervisor()
 
     def _handle_signals(self) -> None:
-        """NUDGE means that the slot has a new order, or that the running task may have been cancelled."""
+        """ORDER_SIGNAL means that the slot has a new order, or that the running task may have been cancelled."""
         caught = self._signals.take()
         with suppress(OSError):
             self._slots.restore(self._index)
@@ -243,9 +244,9 @@ class Worker:
         self._grace = order.get("grace", self._grace)
         if self._grace is not None:
             self._store_due_at = 0.0
-        if NUDGE in caught and self._claim and self._attempt:
-            with suppress(PtaskdError, OSError):  # the supervisor nudges again once the store is back
-                status = self._lease.status() if self._lease else self._store.attempts.standing(self._claim)
+        if ORDER_SIGNAL in caught and self._claim and self._attempt:
+            with suppress(PtaskdError, OSError):  # the supervisor signals again once the store is back
+                status = self._lease.status() if self._lease else self._store.attempts.claim_status(self._claim)
                 self._apply_status(self._attempt, status)
         self._end_attempt_if_stopping()
 
@@ -285,4 +286,4 @@ class Worker:
         self._launcher.close()
         self._store.close()
         self._idle_poller.close()
-        ingest.leave(self._pool.paths, self._intake, self._slots, self._index, self._supervisor_wakeup.wake)
+        leave_pool(self._pool.paths, self._intake, self._slots, self._index, self._supervisor_wakeup.wake)

@@ -64,7 +64,7 @@ class StepCounter:
         return self._changes != before
 
 
-class Crasher:
+class CrashInjector:
     """Runs in the test. It forks for each command, because a new interpreter would cost ten times as much."""
 
     def __init__(self, pool, directory):
@@ -93,12 +93,12 @@ class Crasher:
             self._request.unlink(missing_ok=True)
 
     @property
-    def blown(self):
+    def crashed(self):
         return self._last_step.exists()
 
     def take_last_step(self):
         """Return the step after which a process died, or None if none died."""
-        step = self._last_step.read_text() if self.blown else None
+        step = self._last_step.read_text() if self.crashed else None
         self._last_step.unlink(missing_ok=True)
         return step
 

@@ -32,7 +32,7 @@ def freeze(*pids):
     until(lambda: all(psutil.Process(pid).status() == psutil.STATUS_STOPPED for pid in pids), "processes to freeze")
 
 
-def wakings(pids):
+def context_switches(pids):
     """How often each process has slept or been preempted. It rises whenever one runs."""
     return [sum(psutil.Process(pid).num_ctx_switches()) for pid in pids]
 
@@ -41,8 +41,8 @@ def until_asleep(pids):
     """Wait until all are asleep at one moment, so that none holds a lock."""
 
     def asleep():
-        before = wakings(pids)
+        before = context_switches(pids)
         states = {psutil.Process(pid).status() for pid in pids}
-        return states == {psutil.STATUS_SLEEPING} and wakings(pids) == before
+        return states == {psutil.STATUS_SLEEPING} and context_switches(pids) == before
 
     until(asleep, "processes to sleep")

@@ -10,7 +10,8 @@ from contextlib import suppress
 from ptaskd.config.paths import STATE, Paths
 from ptaskd.ipc import slot_notes
 from ptaskd.ipc.slots import SUPERVISOR, Slots
-from ptaskd.system.process import TOKEN_VARIABLE, Process, Tree
+from ptaskd.system.attempt_processes import AttemptProcesses
+from ptaskd.system.process import TOKEN_VARIABLE, Process
 
 
 def environment_of(pid: int) -> dict[str, str]:
@@ -27,7 +28,7 @@ def runs_in_another_pool(paths: Paths, token: str, shared_store: bool) -> bool:
     They are if another pool's worker leads their session, or if they were started for another pool's directory.
     In a shared store the directory does not count, since a host takes over from a dead pool that had its name.
     """
-    environments = {member: environment_of(member.pid) for member in Tree(token, None).members()}
+    environments = {member: environment_of(member.pid) for member in AttemptProcesses(token, None).members()}
     members = {member.pid for member in environments}
     for session in {member.session for member in environments} - members:
         if Process.find(session) and not _is_same_file(f"/proc/{session}/cwd", paths.base):

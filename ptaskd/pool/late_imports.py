@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from ptaskd.config.settings import Settings
-from ptaskd.pool.gates import closed_gate
+from ptaskd.pool.load_gates import closed_gate
 
 _IMPORTED_LATE = ("ptaskd.system.cpus", "ptaskd.store.changes", "difflib")
 """The modules that code shared with commands imports only on use, so that commands start quickly."""
