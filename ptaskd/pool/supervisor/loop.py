@@ -20,10 +20,10 @@ from ptaskd.pool.load_gates import closed_gate
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool
 from ptaskd.pool.supervisor.file_repair import FileRepair
-from ptaskd.pool.supervisor.hook import Hook
 from ptaskd.pool.supervisor.maintenance import Maintenance
+from ptaskd.pool.supervisor.on_finish import Hook
 from ptaskd.pool.supervisor.repeated_errors import RepeatedErrors
-from ptaskd.pool.supervisor.spawner import Spawner
+from ptaskd.pool.supervisor.worker_respawn import Spawner
 from ptaskd.pool.supervisor.worker_table import LEAVE, WorkerTable
 from ptaskd.store import Store
 from ptaskd.system import libc
