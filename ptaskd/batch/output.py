@@ -63,7 +63,7 @@ class Printer:
         self._delete_output(printed)
 
     def _open_streams(self, stored: Output) -> list[tuple[str, Reader, bytes | None]]:
-        directory = output.directory_of(self._record.paths, stored.task, stored.token or "")
+        directory = self._record.paths.attempt_output(stored.task, stored.token or "")
         pairs = zip(STREAMS, (stored.stdout, stored.stderr), strict=True)
         return [(stream, Reader(directory, stream), inline) for stream, inline in pairs]
 

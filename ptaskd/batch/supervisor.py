@@ -10,6 +10,7 @@ import select
 import signal
 import struct
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from enum import Enum
 from functools import partial
@@ -22,7 +23,7 @@ from ptaskd.intake import Intake
 from ptaskd.ipc import control
 from ptaskd.ipc.log import Log
 from ptaskd.ipc.slots import SUPERVISOR, Slots
-from ptaskd.model.task import Claim, State
+from ptaskd.model.task import State
 from ptaskd.pool.late_imports import preload
 from ptaskd.pool.pool import Observer, Pool
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT, Supervisor
@@ -53,15 +54,10 @@ class HintSender(Observer):
         self.descriptors = (pipe,)
         self._pipe = pipe
 
-    def started(self, claim: Claim) -> None:
-        self.send(claim.id)
-
-    def recorded(self, claim: Claim) -> None:
-        self.send(claim.id)
-
-    def send(self, task: int) -> None:
-        with suppress(BlockingIOError, BrokenPipeError):
-            os.write(self._pipe, _HINT.pack(task))
+    def changed(self, tasks: Sequence[int]) -> None:
+        if tasks:
+            with suppress(BlockingIOError, BrokenPipeError):
+                os.write(self._pipe, b"".join(map(_HINT.pack, tasks[: select.PIPE_BUF // _HINT.size])))
 
     def close(self) -> None:
         os.close(self._pipe)
@@ -181,6 +177,6 @@ def _supervise(
             with suppress(OSError):
                 os.write(2, os.fsencode(f"ptaskd: {error}; the batch keeps trying\n"))
         last_error = error
-        hints.send(_NO_TASK)
+        hints.changed([_NO_TASK])
     supervisor.leave()
     return shutdown

@@ -7,7 +7,7 @@ from io import BytesIO
 from ptaskd.client.session import Session
 from ptaskd.client.wait import Waiter
 from ptaskd.errors import NoSuchTask, StoreAway
-from ptaskd.execution.output import STREAMS, Reader, directory_of
+from ptaskd.execution.output import STREAMS, Reader
 from ptaskd.model.task import Output
 
 Chunk = tuple[str, bytes]
@@ -59,7 +59,7 @@ class _AttemptOutput:
     def __init__(self, session: Session, output: Output, tail: int | None) -> None:
         self._excerpts = bool(session.store.excerpt)
         self._tail = tail
-        directory = directory_of(session.paths, output.task, output.token or "")
+        directory = session.paths.attempt_output(output.task, output.token or "")
         self._readers = [Reader(directory, stream) for stream in STREAMS]
 
     def read(self, output: Output) -> Iterator[Chunk]:

@@ -125,8 +125,9 @@ class Session:
             self.catch_up(_CANCEL_TIMEOUT)
         ids = self.store.changes.cancel(self._checked(selection), dry_run)
         if not dry_run:
-            for index in self.store.attempts.workers_to_cancel():
-                self.slots.send(index, ORDER_SIGNAL)
+            for worker, token in self.store.attempts.cancelled():
+                self.store.scoreboard.mark_cancelled(worker, token)
+                self.slots.send(worker, ORDER_SIGNAL)
             deadline, running = time.monotonic() + self.settings.grace + _CANCEL_TIMEOUT, ids
             while (running := self.store.queries.still_open(running)) and self.is_up() and time.monotonic() < deadline:
                 time.sleep(0.01)

@@ -57,7 +57,7 @@ def read_status(paths: Paths, settings: Settings, store: Store) -> Status:
 
 def _suspended_lock_holders(paths: Paths) -> list[str]:
     """An idle pool has not tried the lock yet, so this also wakes its supervisor, which logs the warning."""
-    holders = {lock: holder_of(lock) for lock in (paths.store_lock, paths.queue_lock)}
+    holders = {lock: holder_of(lock) for lock in (paths.store_lock, paths.queue_lock, paths.scoreboard_lock)}
     complaints = [with_real_paths(holder.complaint(lock)) for lock, holder in holders.items() if holder.suspended]
     with closing(WakeupPipe(paths.supervisor_wakeup)) as wakeup:
         for complaint in complaints:

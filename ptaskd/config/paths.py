@@ -40,6 +40,8 @@ class Paths:
         self.worker_wakeup = f"{state}/workers.bell"
         self.supervisor_wakeup = f"{state}/supervisor.bell"
         self.queue_lock = f"{state}/queue.lock"
+        self.scoreboard = f"{state}/scoreboard"
+        self.scoreboard_lock = f"{state}/scoreboard.lock"
         self.store_lock = f"{state}/store.lock"
         self.start_lock = f"{state}/start.lock"
         self.batch_lock = f"{state}/batch.lock"
@@ -58,6 +60,10 @@ class Paths:
     @property
     def subdirectories(self) -> tuple[str, ...]:
         return self.pids, self.slots, self.fifos, self.spool, self.output
+
+    def attempt_output(self, task: int, token: str) -> str:
+        """The directory for the output of one attempt, if it needs files."""
+        return f"{self.output}/{task // 1000}/{task}-{token}"
 
     def pinned(self) -> "Paths":
         """The same files, reached through a descriptor of the directory, which `close` closes."""

@@ -16,15 +16,11 @@ from typing import BinaryIO
 
 from ptaskd.config.paths import Paths
 from ptaskd.model.task import Outcome
-from ptaskd.system.files import open_private, remove
+from ptaskd.system.files import open_private, remove, write_file
 
 STREAMS = ("stdout", "stderr")
 _INLINE = 1 << 14
 _BLOCK = 1 << 16
-
-
-def directory_of(paths: Paths, task: int, token: str) -> str:
-    return f"{paths.output}/{task // 1000}/{task}-{token}"
 
 
 class Capture:
@@ -239,13 +235,12 @@ def save_inline(outcome: Outcome, directory: str) -> None:
             capture.finish()
 
 
-def with_excerpts(outcome: Outcome, directory: str, limit: int) -> Outcome:
-    """`outcome` with up to `limit` bytes of each stream that is in files, for hosts that cannot read those."""
-    stdout, stderr = (
-        Reader(directory, stream).excerpt(limit) if inline is None else inline
-        for stream, inline in zip(STREAMS, (outcome.stdout, outcome.stderr), strict=True)
-    )
-    return outcome._replace(stdout=stdout, stderr=stderr)
+def save_excerpts(outcome: Outcome, directory: str, limit: int) -> None:
+    """Write up to `limit` bytes of each stream that is in files, for the store to pass on to other hosts."""
+    for stream, inline in zip(STREAMS, (outcome.stdout, outcome.stderr), strict=True):
+        if inline is None:
+            with suppress(OSError):
+                write_file(f"{directory}/excerpt.{stream}", Reader(directory, stream).excerpt(limit))
 
 
 def gap_note(count: int) -> bytes:

@@ -7,6 +7,7 @@ The file also has two small fields: an order for the holder, and a note from the
 after it. Their space is allocated beforehand, so they work on a full disk.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -31,10 +32,10 @@ STARTER = -1
 OUT_OF_REACH = 0
 """Stands for the PID of a holder that is in a PID namespace that we cannot see, or on another machine."""
 ORDER_SIGNAL = signal.SIGUSR1
-"""Tells a worker to read its order, and to ask the store whether its task was cancelled."""
+"""Tells a worker to read its order, and to look whether it has a claim or its task was cancelled."""
 
 _FLOCK = struct.Struct("hhqqi4x")
-_ORDER, _NOTE, _SIZE = 0, 128, 4096
+_ORDER, _NOTE, _CLAIM, _SIZE = 0, 128, 4096, 8192
 
 
 class Slots:
@@ -191,7 +192,7 @@ class Slots:
         self._write(index, _ORDER, json.dumps(order))
 
     def note(self, index: int) -> dict[str, Any]:
-        return self._read(index, _NOTE, _SIZE)
+        return self._read(index, _NOTE, _CLAIM)
 
     def set_note(self, index: int, note: dict[str, Any]) -> None:
         self.write_note(index, json.dumps(note))
@@ -202,6 +203,17 @@ class Slots:
 
     def in_use(self) -> list[int]:
         return [index for index in (SUPERVISOR, *self.indexes()) if self.holder(index) is not None]
+
+    def write_claim(self, index: int, claim: bytes) -> None:
+        """Leave the encoded claim that a worker is about to be given."""
+        with self._open(index) as descriptor:
+            if os.pwrite(descriptor, claim, _CLAIM) < len(claim):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.path(index))
+
+    def read_claim(self, index: int) -> bytes:
+        """The last claim, and whatever a longer one has left behind it."""
+        with self._open(index) as descriptor:
+            return os.pread(descriptor, os.fstat(descriptor).st_size, _CLAIM)
 
     def _read(self, index: int, start: int, end: int) -> dict[str, Any]:
         with suppress(FileNotFoundError, ValueError, TypeError), self._open(index) as descriptor:

@@ -1,11 +1,13 @@
 """A task at each stage: before it is stored (Draft), at a worker (Claim, Outcome), and as users read it (Task)."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 DEFAULT_QUEUE = "default"
@@ -61,8 +63,27 @@ class Draft(NamedTuple):
     line: int | None = None
 
 
+class Assignment(NamedTuple):
+    """The next attempt of a task, as the store hands it out. The fields are as stored, and cheap to pass on."""
+
+    id: int
+    attempt: int
+    token: str
+    queue: str
+    kind: str
+    command: bytes
+    options: str
+    environment: int | None
+    grants: str | None
+    priority: int
+    is_plain: bool = False
+    """Whether it may be reserved: its start needs no commit, and its success makes no other task ready."""
+    made_at: float = 0.0
+    """The boot time at which the transaction that handed it out began."""
+
+
 class Claim(NamedTuple):
-    """One attempt, as handed to a worker. Its `token` is committed before anything is spawned."""
+    """One attempt, as a worker runs it. Its `token` is in the store or the journal before anything is spawned."""
 
     id: int
     attempt: int
@@ -203,3 +224,9 @@ def decode_command(kind: str, command: bytes) -> str | list[str]:
     """A stored command as users see it: a string, or an argv."""
     text = os.fsdecode(command)
     return text.split("\0") if kind in (Kind.ARGV, Kind.SCRIPT) else text
+
+
+@lru_cache(maxsize=16)
+def parse_json(text: str) -> Any:
+    """Stored options or grants. Tasks in a row mostly share theirs, and so get one object. Do not change it."""
+    return json.loads(text)

@@ -7,7 +7,6 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.execution.launcher import Launcher
 from ptaskd.ipc.log import Log
-from ptaskd.model.task import Claim
 
 
 class Observer:
@@ -16,11 +15,8 @@ class Observer:
     descriptors: Sequence[int] = ()
     """The descriptors that a forked worker must keep open for the observer."""
 
-    def started(self, claim: Claim) -> None:
-        """An attempt is about to be spawned."""
-
-    def recorded(self, claim: Claim) -> None:
-        """A result is in the store."""
+    def changed(self, tasks: Sequence[int]) -> None:
+        """An attempt of each of these tasks has started or ended, and the store says so."""
 
 
 class Pool(NamedTuple):

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Self
 from ptaskd.config.paths import SETTINGS, Paths
 from ptaskd.config.settings import Settings
 from ptaskd.errors import UsageError
-from ptaskd.model.task import Claim, Task
-from ptaskd.store import timers
-from ptaskd.store.attempts import Attempts, ClaimStatus
+from ptaskd.ipc.scoreboard import Scoreboard
+from ptaskd.model.task import Task
+from ptaskd.store.attempts import Attempts
 from ptaskd.store.completion import Completion
 from ptaskd.store.database import ACTIVITY_INTERVAL, Database
 from ptaskd.store.enqueue import Enqueuer
@@ -20,6 +20,7 @@ from ptaskd.store.hosts import Hosts
 from ptaskd.store.migrations import Migrations
 from ptaskd.store.outbox import HookEvent, Outbox
 from ptaskd.store.queries import Queries
+from ptaskd.store.reservations import Reservations
 from ptaskd.store.retention import Pruning
 from ptaskd.store.stats import Stats
 from ptaskd.store.transaction import Transaction
@@ -27,8 +28,9 @@ from ptaskd.store.transaction import Transaction
 if TYPE_CHECKING:
     from ptaskd.model.obstacles import Obstacle
     from ptaskd.store.changes import Changes
+    from ptaskd.store.dispatch import Dispatch
 
-__all__ = ["ACTIVITY_INTERVAL", "ClaimStatus", "HookEvent", "Store", "Transaction"]
+__all__ = ["ACTIVITY_INTERVAL", "HookEvent", "Store", "Transaction"]
 
 _EXCERPT = 1 << 20
 
@@ -45,13 +47,16 @@ class Store:
         self._settings = settings
         self._completion = Completion(paths.directory, settings.on_finish is not None, settings.fail_fast)
         self.hosts = Hosts(database, settings, paths.directory)
-        self.enqueue = Enqueuer(database, self._completion, self.hosts)
-        self.attempts = Attempts(database, settings, self._completion)
+        self.attempts = Attempts(database, paths, settings, self._completion)
+        self.scoreboard = Scoreboard(paths, timeout)
+        self.reservations = Reservations(database, settings, self.attempts, self.scoreboard)
+        self.enqueue = Enqueuer(database, self._completion, self.hosts, self.reservations)
         self.queries = Queries(database, paths.directory)
         self.stats = Stats(database, settings.host)
         self.pruning = Pruning(database)
         self.outbox = Outbox(database, settings.host)
         self.migrations = Migrations(database, settings.host)
+        self.is_shared = database.shared
         self.excerpt = _EXCERPT if self._database.shared else 0
         """How many bytes the store wants of each stream that is in files, for other hosts to read."""
 
@@ -59,7 +64,15 @@ class Store:
     def changes(self) -> "Changes":
         from ptaskd.store.changes import Changes
 
-        return Changes(self._database, self._completion, self.hosts)
+        return Changes(self._database, self._completion, self.hosts, self.reservations)
+
+    @cached_property
+    def dispatch(self) -> "Dispatch":
+        from ptaskd.store.dispatch import Dispatch
+
+        return Dispatch(
+            self._database, self._settings, self.attempts, self.reservations, self.migrations, self.scoreboard
+        )
 
     def join(self, inherits_workers: bool = False) -> None:
         """A supervisor begins: migrate the store and put this host on record, in one transaction."""
@@ -81,21 +94,6 @@ class Store:
         """Inside the block, a server that has not answered when `seconds` are up counts as away."""
         return self._database.within(seconds)
 
-    @property
-    def transaction_began(self) -> float:
-        """A boot time no later than the start of the latest transaction."""
-        return self._database.latest_began
-
-    def advance(self) -> tuple[bool, float | None]:
-        """Release what is due. Returns whether a task can be claimed, and the seconds to the next timer."""
-        return timers.advance(self._database, self.attempts)
-
-    def renew(self, claim: Claim) -> ClaimStatus:
-        """Extend this host's lease, and say whether an attempt may go on."""
-        with self._database.unlocked_write():
-            self.hosts.renew()
-            return self.attempts.claim_status(claim)
-
     def obstacles(self, task: Task) -> "list[Obstacle]":
         from ptaskd.store.obstacles import obstacles
 
@@ -107,8 +105,14 @@ class Store:
     def listen(self) -> int | None:
         return self._database.listen()
 
+    def hang_up(self) -> None:
+        """Give back the connection to a server, if there is one. The next operation makes another."""
+        if self.is_shared:
+            self._database.close()
+
     def close(self) -> None:
         self._database.close()
+        self.scoreboard.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,155 +1,91 @@
-"""Attempts: claiming a task, and recording how it went. Each step is guarded by the attempt's token."""
+"""Attempts in the store: which tasks would start next, claiming them, and looking up those that run.
+
+Results come in through `recording`.
+"""
 
 import json
-import os
-from bisect import bisect_left
+import time
 from collections.abc import Sequence
-from enum import Enum
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
 
+from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
-from ptaskd.model import schedule
-from ptaskd.model.escaping import printable
-from ptaskd.model.status import BUCKETS
-from ptaskd.model.task import Claim, Grants, Kind, Outcome, State
-from ptaskd.store import lanes
-from ptaskd.store.completion import THIS_ENDING, Completion, Ended
+from ptaskd.ipc.journal import End
+from ptaskd.model.task import Assignment, Claim, Grants, Kind, Outcome, State, parse_json
+from ptaskd.store.completion import Completion
 from ptaskd.store.database import Database
+from ptaskd.store.lanes import Lanes, Next
+from ptaskd.store.recording import Recording, count_start
 from ptaskd.store.schema import STATE
-from ptaskd.store.transaction import Bookkeeping, Transaction
+from ptaskd.store.transaction import Transaction
 
-_START = f"""
+CANCELLED = "SELECT worker, token FROM tasks WHERE state = 'running' AND host = ? AND cancel_requested = 1"
+_CLAIM = f"""
     UPDATE tasks SET state = 'running', attempts = attempts + 1, token = ?, host = ?, worker = ?, grants = ?,
                      started_at = ?, reason = NULL, error = NULL, exit_code = NULL, signal = NULL
     WHERE id = ? AND {STATE} = 'queued'"""
-_STILL_RUNNING = f"""SELECT cancel_requested, failures, crashes, has_dependents, host, started_at FROM tasks
-                    WHERE id = ? AND token = ? AND {STATE} = 'running'"""
-_RECORD = Bookkeeping("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")
-_END = Bookkeeping(f"""
-    UPDATE tasks SET state = ?, failures = ?, crashes = ?, reason = ?, error = ?, exit_code = ?, signal = ?,
-                     finished_at = ?, ending = {THIS_ENDING}
-    WHERE id = ? AND token = ? AND {STATE} = 'running'""")
-_REQUEUE = f"""UPDATE tasks SET state = 'queued', failures = ?, crashes = ?, due_at = ?, ready_at = ?
-              WHERE id = ? AND token = ? AND {STATE} = 'running'"""
-
-_WAIT_BUCKETS = [f"wait {index}" for index in range(len(BUCKETS) + 1)]
-_RUN_BUCKETS = [f"run {index}" for index in range(len(BUCKETS) + 1)]
-
-
-class _Running(NamedTuple):
-    """A row of `_STILL_RUNNING`."""
-
-    cancel_requested: bool
-    failures: int
-    crashes: int
-    has_dependents: bool
-    host: str
-    started_at: float
-
-
-class _ClaimRow(NamedTuple):
-    """The columns of a running task from which its Claim is made."""
-
-    id: int
-    attempts: int
-    token: str
-    worker: int
-    queue: str
-    kind: str
-    command: bytes
-    options: str
-    environment: int | None
-    grants: str | None
-
-
-_CLAIM_COLUMNS = ", ".join(_ClaimRow._fields)
-
-
-class ClaimStatus(Enum):
-    """Whether an attempt may go on."""
-
-    GOOD = "good"
-    CANCELLED = "cancelled"
-    LOST = "lost"  # its host's lease ended, and the task was queued again
+_RUNNING = """SELECT worker, id, attempts, token, queue, kind, command, options, environment, grants, priority
+              FROM tasks WHERE state = 'running' AND host = ? AND started_at < ?"""
+_HELD = "SELECT grants FROM tasks WHERE state = 'running' AND host = ? AND grants IS NOT NULL"
+_KINDS = {kind.value: kind for kind in Kind}
 
 
 class Attempts:
-    def __init__(self, database: Database, settings: Settings, completion: Completion) -> None:
+    def __init__(self, database: Database, paths: Paths, settings: Settings, completion: Completion) -> None:
         self._database = database
+        self._paths = paths
         self._settings = settings
         self._completion = completion
-        self.lanes = lanes.Lanes(settings.resources, prefetches=database.shared)
-        self._limited = {name for name, queue in settings.queues.items() if queue.limit}
+        self.lanes = Lanes(settings.resources, prefetches=database.shared)
         self._environment_digest: int | None = None
         self._environment: bytes | None = None
 
-    def claim(self, worker: int) -> Claim | None:
-        """Start an attempt of the next task that may run. If others may be left, a worker is woken."""
-        settings = self._settings
-        with self._database.write() as transaction:
-            found, now = self.lanes.next(transaction, partial(self._choose_to_claim, transaction)), transaction.now
-            transaction.work_left = found is not None and found.several
-            if found is None:
-                return None
-            head, grants = found.head, found.grants
-            token, granted = os.urandom(8).hex(), json.dumps(grants) if grants else None
-            task = found.task
-            row = _ClaimRow(
-                task.id,
-                task.attempts + 1,
-                token,
-                worker,
-                task.queue,
-                task.kind,
-                task.command,
-                task.options,
-                task.environment,
-                granted,
-            )
-            claim = self._claim(transaction, row)
-            transaction.run(_START, token, settings.host, worker, granted, now, head.id)
-            if head.throttle.spacing:
-                transaction.run("UPDATE queues SET last_start = ? WHERE name = ?", now, claim.queue)
-            transaction.count(claim.queue, "queued", -1)
-            transaction.count(claim.queue, "running")
-            self._observe(transaction, claim.queue, _WAIT_BUCKETS, "wait sum", now - task.ready_at)
-            return claim
+    def upcoming(self, transaction: Transaction, count: int) -> list[Next]:
+        """Up to `count` tasks, in the order in which they would start if there were a free worker for each."""
+        return self.lanes.upcoming(transaction, lambda: self.held(transaction), count)
 
-    def choose(self, transaction: Transaction, heads: list[schedule.Head]) -> tuple[schedule.Head, Grants] | None:
-        resources = self._settings.resources
-        held = self.held(transaction) if resources and any(head.needs for head in heads) else []
-        return schedule.choose(heads, resources, held, transaction.now)
+    def assignment(self, found: Next, token: str, made_at: float) -> Assignment:
+        task = found.task
+        policy = self._settings.policy(task.queue, parse_json(task.options))
+        is_plain = not (found.is_constrained or task.has_dependents or policy.get("on_interrupt") == "fail")
+        grants = json.dumps(found.grants) if found.grants else None
+        return Assignment(
+            task.id, task.attempts + 1, token, task.queue, task.kind, task.command, task.options, task.environment,
+            grants, task.priority, is_plain, made_at,
+        )  # fmt: skip
+
+    def claim(self, transaction: Transaction, found: Next, token: str, worker: int) -> Assignment:
+        """Put an attempt on record as running, before the worker has it."""
+        claim, now = self.assignment(found, token, transaction.began), transaction.now
+        transaction.run(_CLAIM, token, self._settings.host, worker, claim.grants, now, claim.id)
+        if found.has_rate:
+            transaction.run("UPDATE queues SET last_start = ? WHERE name = ?", now, claim.queue)
+        count_start(transaction, claim.queue, now - found.task.ready_at)
+        return claim
+
+    def to_claim(self, assignment: Assignment, worker: int) -> Claim:
+        """What a worker needs to run an attempt. Only a new stored environment is read from the store."""
+        task, attempt, token, queue, kind, command, options, digest, grants, *_ = assignment
+        if digest != self._environment_digest:
+            self._environment, self._environment_digest = self._read_environment(digest), digest
+        granted = parse_json(grants) if grants else {}
+        return Claim(
+            task, attempt, token, worker, queue, _KINDS[kind], command, parse_json(options), self._environment, granted
+        )
+
+    def recording(self, transaction: Transaction) -> Recording:
+        excerpts = self._paths if self._database.shared else None
+        return Recording(transaction, self._settings, self._completion, excerpts)
 
     def finish(self, claim: Claim, outcome: Outcome) -> State | None:
-        """Record an attempt, and return its task's new state. None if the attempt no longer counts."""
+        """Record an end that no worker will report. Returns the task's new state, or None if the attempt has one."""
         return self.finish_all([(claim, outcome)])[0]
 
     def finish_all(self, results: Sequence[tuple[Claim, Outcome]]) -> list[State | None]:
-        """Do `finish` for any number of attempts, in as few round trips as for one."""
         with self._database.write() as transaction:
-            self.lanes.prefetch_next(transaction)
-            running = transaction.rows_for_each(_STILL_RUNNING, ((claim.id, claim.token) for claim, _ in results))
-            states: list[State | None] = []
-            ended = []
-            for claim, outcome in results:
-                if not (rows := running.pop((claim.id, claim.token), None)):
-                    states.append(None)
-                    continue
-                [task] = map(_Running._make, rows)
-                states.append(state := self._record(transaction, claim, outcome, task))
-                if state is not State.QUEUED:
-                    ended.append(Ended(claim.id, claim.queue, task.has_dependents, str(state)))
-            self._completion.propagate(transaction, ended)
-            return states
-
-    def claim_status(self, claim: Claim) -> ClaimStatus:
-        with self._database.read() as transaction:
-            rows = transaction.rows(_STILL_RUNNING, claim.id, claim.token)
-        if not rows:
-            return ClaimStatus.LOST
-        [task] = map(_Running._make, rows)
-        return ClaimStatus.CANCELLED if task.cancel_requested else ClaimStatus.GOOD
+            recording = self.recording(transaction)
+            recording.add([End(claim.id, claim.token, time.time(), outcome) for claim, outcome in results], set())
+        states = {end.token: State(state) for end, state in recording.ended}
+        return [states.get(claim.token) for claim, _ in results]
 
     def running(self, host: str | None = None, started_before: float = float("inf")) -> list[Claim]:
         """The attempts that a host, by default this one, has on record as running.
@@ -158,90 +94,21 @@ class Attempts:
         can bring back an attempt that was seen to have ended.
         """
         with self._database.write(durable=True) as transaction:
-            rows = transaction.rows(
-                f"SELECT {_CLAIM_COLUMNS} FROM tasks WHERE state = 'running' AND host = ? AND started_at < ?",
-                host or self._settings.host,
-                started_before,
-            )
-            return [self._claim(transaction, _ClaimRow._make(row)) for row in rows]
+            rows = transaction.rows(_RUNNING, host or self._settings.host, started_before)
+            return [self.to_claim(Assignment(*columns), worker) for worker, *columns in rows]
 
-    def workers_to_cancel(self) -> list[int]:
+    def cancelled(self) -> list[tuple[int, str]]:
+        """The worker and the token of each attempt on this host that is to be ended."""
         with self._database.read() as transaction:
-            rows = transaction.rows(
-                "SELECT worker FROM tasks WHERE state = 'running' AND host = ? AND cancel_requested = 1",
-                self._settings.host,
-            )
-        return [worker for (worker,) in rows]
+            return transaction.rows(CANCELLED, self._settings.host)
 
     def held(self, transaction: Transaction) -> list[Grants]:
         """What the running tasks of this host hold."""
-        rows = transaction.rows(
-            "SELECT grants FROM tasks WHERE state = 'running' AND host = ? AND grants IS NOT NULL",
-            self._settings.host,
-        )
-        return [_parse(grants) for (grants,) in rows]
+        return [parse_json(grants) for (grants,) in transaction.rows(_HELD, self._settings.host)]
 
-    def _choose_to_claim(
-        self, transaction: Transaction, heads: list[schedule.Head]
-    ) -> tuple[schedule.Head, Grants] | None:
-        """The supervisor keeps the timer for a head that waits for its queue's rate."""
-        for head in heads:
-            transaction.wake_supervisor |= (
-                bool(head.throttle.spacing) and head.throttle.obstacle(transaction.now) == "rate"
-            )
-        return self.choose(transaction, heads)
-
-    def _record(self, transaction: Transaction, claim: Claim, outcome: Outcome, task: _Running) -> State:
-        """Write the attempt, and queue its task again or end it."""
-        queue = claim.queue
-        now = transaction.now
-        reason = outcome.reason.value if outcome.reason else None
-        error = printable(outcome.error) if outcome.error else outcome.error
-        status = (outcome.exit_code, outcome.signal)
-        usage = (outcome.cpu_time, outcome.peak_memory, outcome.stdout, outcome.stderr)
-        identity = (claim.id, claim.attempt, task.host, claim.worker, claim.token, task.started_at, now)
-        transaction.run(_RECORD, *identity, reason, error, *status, *usage)
-        transaction.count(queue, "running", -1)
-        transaction.wake_worker |= queue in self._limited
-        self._observe(transaction, queue, _RUN_BUCKETS, "run sum", now - task.started_at)
-
-        policy, chance = self._settings.policy(queue, claim.options), int(claim.token[:4], 16) / 0x10000
-        state, failures, crashes, delay = schedule.transition(
-            outcome, policy, task.failures, task.crashes, task.cancel_requested, chance
-        )
-        if state is State.QUEUED:
-            transaction.run(_REQUEUE, failures, crashes, now + delay if delay else None, now, claim.id, claim.token)
-            transaction.count(queue, "queued")
-            lanes.note_ready(transaction)
-            transaction.wake_worker = transaction.wake_supervisor = True
-        else:
-            verdict = (None, None) if state is State.CANCELLED else (reason, error)
-            transaction.run(_END, str(state), failures, crashes, *verdict, *status, now, claim.id, claim.token)
-        return state
-
-    def _claim(self, transaction: Transaction, row: _ClaimRow) -> Claim:
-        if row.environment != self._environment_digest:
-            self._environment = transaction.value("SELECT content FROM environments WHERE digest = ?", row.environment)
-            self._environment_digest = row.environment
-        options, grants = _parse(row.options), _parse(row.grants) if row.grants else {}
-        return Claim(
-            row.id,
-            row.attempts,
-            row.token,
-            row.worker,
-            row.queue,
-            Kind(row.kind),
-            row.command,
-            options,
-            self._environment,
-            grants,
-        )
-
-    def _observe(self, transaction: Transaction, queue: str, buckets: list[str], total: str, seconds: float) -> None:
-        transaction.count(queue, buckets[bisect_left(BUCKETS, seconds)])
-        transaction.count(queue, total, max(0, int(seconds * 1e6)))
-
-
-@lru_cache(maxsize=16)
-def _parse(text: str) -> Any:
-    return json.loads(text)
+    def _read_environment(self, digest: int | None) -> bytes | None:
+        if digest is None:
+            return None
+        with self._database.read() as transaction:
+            content: bytes | None = transaction.value("SELECT content FROM environments WHERE digest = ?", digest)
+        return content

@@ -11,6 +11,7 @@ from ptaskd.store import after, dependencies, enqueue, lanes, retention, retry
 from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import Database
 from ptaskd.store.hosts import Hosts, check_needs
+from ptaskd.store.reservations import Reservations
 from ptaskd.store.selection import select_ids
 from ptaskd.store.transaction import POOL, Transaction, id_lists
 
@@ -39,7 +40,8 @@ class _Editable(NamedTuple):
 
 
 class Changes:
-    def __init__(self, database: Database, completion: Completion, hosts: Hosts) -> None:
+    def __init__(self, database: Database, completion: Completion, hosts: Hosts, reservations: Reservations) -> None:
+        self._reservations = reservations
         self._database = database
         self._completion = completion
         self._hosts = hosts
@@ -65,7 +67,7 @@ class Changes:
         return self._change(selection, (State.QUEUED, *ENDED), work, dry_run)
 
     def set_paused(self, queues: list[str], paused: bool) -> None:
-        with self._database.write(durable=True) as transaction:
+        with self._reservations.revoked() as transaction:
             for name in queues:
                 enqueue.add_queue(transaction, name)
                 transaction.run("UPDATE queues SET paused = ? WHERE name = ?", int(paused), name)
@@ -89,7 +91,7 @@ class Changes:
             with self._database.read() as transaction:
                 matches = select_ids(transaction, selection)
         try:
-            with self._database.write(durable=True) as transaction:
+            with self._reservations.revoked() as transaction:
                 changed = work(transaction, select_ids(transaction, selection, among=matches))
                 if dry_run:
                     raise _DryRun

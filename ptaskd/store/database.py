@@ -31,7 +31,6 @@ class Database(ABC):
         self._supervisor_wakeup = WakeupPipe(paths.supervisor_wakeup)
         self._reported_activity_at = 0.0
         self._transaction: Transaction | None = None
-        self._latest_began = 0.0
         self._deadline: float | None = None
 
     def read(self) -> AbstractContextManager[Transaction]:
@@ -51,11 +50,6 @@ class Database(ABC):
             yield
         finally:
             self._deadline = None
-
-    @property
-    def latest_began(self) -> float:
-        """The `began` of the open transaction, or else of the last one."""
-        return self._transaction.began if self._transaction else self._latest_began
 
     @abstractmethod
     def sync(self, idle: bool = False) -> None:
@@ -101,7 +95,7 @@ class Database(ABC):
                 transaction.rollback()
                 raise
             finally:
-                self._transaction, self._latest_began = None, transaction.began
+                self._transaction = None
         finally:
             if blocked:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)

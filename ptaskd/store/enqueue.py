@@ -14,6 +14,7 @@ from ptaskd.store.after import ParentFinder
 from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import Database
 from ptaskd.store.hosts import Hosts, check_needs
+from ptaskd.store.reservations import Reservations
 from ptaskd.store.schema import OPEN
 from ptaskd.store.transaction import POOL, Row, Transaction
 
@@ -42,8 +43,9 @@ class _Columns(NamedTuple):
 
 
 class Enqueuer:
-    def __init__(self, database: Database, completion: Completion, hosts: Hosts) -> None:
+    def __init__(self, database: Database, completion: Completion, hosts: Hosts, reservations: Reservations) -> None:
         self._database = database
+        self._reservations = reservations
         self._completion = completion
         self._hosts = hosts
 
@@ -79,6 +81,7 @@ class Enqueuer:
         kept = None if self._database.shared else environment
         new_tasks = _NewTasks(self._completion, self._hosts, drafts, kept)
         with self._database.write(durable) as transaction:
+            self._reservations.settle()
             new_tasks.read(transaction)
             for draft in drafts:
                 try:

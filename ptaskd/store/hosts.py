@@ -97,7 +97,8 @@ class Hosts:
         with self._database.read() as transaction:
             rows = transaction.rows(
                 """SELECT name, lease FROM hosts WHERE name <> ? AND (seen_at IS NULL OR seen_at + lease < ?)
-                   AND name IN (SELECT host FROM tasks WHERE state = 'running')""",
+                   AND name IN (SELECT host FROM tasks WHERE state = 'running'
+                                UNION ALL SELECT host FROM reservations WHERE tasks <> '[]')""",
                 self._settings.host,
                 transaction.now,
             )

@@ -17,6 +17,7 @@ from ptaskd.errors import StoreError
 READY = "state = 'queued' AND unmet = 0 AND due_at IS NULL"
 OPEN = "state IN ('queued', 'running')"
 DELAYED = "state = 'queued' AND due_at IS NOT NULL"
+UNRESERVE = "unmet = CASE WHEN unmet > 0 THEN unmet - 1 ELSE 0 END"  # an edit by the first release may have reset it
 STATE, ENDING, NAME = "state || ''", "ending + 0", "name || ''"
 """For conditions on rows that are found another way. No planner can be tempted to search by these instead."""
 
@@ -183,6 +184,16 @@ CREATE TABLE host_code (                       -- a host with no row here runs c
 """
 _FORGET_HOST_CODE = "DELETE FROM host_code WHERE host = NEW.name"
 
+_RESERVATIONS = """
+CREATE TABLE reservations (                    -- a row for each host that has a ready list and a journal
+    host {text} PRIMARY KEY,
+    stream {text} NOT NULL,                    -- names the host's journal
+    position {integer} NOT NULL,               -- the journal is recorded up to here
+    tasks {text} NOT NULL,                     -- JSON: the ids that are reserved, each of which has one more `unmet`
+    revoked_until {real} NOT NULL DEFAULT 0    -- until then the host reserves nothing, since a change waits for it
+)
+"""
+
 MIGRATIONS = (
     Migration(_FIRST),
     Migration(
@@ -192,8 +203,9 @@ MIGRATIONS = (
             Trigger("host_rejoins", "UPDATE OF resources ON hosts", _FORGET_HOST_CODE),
         ),
     ),
+    Migration(_RESERVATIONS),
 )
-HOST_CODE = 2
+HOST_CODE, RESERVATIONS = 2, 3
 """A feature names the migration that it needs by its number, counted from 1."""
 
 VERSION = 1

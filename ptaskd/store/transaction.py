@@ -44,6 +44,8 @@ class Transaction(ABC):
         self.access = access
         self.began = time.clock_gettime(time.CLOCK_BOOTTIME)
         """A boot time that is no later than the moment at which `now` was read."""
+        self.clock_offset = 0.0
+        """How far the store's clock is ahead of this host's. It is known once `now` has been read."""
         self.counter_changes = defaultdict[tuple[str, str], int](int)
         """By queue and name, what the commit will add to each counter."""
         self.wake_worker = False

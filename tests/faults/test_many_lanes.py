@@ -3,8 +3,9 @@
 from random import Random
 
 import pytest
-from stores import FAILURE, STOPPED, SUCCESS, add, draft, only, run_next, show, steps
+from stores import FAILURE, STOPPED, SUCCESS, add, advance, draft, only, run_next, show, steps
 
+from ptaskd.model.schedule import choose
 from ptaskd.store import lanes
 
 OWN_LANE = {
@@ -40,7 +41,7 @@ def test_reports_are_linear_in_the_lanes(open_store):
     for count in (100, 400):
         store = open_store(f"pool-{count}", resources=resources(count))
         store.enqueue.submit([OWN_LANE["resources"](number) for number in range(count)])
-        spent.append(steps(store, lambda each: (each.stats.queues(), each.obstacles(show(each, 99)), each.advance())))
+        spent.append(steps(store, lambda each: (each.stats.queues(), each.obstacles(show(each, 99)), advance(each))))
     assert spent[1] < 5 * spent[0]
 
 
@@ -69,8 +70,9 @@ def test_each_claim_is_the_one_that_a_look_at_all_lanes_gives(new_store, lasting
         if len(claims) > random.randrange(5):
             store.attempts.finish(claims.pop(0), random.choice([SUCCESS, SUCCESS, SUCCESS, FAILURE, STOPPED]))
         with store.snapshot() as transaction:
-            expected = store.attempts.choose(transaction, store.attempts.lanes.heads(transaction))
-        if claim := random.choice(workers).attempts.claim(1):
+            heads, held = store.attempts.lanes.heads(transaction), store.attempts.held(transaction)
+            expected = choose(heads, store.attempts.lanes._resources, held, transaction.now)
+        if claim := claim_next(random.choice(workers), 1):
             claims.append(claim)
         assert (claim and (claim.id, claim.grants)) == (expected and (expected[0].id, expected[1]))
 

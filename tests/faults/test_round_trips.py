@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from harness import until
-from stores import CRASH, FAILURE, add, counts, draft, only, run_next, show
+from stores import CRASH, FAILURE, add, advance, claim_next, counts, draft, only, run_next, show
 
 from ptaskd.model.task import Selection
 from ptaskd.pool.supervisor.recovery import reclaim_from_silent_hosts
@@ -50,7 +50,7 @@ def test_submit_failure_retry_cancel_and_prune(far, few_trips, line):
     add(far, name="n-1-x")
     for numbers in (range(1, MANY // 2), range(MANY // 2, MANY)):
         few_trips(far.enqueue.submit, [line(number) for number in numbers])
-    few_trips(far.attempts.finish, far.attempts.claim(1), FAILURE)
+    few_trips(far.attempts.finish, claim_next(far, 1), FAILURE)
     assert counts(far) == {"failed": MANY}
     assert len(few_trips(far.changes.retry, only(1))) == MANY
     assert few_trips(far.queries.waits_for, [MANY], 1)
@@ -93,23 +93,23 @@ def test_many_queues_and_timers(far, few_trips):
     queues = [f"q{number}" for number in range(MANY)]
     few_trips(far.enqueue.submit, [draft(queue=queue, delay=delay) for queue in queues for delay in (0, "1ms")])
     few_trips(far.changes.set_paused, queues, True)
-    assert few_trips(far.attempts.claim, 1) is None
+    assert few_trips(claim_next, far, 1) is None
     few_trips(far.changes.set_paused, queues, False)
-    assert few_trips(far.advance) == (True, None)
+    assert few_trips(advance, far) == (True, None)
     assert len(few_trips(far.stats.queues)) == MANY + 1
-    assert [few_trips(far.attempts.claim, 1).id for _ in range(3)] == [1, 2, 3]
+    assert [few_trips(claim_next, far, 1).id for _ in range(3)] == [1, 2, 3]
 
 
 def test_many_amounts_that_are_too_large_for_this_host(far, few_trips, open_store, relay, url):
     small = open_store("small", store=relay.reroute(url), host="small", resources={"gpu": {"amount": 1}})
     small.hosts.join()
     far.enqueue.submit([draft(needs={"gpu": amount}) for amount in range(MANY, 0, -1)])
-    assert few_trips(small.attempts.claim, 1).id == MANY
+    assert few_trips(claim_next, small, 1).id == MANY
 
 
 def test_recording_many_attempts(far, few_trips):
     far.enqueue.submit([draft(on_interrupt="fail"), draft()] * 20 + [draft(after=task) for task in range(1, 41)])
-    claims = [far.attempts.claim(worker) for worker in range(40)]
+    claims = [claim_next(far, worker) for worker in range(40)]
     states = few_trips(far.attempts.finish_all, [(claim, CRASH) for claim in [*claims, claims[0]]])
     assert states == ["failed", "queued"] * 20 + [None]
     assert counts(far) == {"failed": 40, "queued": 40}
@@ -119,7 +119,7 @@ def test_reclaiming_from_a_silent_host(far, few_trips, open_store, url):
     silent, logged = open_store("silent", store=url, host="silent", lease=1), []
     silent.hosts.join()
     silent.enqueue.submit([draft()] * 40)
-    assert all(silent.attempts.claim(worker) for worker in range(40))
+    assert all(claim_next(silent, worker) for worker in range(40))
     until(lambda: any(len(far.attempts.running(*each)) == 40 for each in far.hosts.silent()))
     pool = SimpleNamespace(log=SimpleNamespace(write=lambda message, level: logged.append(message)))
     few_trips(reclaim_from_silent_hosts, pool, far)

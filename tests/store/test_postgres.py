@@ -7,7 +7,7 @@ from threading import Barrier
 
 import pytest
 from harness import until
-from stores import SUCCESS, add, counts, draft, only, run_next, show, value
+from stores import SUCCESS, add, advance, claim_next, counts, draft, only, run_next, show, value
 
 from ptaskd.errors import CommitInDoubt, StoreAway, StoreError, UsageError
 
@@ -39,10 +39,10 @@ def test_many_hosts_make_the_schema_at_once(open_store, server):
 
 def test_a_finish_and_a_claim_are_two_round_trips_however_many_lanes(far, relay):
     far.enqueue.submit([draft(queue=queue) for queue in "abc" for _ in range(3)])
-    claim, before = far.attempts.claim(1), relay.round_trips
+    claim, before = claim_next(far, 1), relay.round_trips
     with far.transaction():
         far.attempts.finish(claim, SUCCESS)
-        assert far.attempts.claim(1)
+        assert claim_next(far, 1)
     assert relay.round_trips - before == 2
 
 
@@ -50,7 +50,7 @@ def test_every_commit_that_returned_survives_a_crash_of_the_server(near, server)
     add(near)
     near.enqueue.ingest("stream", 1, [draft()])
     run_next(near)
-    claim = near.attempts.claim(1)
+    claim = claim_next(near, 1)
     server.restart("immediate")
     assert (counts(near), near.attempts.running()) == ({"succeeded": 1, "running": 1}, [claim])
 
@@ -91,11 +91,11 @@ def test_a_slow_statement_is_not_taken_for_a_dead_server(near):
 def test_a_lease_is_renewed_while_another_writer_has_the_lock(near, far):
     far.hosts.join()
     add(far)
-    claim = far.attempts.claim(1)
+    claim = claim_next(far, 1)
     until(near.hosts.silent)
     with near.transaction():
         add(near)
-        far.renew(claim)
+        far.hosts.renew()
     assert near.hosts.silent() == []
 
 
@@ -116,7 +116,7 @@ def test_a_lease_gets_no_shorter_while_a_task_relies_on_it(open_store, server, u
     before, after = (open_store(store=url, lease=lease) for lease in (3600, 1))
     before.hosts.join()
     add(before)
-    claim = before.attempts.claim(1)
+    claim = claim_next(before, 1)
     after.hosts.join()
     assert server.sql("SELECT lease FROM hosts", url) == [(3600,)]
     before.attempts.finish(claim, SUCCESS)
@@ -129,7 +129,7 @@ def test_the_clock_is_the_servers(near, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: real + 86400)
     task = add(near, delay="1h")
     assert abs(show(near, task).submitted_at.timestamp() - real) < 600
-    assert not near.advance()[0]
+    assert not advance(near)[0]
 
 
 def test_stores_in_two_schemas_share_nothing(near, open_store, server):

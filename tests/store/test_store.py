@@ -5,12 +5,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import until
-from stores import CRASH, FAILURE, STOPPED, SUCCESS, add, counts, draft, everything, only, run_next, show
+from stores import (
+    CRASH,
+    FAILURE,
+    STOPPED,
+    SUCCESS,
+    add,
+    advance,
+    claim_next,
+    counts,
+    draft,
+    everything,
+    only,
+    run_next,
+    show,
+)
 
 from ptaskd.errors import NoSuchTask, StoreBusy, StoreError, UsageError
 from ptaskd.model.task import ENDED, MAX_ID, Outcome, Selection, State
 from ptaskd.report.obstacles import describe_obstacle
-from ptaskd.store import ClaimStatus
 
 
 def drain(store):
@@ -24,7 +37,7 @@ def edit(store, task, **given):
 def test_a_task_goes_from_queued_through_running_to_its_end(store):
     task = add(store, b"echo hi", name="greet")
     assert counts(store) == {"queued": 1}
-    claim = store.attempts.claim(3)
+    claim = claim_next(store, 3)
     assert (claim.id, claim.attempt, claim.worker, claim.command) == (task, 1, 3, b"echo hi")
     assert counts(store) == {"running": 1}
     assert store.attempts.running() == [claim]
@@ -38,7 +51,7 @@ def test_a_task_goes_from_queued_through_running_to_its_end(store):
 def test_bytes_and_text_are_kept_exactly(store):
     raw, name = bytes(range(256)) * 4096, "'; DROP TABLE tasks; -- ? $1 %s \\ é \U0001f600"
     task = add(store, raw, name=name, unique=name, env={"A": "\udce9"})
-    claim = store.attempts.claim(1)
+    claim = claim_next(store, 1)
     assert (claim.command, claim.options["env"]) == (raw, {"A": "\udce9"})
     store.attempts.finish(claim, FAILURE._replace(error="a\0b\udce9", stdout=raw, stderr=b""))
     [output] = store.queries.outputs([task])
@@ -98,9 +111,9 @@ def test_ingest_commits_the_position_with_the_tasks_and_rejects_what_submit_refu
 
 def test_a_result_counts_once_and_only_for_the_attempt_that_runs(store):
     task = add(store)
-    store.attempts.finish(first := store.attempts.claim(1), STOPPED)
-    second = store.attempts.claim(2)
-    assert store.attempts.claim_status(first) is ClaimStatus.LOST
+    store.attempts.finish(first := claim_next(store, 1), STOPPED)
+    second = claim_next(store, 2)
+    assert first.token not in [each.token for each in store.attempts.running()]
     assert store.attempts.finish(first, SUCCESS) is None
     assert store.attempts.finish(second, FAILURE) is State.FAILED
     assert store.attempts.finish(second, SUCCESS) is None
@@ -116,16 +129,16 @@ def test_retries_and_crashes_are_counted_apart(store):
 
 def test_a_delayed_task_waits_for_its_timer(store):
     add(store, delay="1h")
-    claimable, wait = store.advance()
+    claimable, wait = advance(store)
     assert not claimable and 3500 < wait <= 3600
     soon = add(store, delay="20ms")
-    until(lambda: store.advance()[0])
+    until(lambda: advance(store)[0])
     assert drain(store) == [soon]
 
 
 def test_a_unique_key_is_held_while_its_task_is_open(store):
     assert store.enqueue.submit([draft(unique="k"), draft(unique="k")]) == [1, 1]
-    claim = store.attempts.claim(1)
+    claim = claim_next(store, 1)
     assert add(store, unique="k") == 1
     store.attempts.finish(claim, FAILURE)
     assert add(store, unique="k") == 2
@@ -138,13 +151,13 @@ def test_pause_limit_and_rate_hold_back_only_their_queue(new_store):
     store.changes.set_paused(["held"], True)
     for queue in ["held", "one", "one", "slow", "slow", "default"]:
         add(store, queue=queue)
-    claims = list(iter(lambda: store.attempts.claim(1), None))
+    claims = list(iter(lambda: claim_next(store, 1), None))
     assert [claim.id for claim in claims] == [2, 4, 6]
     for task, word in [(1, "paused"), (3, "limit"), (5, "rate")]:
         assert word in describe_obstacle(store.obstacles(show(store, task))[0])
     with store.transaction():
         store.attempts.finish(claims[0], SUCCESS)
-        assert store.attempts.claim(1).id == 3
+        assert claim_next(store, 1).id == 3
     store.changes.set_paused(["held"], False)
     assert drain(store) == [1]
 
@@ -153,25 +166,25 @@ def test_resources_are_granted_and_come_back(new_store):
     store = new_store(resources={"gpu": {"items": ["0", "1"]}})
     for count in (1, 2, 1):
         add(store, needs={"gpu": count})
-    first = store.attempts.claim(1)
-    assert (first.grants, store.attempts.claim(2)) == ({"gpu": ["0"]}, None)
+    first = claim_next(store, 1)
+    assert (first.grants, claim_next(store, 2)) == ({"gpu": ["0"]}, None)
     with store.transaction():
         store.attempts.finish(first, SUCCESS)
-        assert store.attempts.claim(1).grants == {"gpu": ["0", "1"]}
+        assert claim_next(store, 1).grants == {"gpu": ["0", "1"]}
 
 
 @pytest.mark.parametrize("cause", ["dependent", "requeue", "arrival"])
 def test_a_claim_sees_what_its_own_transaction_made_ready(store, cause):
     add(store, priority=1)
     add(store)
-    claim = store.attempts.claim(1)
+    claim = claim_next(store, 1)
     if cause == "dependent":
         add(store, after=1, priority=1)
     with store.transaction():
         store.attempts.finish(claim, STOPPED if cause == "requeue" else SUCCESS)
         if cause == "arrival":
             store.enqueue.ingest("stream", 1, [draft(priority=1)])
-        assert store.attempts.claim(1).id == (1 if cause == "requeue" else 3)
+        assert claim_next(store, 1).id == (1 if cause == "requeue" else 3)
 
 
 def test_failure_passes_down_after_but_not_after_any_and_retry_undoes_it(store):
@@ -185,9 +198,9 @@ def test_failure_passes_down_after_but_not_after_any_and_retry_undoes_it(store):
 
 def test_cancel_ends_queued_tasks_and_marks_running_ones(store):
     store.enqueue.submit([draft(retries=5), draft(), draft(after=2)])
-    claim = store.attempts.claim(7)
+    claim = claim_next(store, 7)
     assert store.changes.cancel(only(1, 2)) == [1, 2]
-    assert (store.attempts.claim_status(claim), store.attempts.workers_to_cancel()) == (ClaimStatus.CANCELLED, [7])
+    assert store.attempts.cancelled() == [(7, claim.token)]
     store.attempts.finish(claim, STOPPED)
     assert [task.state for task in everything(store)] == ["cancelled", "cancelled", "failed"]
 
@@ -274,7 +287,7 @@ def test_a_chain_ten_thousand_deep(store):
     assert (run_next(store), run_next(store, FAILURE)) == (1, 2)
     assert counts(store) == {"succeeded": 1, "failed": 9999}
     assert len(store.changes.retry(only(2))) == 9999
-    assert (store.attempts.claim(1).id, store.attempts.claim(2)) == (2, None)
+    assert (claim_next(store, 1).id, claim_next(store, 2)) == (2, None)
 
 
 def test_a_task_with_ten_thousand_parents(store):

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import pytest
-from stores import FAILURE, STOPPED, SUCCESS, add, draft, only, run_next, show
+from stores import FAILURE, STOPPED, SUCCESS, add, advance, claim_next, draft, only, run_next, show
 
 from ptaskd.model.task import ENDED, Selection, State
 
@@ -21,12 +21,12 @@ def edit(**given):
 
 
 OPERATIONS = {
-    "claim": lambda store: store.attempts.claim(2),
+    "claim": lambda store: claim_next(store, 2),
     "succeed": finish(SUCCESS),
     "fail": finish(FAILURE),
     "requeue": finish(STOPPED),
-    "standing": lambda store: (store.renew(store.attempts.running()[0]), store.attempts.workers_to_cancel()),
-    "timers": lambda store: store.advance(),
+    "renewal": lambda store: (store.hosts.renew(), store.attempts.running(), store.attempts.cancelled()),
+    "timers": lambda store: advance(store),
     "submit": lambda store: add(store, unique="key", name="new", needs={"gpu": 1}),
     "submit after": lambda store: add(store, after=[RUNNING, "2-3"], after_any=["old", "ol*", "block*"]),
     "ingest": lambda store: store.enqueue.ingest("s", store.enqueue.position("s") + 1, [draft()]),
@@ -69,7 +69,7 @@ def seed(store):
         b"A=1",
     )
     store.changes.edit(only(BLOCKED), draft(after=RUNNING).options, lambda old: old)
-    assert (store.attempts.claim(1).id, run_next(store, FAILURE), run_next(store)) == (RUNNING, FAILED, DONE)
+    assert (claim_next(store, 1).id, run_next(store, FAILURE), run_next(store)) == (RUNNING, FAILED, DONE)
 
 
 def grow(store, count, kinds):
@@ -169,7 +169,7 @@ def test_a_claim_passes_tasks_that_need_more_than_the_host_has_without_a_scan(ne
         large.enqueue.submit([draft(needs={"gpu": 8})] * count)
         costs.append(cost(small, OPERATIONS["claim"]))
     assert costs[1] <= 1.5 * costs[0] + 20
-    assert (small.attempts.claim(1).id, small.attempts.claim(2)) == (fits, None)
+    assert (claim_next(small, 1).id, claim_next(small, 2)) == (fits, None)
 
 
 @pytest.mark.parametrize("new_store", ["postgres"], indirect=True)

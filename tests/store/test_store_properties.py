@@ -88,7 +88,7 @@ class Operations(RuleBasedStateMachine):
     @rule()
     def claim(self):
         expected = self.next_to_run()
-        assert self.note(self.store.attempts.claim(1)) == expected
+        assert self.note(claim_next(self.store, 1)) == expected
 
     def note(self, claim):
         if claim:
@@ -153,7 +153,7 @@ class Operations(RuleBasedStateMachine):
     def roll_a_turn_back(self, outcome):
         with suppress(KeyError), self.store.transaction():
             self.store.enqueue.ingest("stream", 1, [draft(priority=2)])
-            for claim in filter(None, [*self.claims.values(), self.store.attempts.claim(1)]):
+            for claim in filter(None, [*self.claims.values(), claim_next(self.store, 1)]):
                 self.store.attempts.finish(claim, outcome)
             raise KeyError
         assert everything(self.store) == list(self.tasks.values())

@@ -12,6 +12,7 @@ from ptaskd.config.settings import parse_settings
 from ptaskd.model.options import parse_options
 from ptaskd.model.task import Draft, Kind, Outcome, Reason, Selection
 from ptaskd.store import Store
+from ptaskd.store.dispatch import Request
 
 SUCCESS = Outcome(exit_code=0)
 FAILURE = Outcome(Reason.EXIT, "it exited with 1", 1)
@@ -39,9 +40,25 @@ def show(store, task):
     return next(store.queries.tasks([task]))
 
 
+def dispatch(store, **request):
+    store.scoreboard.create()
+    return store.dispatch.run(Request(**{"may_reserve": False} | request))
+
+
+def claim_next(store, worker):
+    claim = dispatch(store, own_worker=worker).own_claim
+    return claim and store.attempts.to_claim(claim, worker)
+
+
+def advance(store):
+    """Release what is due. Returns whether a task could start, and the seconds until the next timer."""
+    result = dispatch(store, for_host=True)
+    return result.more_ready, result.next_timer
+
+
 def run_next(store, outcome=SUCCESS):
     """The id of the task that ran, or None."""
-    if claim := store.attempts.claim(1):
+    if claim := claim_next(store, 1):
         store.attempts.finish(claim, outcome)
     return claim and claim.id
 

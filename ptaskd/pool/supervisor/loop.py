@@ -15,8 +15,9 @@ from ptaskd.errors import PtaskdError, StoreBusy, StoreHeld, describe
 from ptaskd.intake import Intake
 from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
+from ptaskd.model.reserving import RECORD_EVERY
 from ptaskd.pool import ingest
-from ptaskd.pool.load_gates import closed_gate
+from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool
 from ptaskd.pool.supervisor.file_repair import FileRepair
@@ -25,7 +26,9 @@ from ptaskd.pool.supervisor.on_finish import Hook
 from ptaskd.pool.supervisor.repeated_errors import RepeatedErrors
 from ptaskd.pool.supervisor.worker_respawn import Spawner
 from ptaskd.pool.supervisor.worker_table import LEAVE, WorkerTable
+from ptaskd.pool.worker.lease import is_fresh
 from ptaskd.store import Store
+from ptaskd.store.dispatch import Request
 from ptaskd.system import libc
 from ptaskd.system.signals import Signals
 
@@ -33,6 +36,7 @@ LOCK_TIMEOUT = 0.5
 """How long the supervisor waits for a lock before it goes on to its other duties."""
 
 _RETRY_AFTER = 0.5
+_LOOK_AT_GATE_EVERY = 1.0
 _LONGEST_SLEEP = 60.0  # timers are in wall-clock time, which may be set while we sleep
 _TRANSITION_TIMEOUT = 5.0
 """How long a start, a reload or a stop waits for recovery, unread lines or the hook."""
@@ -60,7 +64,9 @@ class Supervisor:
         self.file_repair = FileRepair(pool, slots, intake, self.workers, self.poller, self._wakeup)
         self._spawner = Spawner(pool, slots, intake, self.workers, self.poller)
         self._hook = Hook(pool, self.store)
-        self._maintenance = Maintenance(pool, self.store, intake)
+        self._dispatcher = Dispatcher(pool, self.store, slots, SUPERVISOR, intake)
+        self._maintenance = Maintenance(pool, self.store, intake, self._dispatcher)
+        self.file_repair.add(pool.paths.scoreboard, self.store.scoreboard.restore)
 
         self.wanted = pool.settings.workers
         self.stopping = False
@@ -70,6 +76,7 @@ class Supervisor:
         """Whether every whole line that was written before the last step began is a task."""
         self.displaced = False
         """Whether our files were deleted and another pool has made its own. Nothing may be written to those."""
+        self._fifos_are_empty = False
         self._timeout: float | None = 0
         self._finish_by: float | None = None
 
@@ -102,7 +109,7 @@ class Supervisor:
         duties = (
             self._repair_files,
             self._listen_to_other_hosts,
-            self._ingest_lines,
+            self._empty_fifos,
             self._recover_slots,
             self._adjust_workers,
             self._renew_lease,
@@ -233,6 +240,12 @@ class Supervisor:
         self.caught_up = not (more_in_fifos or more_in_spools)
         return None if self.caught_up else 0
 
+    def _empty_fifos(self) -> float | None:
+        self._fifos_are_empty = False
+        _, more = self._drain_fifos()
+        self._fifos_are_empty = not more
+        return 0 if more else None
+
     def _drain_fifos(self) -> tuple[bool, bool]:
         grew, more = self._intake.drain()
         if grew:
@@ -254,15 +267,22 @@ class Supervisor:
         return self._maintenance.renew_lease(self.wanted)
 
     def _dispatch(self) -> float | None:
-        """Release delayed tasks, wake a worker if one could start, and pass on requests to cancel."""
-        claimable, wait = self.store.advance()
-        for index in self.store.attempts.workers_to_cancel():
-            self._slots.send(index, ORDER_SIGNAL)
-        if claimable and closed_gate(self.pool.settings):
-            return min(1.0, 1.0 if wait is None else wait)
-        if claimable:
-            self._worker_wakeup.wake()
-        return wait
+        """Record the journal, take in lines, release delayed tasks, hand out tasks, and pass on requests to cancel."""
+        if not self.workers.has_checked_store:  # the scoreboard may still be that of an earlier pool
+            return self._ingest_lines()
+        scoreboard, lease = self.store.scoreboard, self.store.hosts.lease
+        may_reserve = lease is None or is_fresh(scoreboard.renewed_at, lease)
+        request = Request(for_host=True, may_start=not self.stopping, may_reserve=may_reserve)
+        result = self._dispatcher.dispatch(request, with_lines=True)
+        self.caught_up = self._fifos_are_empty and not result.more_lines
+        if result.more_lines or (result.promised and result.more_ready and scoreboard.waiting_workers()):
+            return 0
+        return earliest(
+            result.next_timer,
+            self._dispatcher.take_back_stale_claims(),
+            RECORD_EVERY if scoreboard.has_entries() or scoreboard.has_unrecorded() else None,
+            _LOOK_AT_GATE_EVERY if result.more_ready and self._dispatcher.is_gated else None,
+        )
 
     # Leaving
 

@@ -4,6 +4,7 @@ import time
 
 from ptaskd.intake import Intake
 from ptaskd.pool import ingest, retention
+from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.supervisor import recovery
 from ptaskd.pool.worker.lease import RENEWALS_PER_LEASE
@@ -17,7 +18,8 @@ _DIRECTORIES_PER_SWEEP = 4
 class Maintenance:
     """Each duty returns the seconds until it is next due, or None if only new work can make it so."""
 
-    def __init__(self, pool: Pool, store: Store, intake: Intake) -> None:
+    def __init__(self, pool: Pool, store: Store, intake: Intake, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
         self._pool = pool
         self._store = store
         self._intake = intake
@@ -74,7 +76,7 @@ class Maintenance:
             since, self._in_contact_since = self._in_contact_since, None
             if since is None or now > self._renew_at + lease / 2:
                 since = now
-            self._store.hosts.renew(workers)
+            self._dispatcher.renew_lease(workers)
             if now - since >= lease / 2 and self._store.hosts.silent():
                 recovery.reclaim_from_silent_hosts(self._pool, self._store)
             self._in_contact_since, self._renew_at = since, now + lease / RENEWALS_PER_LEASE

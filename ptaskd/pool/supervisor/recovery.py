@@ -6,7 +6,7 @@ attempts of a task never run at once.
 
 from ptaskd.config.paths import Paths
 from ptaskd.errors import PtaskdError
-from ptaskd.execution.output import STREAMS, Reader, directory_of
+from ptaskd.execution.output import STREAMS, Reader
 from ptaskd.ipc import slot_notes
 from ptaskd.ipc.log import WARNING
 from ptaskd.ipc.machine import INITIAL_PID_NAMESPACE
@@ -62,7 +62,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
         outcome = _with_empty_streams(pool.paths, claim, known.outcome) if known and known.outcome else _CRASH
         with store.transaction():
             state = store.attempts.finish(claim, outcome)
-        pool.observer.recorded(claim)
+        pool.observer.changed([claim.id])
         pool.log.write(
             f"task {claim.id} attempt {claim.attempt} was left by worker {index}; the task is now {state}",
             WARNING,
@@ -74,7 +74,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
 
 def _with_empty_streams(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome:
     """A note holds no output. A stream that has no file either was empty."""
-    directory = directory_of(paths, claim.id, claim.token)
+    directory = paths.attempt_output(claim.id, claim.token)
     stdout, stderr = (None if Reader(directory, stream).segments() else b"" for stream in STREAMS)
     return outcome._replace(stdout=stdout, stderr=stderr)
 
@@ -88,7 +88,8 @@ def _end_by_token(pool: Pool, claim: Claim) -> bool:
 
 def reclaim_from_silent_hosts(pool: Pool, store: Store) -> None:
     """Queue again the tasks of hosts whose lease has ended. Those hosts have ended the attempts, if they could."""
-    with store.transaction():
+    with store.transaction() as transaction:
+        store.reservations.release_silent_hosts(transaction)
         lost = [
             (host, claim) for host, before in store.hosts.silent() for claim in store.attempts.running(host, before)
         ]

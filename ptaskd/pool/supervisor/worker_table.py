@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ptaskd.ipc.log import WARNING
-from ptaskd.ipc.slots import ORDER_SIGNAL, Slots, signal_pidfd
+from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots, signal_pidfd
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.supervisor import recovery
 from ptaskd.store import Store
@@ -36,7 +36,7 @@ class WorkerTable:
         """The order of each live worker, by slot. It is empty if the worker has none."""
         self._pids: dict[int, int | None] = {}
         self.vacated = set(slots.indexes())
-        self._has_checked_store = False
+        self.has_checked_store = False
         self._signal_at: dict[int, float] = {}
 
     def add(self, index: int, pidfd: int) -> None:
@@ -65,18 +65,23 @@ class WorkerTable:
 
     def recover(self, store: Store) -> None:
         """Free each vacated slot whose processes are all gone. The processes are killed even if the store fails."""
-        if self._has_checked_store and not self.vacated:
+        if self.has_checked_store and not self.vacated:
             return
         self.find_workers()
         paths, slots = self._pool.paths, self._slots
         clear = [each for each in self.vacated if slots.is_free(each) and recovery.end_processes(paths, slots, each)]
-        claims = store.attempts.running()
+        if SUPERVISOR in slots.held and not self.has_checked_store:
+            store.reservations.take_over(is_in_use=bool(slots.workers()))
+        store.scoreboard.withdraw(clear)
+        with store.transaction():
+            store.reservations.settle()
+            claims = store.attempts.running()
         if claims and store.hosts.is_name_taken():  # they are the attempts of another pool with our host's name
             claims = []
-        if not self._has_checked_store:  # the store may know of slots whose files are gone
+        if not self.has_checked_store:  # the store may know of slots whose files are gone
             unknown = {claim.worker for claim in claims} - self.vacated - self.live.keys()
             self.vacated |= unknown
-            self._has_checked_store, clear = True, [*clear, *unknown]
+            self.has_checked_store, clear = True, [*clear, *unknown]
         for index in clear:
             if recovery.recover(self._pool, store, slots, index, [each for each in claims if each.worker == index]):
                 self.vacated.remove(index)
@@ -100,7 +105,7 @@ class WorkerTable:
 
     def free_slots(self, wanted: int) -> list[int]:
         """The slots to fill now. Surplus workers that are still finishing count against `wanted`."""
-        if not self._has_checked_store or (room := wanted - len(self.live) - len(self.vacated)) <= 0:
+        if not self.has_checked_store or (room := wanted - len(self.live) - len(self.vacated)) <= 0:
             return []
         return [index for index in range(1, wanted + 1) if index not in self.live and index not in self.vacated][:room]
 

@@ -1,69 +1,70 @@
-"""A host's lease, as a busy worker sees it.
+"""The host's lease, as one attempt depends on it.
 
-The worker renews it itself, so that its task outlives the supervisor. If it cannot, it ends the
-task before another host may take it. Only lengths of time are compared, so clocks may differ.
+The supervisor renews the lease, and notes on the scoreboard when its last successful renewal began. The worker watches
+that time. If a renewal is overdue, the worker tries it itself. If none succeeds, the worker ends its task before
+another host may take it. Only lengths of time are compared, so the hosts' clocks may differ.
 """
 
-import time
-from contextlib import suppress
+from math import inf
 
-from ptaskd.errors import PtaskdError
-from ptaskd.model.task import Claim
-from ptaskd.store import ClaimStatus, Store
+from ptaskd.system.process import boot_time
 
 RENEWALS_PER_LEASE = 6
 _TRIES_PER_LEASE = 30
 _TERM_AT, _KILL_AT = 0.7, 0.85
-"""The parts of a lease after which a worker that cannot renew it sends TERM, and KILL."""
+"""The parts of a lease after which a worker that has seen no renewal sends TERM, and KILL."""
+_ENTRY_LASTS = 0.25
+"""The part of a lease for which an entry of the ready list is valid. See `of_reserved_task`."""
+
+
+def is_fresh(renewed_at: float, length: float) -> bool:
+    return boot_time() < renewed_at + _TERM_AT * length
 
 
 class Lease:
-    """It begins with the transaction that made the claim. No call waits beyond the moment at which it is lost."""
+    """Times are boot times, which never step, and which go on while the machine is suspended."""
 
-    def __init__(self, store: Store, claim: Claim, length: float) -> None:
-        self._store = store
-        self._claim = claim
+    def __init__(self, renewed_at: float, length: float) -> None:
+        self._renewed_at = renewed_at
         self._length = length
-        self._renewed = store.transaction_began
-        self._try_at = self._renewed + length / RENEWALS_PER_LEASE
+        self._try_at = 0.0
         self._given_up = False
 
+    @classmethod
+    def of_reserved_task(cls, reserved_at: float, renewed_at: float, length: float) -> "Lease":
+        """A task is reserved only while the lease is fresh, so no other host can take it in the next 0.3 of a lease.
+
+        An older entry may have been taken in a gap between two renewals, and its lease is lost from the start.
+        """
+        return cls(renewed_at if boot_time() < reserved_at + _ENTRY_LASTS * length else -inf, length)
+
     def is_lost(self) -> bool:
-        return self._until(_TERM_AT) <= 0
+        return not is_fresh(self._renewed_at, self._length)
+
+    def extend(self, renewed_at: float) -> None:
+        """A renewal that we learn of too late does not count: another host may have looked just before it."""
+        if not self.is_lost():
+            self._renewed_at = max(self._renewed_at, renewed_at)
+
+    def seconds_left(self) -> float:
+        """The time until the task must be ended. No try to renew may take longer."""
+        return self._renewed_at + _TERM_AT * self._length - boot_time()
+
+    def should_renew(self, attempted_at: float) -> bool:
+        """Whether a renewal is overdue, and no other process of the host is trying. If so, this counts as a try."""
+        now, pause = boot_time(), self._length / _TRIES_PER_LEASE
+        if now < self._overdue_at():
+            return False
+        self._try_at = now + pause
+        return now >= attempted_at + pause
 
     def give_up(self) -> float:
         """Returns the seconds that the task may take to end."""
         self._given_up = True
-        return max(0.0, self._until(_KILL_AT))
+        return max(0.0, self._renewed_at + _KILL_AT * self._length - boot_time())
 
-    def due(self) -> float | None:
-        """The monotonic time at which to renew it, or to give it up."""
-        if self._given_up:
-            return None
-        return time.monotonic() + min(self._try_at - _boot_time(), self._until(_TERM_AT))
+    def seconds_to_next_look(self) -> float:
+        return inf if self._given_up else min(self._overdue_at() - boot_time(), self.seconds_left())
 
-    def status(self) -> ClaimStatus:
-        if self.is_lost():
-            return ClaimStatus.GOOD
-        with self._store.within(min(self._until(_TERM_AT), self._length / RENEWALS_PER_LEASE)):
-            return self._store.attempts.claim_status(self._claim)
-
-    def renew_if_due(self) -> ClaimStatus:
-        """A renewal that ends too late does not count: another host may have looked just before it."""
-        if (now := _boot_time()) < self._try_at:
-            return ClaimStatus.GOOD
-        with suppress(PtaskdError, OSError), self._store.within(self._until(_TERM_AT)):
-            status = self._store.renew(self._claim)
-            if not self.is_lost():
-                self._renewed, self._try_at = now, now + self._length / RENEWALS_PER_LEASE
-            return status
-        self._try_at = _boot_time() + self._length / _TRIES_PER_LEASE
-        return ClaimStatus.GOOD
-
-    def _until(self, part: float) -> float:
-        return self._renewed + part * self._length - _boot_time()
-
-
-def _boot_time() -> float:
-    """A clock that never steps, and that also runs while the machine is suspended."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
+    def _overdue_at(self) -> float:
+        return max(self._renewed_at + 1.25 * self._length / RENEWALS_PER_LEASE, self._try_at)

@@ -1,8 +1,9 @@
 """A worker's event loop. Read this file first: every task passes through it.
 
-A worker is either idle or runs one attempt. When it is free, it makes one transaction that records its last
-result, turns new lines into tasks and claims the next task. The claim is committed before the attempt is spawned,
-and nothing sleeps or runs a task inside a transaction.
+A worker is either free or runs one attempt. When an attempt ends, the worker writes the result to the journal and takes
+the next task from the ready list, both on the scoreboard. Only if the list is empty does it need a *dispatch*: the
+transaction that records the journal and hands out tasks. On SQLite the worker makes that transaction itself. On
+PostgreSQL it asks the supervisor, and stands in only if the supervisor does not answer.
 """
 
 import select
@@ -14,32 +15,37 @@ from math import inf
 from ptaskd.errors import PtaskdError, StoreBusy, describe
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
-from ptaskd.execution.output import STREAMS, directory_of, save_inline, with_excerpts
+from ptaskd.execution.output import STREAMS, save_excerpts, save_inline
 from ptaskd.intake import Intake
-from ptaskd.ipc import slot_notes
+from ptaskd.ipc import journal, slot_notes
 from ptaskd.ipc.log import DEBUG
+from ptaskd.ipc.scoreboard import JournalFull, decode_entries
 from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
-from ptaskd.model.task import Claim, Outcome, Reason
-from ptaskd.pool import ingest
-from ptaskd.pool.load_gates import closed_gate
+from ptaskd.model.task import Assignment, Claim, Outcome, Reason
+from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool
 from ptaskd.pool.worker.lease import Lease
-from ptaskd.store import ClaimStatus, Store
+from ptaskd.store import Store
+from ptaskd.store.dispatch import Request
 from ptaskd.system import libc
+from ptaskd.system.process import boot_time
 from ptaskd.system.signals import Signals
 
 _RETRY_AFTER = 0.5
 _LOCK_TIMEOUT = 0.5
-"""How long a result waits for SQLite's lock before it is also saved in the slot."""
+_STAND_IN_AFTER = 0.06
+_STAND_IN_AFTER_ON_SERVER = 1.0
+"""How long a worker leaves a dispatch to others. On PostgreSQL, standing in costs one more connection."""
+_LOOK_WHILE_LEAVING = 0.01
 _TERMINATING = {signal.SIGTERM, signal.SIGINT}
 _FIFO_READERS = 4
 """How many workers read the FIFOs besides the supervisor. Each writer that closes a FIFO wakes all of its readers."""
 
 
 class Worker:
-    """`supervisor` is a pidfd. If the supervisor dies, the worker finishes its task and exits."""
+    """`supervisor` is a pidfd. If the supervisor dies, the worker finishes its task and exits. Times are monotonic."""
 
     def __init__(self, pool: Pool, slots: Slots, index: int, intake: Intake, supervisor: int) -> None:
         self._pool = pool
@@ -47,32 +53,40 @@ class Worker:
         self._index = index
         self._intake = intake
         self._supervisor: int | None = supervisor
-        self._store = Store(pool.paths, pool.settings, None if pool.settings.store else _LOCK_TIMEOUT, create=False)
+        self._store = Store(pool.paths, pool.settings, _LOCK_TIMEOUT, create=False)
+        self._scoreboard = self._store.scoreboard
+        self._scoreboard.require()
+        self._dispatcher = Dispatcher(pool, self._store, slots, index, intake)
         self._launcher = pool.launcher(pool.paths, pool.settings)
         self._notes = slot_notes.Writer(slots, index)
         self._signals = Signals(ORDER_SIGNAL, signal.SIGHUP, *_TERMINATING)
         self._wakeup = WakeupPipe(pool.paths.worker_wakeup)
+        self._other_workers = WakeupPipe(pool.paths.worker_wakeup)
         self._supervisor_wakeup = WakeupPipe(pool.paths.supervisor_wakeup)
 
-        # An idle worker waits in epoll, so that a line or a wake-up reaches only one worker. A busy one must take
+        # A free worker waits in epoll, so that a line or a wake-up reaches only one worker. A busy one must take
         # neither, and waits in poll, where adding an attempt's descriptors costs no system call.
-        self._idle_poller, self._busy_poller = select.epoll(), select.poll()
-        for poller in (self._idle_poller, self._busy_poller):
+        self._free_poller, self._busy_poller = select.epoll(), select.poll()
+        for poller in (self._free_poller, self._busy_poller):
             poller.register(self._signals, select.POLLIN)
             poller.register(supervisor, select.POLLIN)
-        self._idle_poller.register(self._wakeup, select.EPOLLIN | select.EPOLLET | libc.EPOLLEXCLUSIVE)
+        self._free_poller.register(self._wakeup, select.EPOLLIN | select.EPOLLET | libc.EPOLLEXCLUSIVE)
         if index <= _FIFO_READERS:
-            intake.watch(self._idle_poller)
+            intake.watch(self._free_poller)
 
         self._claim: Claim | None = None
+        self._is_plain = True
         self._attempt: Attempt | None = None
         self._lease: Lease | None = None
         self._outcome: Outcome | None = None
-        """How the attempt of `_claim` ended. It is kept until the store has recorded it."""
-        self._store_due_at = 0.0
-        """When to make the next transaction. It is infinite while there is no reason to."""
-        self._last_transaction_failed = False
+        """How the attempt of `_claim` ended. It is kept until the journal has it."""
+        self._look_at = 0.0
+        """When a free worker next looks for a task. It is infinite while there is no reason to."""
+        self._check_at = inf
+        """When to check that a dispatch has come since the two boot times below."""
+        self._journalled_at = self._asked_at = 0.0
         self._has_spooled_lines = False
+        self._store_is_failing = False
         self._leaving = False
         self._grace: float | None = None
         """Once this is set, the running attempt is ended too, with this grace."""
@@ -81,144 +95,239 @@ class Worker:
 
     def run(self) -> None:
         self._handle(self._wait(0))  # the supervisor may have died already, and its successor does not know us
-        while self._claim or not self._leaving:
-            if self._attempt is None and time.monotonic() >= self._store_due_at:
-                self._record_and_claim()
+        while not (self._leaving and self._may_leave()):
+            now = time.monotonic()
+            if self._attempt is None and now >= self._look_at:
+                self._report_and_take()
+            elif now >= self._check_at:
+                self._check_for_dispatch()
             else:
                 self._handle(self._wait(self._next_timer()))
         self._leave()
 
     # The way of a task
 
-    def _record_and_claim(self) -> None:
+    def _report_and_take(self) -> None:
+        """Journal the last result, and start the next task: from the ready list, or else by a dispatch."""
+        self._look_at, was_busy = inf, self._outcome is not None
+        if self._signals.caught:
+            self._handle_signals()
         try:
-            claim = self._transact()
+            entry = self._exchange_with_scoreboard() if was_busy or self._scoreboard.has_entries() else None
+            if entry:
+                self._start_reserved(entry, was_busy)
+            elif self._store.is_shared:
+                self._ask_for_claim()
+            else:
+                self._dispatch(for_host=False)
+        except JournalFull:
+            self._save_outcome_in_slot()
+            self._look_at = time.monotonic() + _LOOK_WHILE_LEAVING
+            self._ask_for_dispatch()
         except (PtaskdError, OSError) as error:
-            self._wait_for_store(error)
-            return
-        self._claim, self._outcome, self._store_due_at = claim, None, inf
-        if claim:
-            self._start_attempt(claim)
+            self._save_outcome_in_slot()
+            self._retry_later(error)
 
-    def _transact(self) -> Claim | None:
-        pool, store = self._pool, self._store
-        state, more_lines, claim = None, False, None
-        with store.transaction():
-            if self._claim and self._outcome:
-                state = store.attempts.finish(self._claim, self._outcome)
-            if self._signals.caught:
-                self._handle_signals()
-            if self._has_spooled_lines and not self._leaving:
-                more_lines = ingest.ingest(self._intake, store)
-            gate = closed_gate(pool.settings)
-            if self._last_transaction_failed:
-                claim = self._find_unreported_claim()
-            if not (claim or gate or self._leaving):
-                claim = store.attempts.claim(self._index)
-        self._has_spooled_lines = self._last_transaction_failed = False
-        if more_lines or gate:
+    def _exchange_with_scoreboard(self) -> Assignment | None:
+        """A failure, or the end of a task that is not plain, can change the order. So it closes the ready list."""
+        claim, outcome, record, closes = self._claim, self._outcome, None, False
+        if claim and outcome:
+            record, closes = (
+                journal.encode_end(claim.id, claim.token, outcome),
+                bool(outcome.reason) or not self._is_plain,
+            )
+        entry = self._scoreboard.report_and_take(self._index, record, closes, take=not self._leaving)
+        self._claim = self._outcome = None
+        if record or entry:
+            self._journalled_at = boot_time()
+        if record and not entry:
+            self._notes.nothing()
+        return entry
+
+    def _start_reserved(self, entry: Assignment, was_busy: bool) -> None:
+        if self._check_at == inf:
+            self._check_at = time.monotonic() + _STAND_IN_AFTER
+        if not was_busy and self._scoreboard.has_entries():
+            self._other_workers.wake()
+        if self._has_spooled_lines:
+            self._has_spooled_lines = False
             self._wake_supervisor()
-        if self._claim and self._outcome:
-            self._report(self._claim, self._outcome, too_late=state is None)
-        return claim
+        length = self._store.hosts.lease
+        self._start(
+            entry, Lease.of_reserved_task(entry.made_at, self._scoreboard.renewed_at, length) if length else None
+        )
 
-    def _start_attempt(self, claim: Claim) -> None:
-        pool, lease = self._pool, self._store.hosts.lease
-        pool.log.write(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}", DEBUG)
-        pool.observer.started(claim)
-        self._lease = Lease(self._store, claim, lease) if lease else None
-        if self._lease and self._lease.is_lost():
-            error = "its host stalled for longer than the lease"
-            self._keep_outcome(Outcome(Reason.INTERRUPTED, error, stdout=b"", stderr=b""))
+    def _start_claimed(self, claim: Assignment) -> None:
+        length = self._store.hosts.lease
+        self._start(claim, Lease(claim.made_at, length) if length else None)
+
+    def _start(self, assignment: Assignment, lease: Lease | None) -> None:
+        pool = self._pool
+        if lease and lease.is_lost():
+            self._decline(assignment)
             return
+        try:
+            claim = self._store.attempts.to_claim(assignment, self._index)
+        except PtaskdError:
+            self._decline(assignment)
+            raise
+        self._claim, self._is_plain, self._lease = claim, assignment.is_plain, lease
+        pool.log.write(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}", DEBUG)
         self._notes.spawning(claim.token)
         try:
             child = self._launcher.start(claim)
         except CannotSpawn as failure:
-            self._keep_outcome(Outcome(Reason.SPAWN, str(failure), failure.exit_code, stdout=b"", stderr=b""))
+            self._keep_outcome(claim, Outcome(Reason.SPAWN, str(failure), failure.exit_code, stdout=b"", stderr=b""))
             return
         self._notes.running(claim.token, child.leader)
-        directory = directory_of(pool.paths, claim.id, claim.token)
+        directory = pool.paths.attempt_output(claim.id, claim.token)
         captures = [self._launcher.capture(directory, stream) for stream in STREAMS]
         timeout = pool.settings.policy(claim.queue, claim.options).get("timeout")
         self._attempt = Attempt(child, claim.token, captures, self._busy_poller, timeout, pool.settings.grace)
-        self._end_attempt_if_stopping()
+        self._end_attempt_if_told(claim, self._attempt)
 
-    def _finish_attempt(self, claim: Claim, attempt: Attempt) -> None:
-        outcome = attempt.outcome()
-        if outcome.reason is Reason.INTERRUPTED and self._terminated:
-            outcome = outcome._replace(crashed=True)
-        if self._store.excerpt:
-            outcome = with_excerpts(outcome, directory_of(self._pool.paths, claim.id, claim.token), self._store.excerpt)
-        self._keep_outcome(outcome)
-
-    def _keep_outcome(self, outcome: Outcome) -> None:
+    def _decline(self, assignment: Assignment) -> None:
+        self._scoreboard.decline(assignment.id, assignment.token)
         self._notes.nothing()
-        self._attempt, self._lease, self._outcome, self._store_due_at = None, None, outcome, 0.0
+        self._journalled_at, self._look_at = boot_time(), 0.0
 
-    def _report(self, claim: Claim, outcome: Outcome, too_late: bool) -> None:
-        if outcome.reason or too_late:
-            how = f"did not succeed: {outcome.error}" if outcome.reason else "succeeded"
-            if too_late:
-                how += "; the store already had an ending for it, which stands"
-            self._pool.log.write(f"task {claim.id} attempt {claim.attempt} on worker {claim.worker} {how}")
-        self._pool.observer.recorded(claim)
+    def _keep_outcome(self, claim: Claim, outcome: Outcome) -> None:
+        if outcome.reason:
+            if outcome.reason is Reason.INTERRUPTED and self._terminated:
+                outcome = outcome._replace(crashed=True)
+            attempt = f"task {claim.id} attempt {claim.attempt} on worker {claim.worker}"
+            self._pool.log.write(f"{attempt} did not succeed: {outcome.error}")
+        if self._store.excerpt:
+            save_excerpts(outcome, self._pool.paths.attempt_output(claim.id, claim.token), self._store.excerpt)
+        self._attempt, self._lease, self._outcome, self._look_at = None, None, outcome, 0.0
 
-    # When the store fails
-
-    def _wait_for_store(self, error: Exception) -> None:
-        """The disk is full, or the store is locked or away. The result also goes to the slot, in case we die."""
-        self._last_transaction_failed = True
+    def _save_outcome_in_slot(self) -> None:
+        """The journal cannot take the result now. Recovery finds it in the slot if this worker dies or leaves."""
         if self._claim and self._outcome:
-            save_inline(self._outcome, directory_of(self._pool.paths, self._claim.id, self._claim.token))
+            save_inline(self._outcome, self._pool.paths.attempt_output(self._claim.id, self._claim.token))
             self._notes.ended(self._claim.token, self._outcome)
-        self._wake_supervisor(error)
-        self._store_due_at = time.monotonic() + (0 if type(error) is StoreBusy else _RETRY_AFTER)
-        self._handle(self._wait(0))
-        if self._grace is not None:
-            self._claim = None  # the pool is stopping, and recovery records the result from the slot
 
-    def _find_unreported_claim(self) -> Claim | None:
-        """A transaction that seemed to fail may have committed, with a claim that nobody has run."""
-        self._store.hosts.renew()
-        return next((claim for claim in self._store.attempts.running() if claim.worker == self._index), None)
+    # Dispatches
+
+    def _dispatch(self, for_host: bool) -> None:
+        """Make the transaction. With `for_host`, this worker stands in for the supervisor."""
+        wants_task = not (self._claim or self._leaving or self._store.is_shared)
+        request = Request(
+            own_worker=self._index if wants_task else None,
+            for_host=for_host,
+            may_start=not self._leaving,
+            may_reserve=not self._store.is_shared,
+        )
+        with_lines = not self._leaving and (self._has_spooled_lines or for_host)
+        result = self._dispatcher.dispatch(request, with_lines)
+        self._has_spooled_lines = self._store_is_failing = False
+        if result.more_lines or result.reserved or result.next_timer is not None or self._dispatcher.is_gated:
+            self._wake_supervisor()
+        if result.own_claim:
+            self._start_claimed(result.own_claim)
+        elif wants_task and self._scoreboard.has_entries():
+            self._look_at = 0.0
+
+    def _ask_for_claim(self) -> None:
+        """On PostgreSQL, the supervisor delivers a claim to this worker's slot, and then signals it."""
+        if self._leaving:
+            self._scoreboard.withdraw([self._index])
+        elif delivered := self._scoreboard.take_delivery_or_wait(self._index):
+            claims = decode_entries(self._slots.read_claim(self._index), most=1)
+            if claims and (claims[0].id, claims[0].token) == delivered:
+                self._start_claimed(claims[0])
+                return
+            self._scoreboard.decline(*delivered)  # a dispatcher that had been frozen wrote an older one over it
+            self._look_at = 0.0
+        self._has_spooled_lines = False
+        self._ask_for_dispatch()
+
+    def _ask_for_dispatch(self) -> None:
+        self._asked_at, self._check_at = boot_time(), 0.0
+        self._wake_supervisor()
+
+    def _check_for_dispatch(self) -> None:
+        """Stand in for the supervisor if this worker has waited for a dispatch, and nobody has tried one lately."""
+        scoreboard, self._check_at = self._scoreboard, inf
+        awaited = self._journalled_at if self._leaving else max(self._journalled_at, self._asked_at)
+        if scoreboard.dispatched_at >= awaited:
+            return
+        dispatcher, attempted_at = scoreboard.last_attempt
+        if dispatcher == self._index and self._attempt is None and not self._store_is_failing:
+            wait = 0.0
+        elif self._store.is_shared and self._supervisor is not None:
+            wait = max(attempted_at, awaited) + _STAND_IN_AFTER_ON_SERVER - boot_time()
+        else:
+            wait = attempted_at + _STAND_IN_AFTER - boot_time()
+        if wait > 0:
+            self._check_at = time.monotonic() + (min(wait, _LOOK_WHILE_LEAVING) if self._may_be_last() else wait)
+            return
+        try:
+            with self._store.within(self._lease.seconds_left() if self._lease else inf):
+                self._dispatch(for_host=True)
+        except (PtaskdError, OSError) as error:
+            self._retry_later(error)
+        finally:
+            self._store.hang_up()
+
+    def _retry_later(self, error: Exception) -> None:
+        """The disk is full, or the store is locked or away."""
+        self._store_is_failing = True
+        self._wake_supervisor(error)
+        retry_at = time.monotonic() + (_LOOK_WHILE_LEAVING if type(error) is StoreBusy else _RETRY_AFTER)
+        if self._attempt is None:
+            self._look_at = retry_at
+        self._check_at = retry_at
+
+    def _may_be_last(self) -> bool:
+        return self._leaving and self._attempt is None
+
+    def _may_leave(self) -> bool:
+        """A leaving worker stays until its result is in the store. In a stop, the journal or the slot will do."""
+        if self._attempt or self._look_at == 0:
+            return False
+        if self._grace is not None and (self._store_is_failing or boot_time() > self._journalled_at + 2):
+            return True
+        return self._claim is None and self._scoreboard.dispatched_at >= self._journalled_at
 
     # Events
 
     def _next_timer(self) -> float:
-        """The monotonic time at which there is something to do, even if no descriptor turns readable."""
+        """When there is something to do, even if no descriptor turns readable."""
         if self._attempt is None:
-            return self._store_due_at
-        return min(self._attempt.due_at, (self._lease and self._lease.due()) or inf)
+            return min(self._look_at, self._check_at)
+        lease_at = time.monotonic() + self._lease.seconds_to_next_look() if self._lease else inf
+        return min(self._attempt.due_at, self._check_at, lease_at)
 
     def _wait(self, until: float) -> list[int]:
         seconds = None if until == inf else min(max(0.0, until - time.monotonic()), 3600)
         if self._attempt is None:
-            return [descriptor for descriptor, _ in self._idle_poller.poll(seconds)]
+            return [descriptor for descriptor, _ in self._free_poller.poll(seconds)]
         readable = [descriptor for descriptor, _ in self._busy_poller.poll(seconds and seconds * 1000)]
-        if self._idle_poller.fileno() in readable:
-            readable += [descriptor for descriptor, _ in self._idle_poller.poll(0)]
+        if self._supervisor is None and self._free_poller.fileno() in readable:
+            readable += [descriptor for descriptor, _ in self._free_poller.poll(0)]
         return readable
 
     def _handle(self, readable: list[int]) -> None:
         if self._attempt:
             self._attempt.handle(readable)
-        if pipes := [descriptor for descriptor in readable if descriptor in self._intake.pipes]:
-            self._spool_lines(pipes)
+        if not self._intake.pipes.keys().isdisjoint(readable):
+            self._spool_lines([descriptor for descriptor in readable if descriptor in self._intake.pipes])
         if self._signals.fileno() in readable:
             self._handle_signals()
         if self._supervisor in readable:
             self._handle_supervisor_death()
-        if self._wakeup.fileno() in readable and self._wakeup.read():
-            self._look_for_work()
-        if self._attempt and self._lease and not self._attempt.ended:
+        if self._attempt is None:
+            if self._wakeup.fileno() in readable and self._wakeup.read():
+                self._look_for_task()
+        elif self._claim and self._attempt.ended:
+            self._keep_outcome(self._claim, self._attempt.outcome())
+        elif self._lease:
             self._keep_lease(self._attempt, self._lease)
-        if self._claim and self._attempt and self._attempt.ended:
-            self._finish_attempt(self._claim, self._attempt)
 
-    def _look_for_work(self) -> None:
-        if not self._last_transaction_failed:
-            self._store_due_at = 0.0
+    def _look_for_task(self) -> None:
+        if not self._store_is_failing or self._store.is_shared:
+            self._look_at = 0.0
 
     def _spool_lines(self, pipes: list[int]) -> None:
         try:
@@ -228,12 +337,12 @@ class Worker:
             return
         if grew:
             self._has_spooled_lines = True
-            self._look_for_work()
+            self._look_for_task()
         if more or (grew and self._leaving):
             self._wake_supervisor()
 
     def _handle_signals(self) -> None:
-        """ORDER_SIGNAL means that the slot has a new order, or that the running task may have been cancelled."""
+        """ORDER_SIGNAL means that the slot has a new order or a claim, or that the running task was cancelled."""
         caught = self._signals.take()
         with suppress(OSError):
             self._slots.restore(self._index)
@@ -242,41 +351,43 @@ class Worker:
             self._terminated, order = True, {"grace": self._pool.settings.grace}
         self._leaving |= bool(order)
         self._grace = order.get("grace", self._grace)
-        if self._grace is not None:
-            self._store_due_at = 0.0
-        if ORDER_SIGNAL in caught and self._claim and self._attempt:
-            with suppress(PtaskdError, OSError):  # the supervisor signals again once the store is back
-                status = self._lease.status() if self._lease else self._store.attempts.claim_status(self._claim)
-                self._apply_status(self._attempt, status)
-        self._end_attempt_if_stopping()
+        if self._claim and self._attempt:
+            self._end_attempt_if_told(self._claim, self._attempt)
+            if self._leaving and self._grace is None:  # after a reload to the first release, nobody marks a cancel
+                self._journalled_at, self._check_at = boot_time(), 0.0
+        elif self._store.is_shared or self._claim:
+            self._look_at = 0.0
 
     def _handle_supervisor_death(self) -> None:
         """From now on this worker empties the FIFOs even while it is busy, so that writers need not wait."""
         assert self._supervisor is not None
-        self._idle_poller.unregister(self._supervisor)
-        self._idle_poller.unregister(self._wakeup)
-        self._intake.watch(self._idle_poller)
+        self._free_poller.unregister(self._supervisor)
+        self._free_poller.unregister(self._wakeup)
+        self._intake.watch(self._free_poller)
         self._busy_poller.unregister(self._supervisor)
-        self._busy_poller.register(self._idle_poller, select.POLLIN)
+        self._busy_poller.register(self._free_poller, select.POLLIN)
         self._supervisor, self._leaving = None, True
+        if self._scoreboard.has_entries():  # a dispatch gives them back
+            self._journalled_at = boot_time()
+        self._look_at = self._check_at = 0.0
 
-    def _end_attempt_if_stopping(self) -> None:
-        if self._attempt and self._grace is not None:
+    def _end_attempt_if_told(self, claim: Claim, attempt: Attempt) -> None:
+        if self._scoreboard.is_cancelled(self._index, claim.token):
+            attempt.end(Reason.INTERRUPTED, "it was cancelled", self._pool.settings.grace)
+        if self._grace is not None:
             cause = "its worker was told to terminate" if self._terminated else "the pool was stopped"
-            self._attempt.end(Reason.INTERRUPTED, cause, self._grace)
+            attempt.end(Reason.INTERRUPTED, cause, self._grace)
 
     def _keep_lease(self, attempt: Attempt, lease: Lease) -> None:
+        lease.extend(self._scoreboard.renewed_at)
+        if not lease.is_lost() and lease.should_renew(attempted_at=self._scoreboard.last_attempt[1]):
+            with suppress(PtaskdError, OSError), self._store.within(lease.seconds_left()):
+                self._dispatcher.renew_lease()
+            self._store.hang_up()
+            lease.extend(self._scoreboard.renewed_at)
         if lease.is_lost():
             grace = min(self._pool.settings.grace, lease.give_up())
             attempt.end(Reason.INTERRUPTED, "its host could not renew its lease", grace)
-        else:
-            self._apply_status(attempt, lease.renew_if_due())
-
-    def _apply_status(self, attempt: Attempt, status: ClaimStatus) -> None:
-        if status is ClaimStatus.CANCELLED:
-            attempt.end(Reason.INTERRUPTED, "it was cancelled", self._pool.settings.grace)
-        elif status is ClaimStatus.LOST:
-            attempt.end(Reason.INTERRUPTED, "its host's lease ended", 0)
 
     def _wake_supervisor(self, error: Exception | None = None) -> None:
         """The supervisor logs `error`, unless that is only a lock whose holder is at work."""
@@ -285,5 +396,5 @@ class Worker:
     def _leave(self) -> None:
         self._launcher.close()
         self._store.close()
-        self._idle_poller.close()
+        self._free_poller.close()
         leave_pool(self._pool.paths, self._intake, self._slots, self._index, self._supervisor_wakeup.wake)

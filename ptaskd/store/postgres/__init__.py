@@ -173,6 +173,7 @@ class _Transaction(Transaction):
         if self._now is None:
             self._connection.connect()
             self.began, self._now, tables = self._connection.begin(self.access, batch)
+            self.clock_offset = self._now - time.time()
             self._is_open_on_server = True
         else:
             tables = self._connection.send(batch)

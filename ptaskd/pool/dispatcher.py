@@ -1,0 +1,87 @@
+"""Running a dispatch, and passing on what came of it: claims to their workers, and requests to cancel.
+
+On SQLite, a free worker dispatches for itself, and the supervisor keeps the ready list filled. On PostgreSQL, the
+supervisor holds the host's one connection and dispatches for all. A worker stands in when the supervisor does not.
+"""
+
+import time
+from collections.abc import Iterable
+from functools import partial
+
+from ptaskd.intake import Intake
+from ptaskd.ipc.scoreboard import encode_entry
+from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
+from ptaskd.ipc.wakeup import WakeupPipe
+from ptaskd.pool.ingest import ingest
+from ptaskd.pool.load_gates import closed_gate
+from ptaskd.pool.pool import Pool
+from ptaskd.store import Store
+from ptaskd.store.dispatch import Request, Result
+from ptaskd.system.process import boot_time
+
+_TAKE_WITHIN = 0.5
+"""A claim that its worker has not taken after this many seconds goes to another. That worker may be suspended."""
+
+
+class Dispatcher:
+    """The dispatches of the process in the slot `index`."""
+
+    def __init__(self, pool: Pool, store: Store, slots: Slots, index: int, intake: Intake) -> None:
+        self._pool = pool
+        self._store = store
+        self._slots = slots
+        self._index = index
+        self._ingest = partial(ingest, intake, store)
+        self._scoreboard = store.scoreboard
+        self._worker_wakeup = WakeupPipe(pool.paths.worker_wakeup)
+        self._delivered_at: dict[int, float] = {}
+        self.is_gated = False
+        """Whether the machine was too busy or too full for the last dispatch to start anything."""
+
+    def dispatch(self, request: Request, with_lines: bool) -> Result:
+        pool = self._pool
+        self._scoreboard.note_attempt(self._index, boot_time())
+        self.is_gated = closed_gate(pool.settings) is not None
+        request = request._replace(
+            may_start=request.may_start and not self.is_gated, ingest=self._ingest if with_lines else None
+        )
+        result = self._store.dispatch.run(request)
+        for worker, claim in result.promised.items():
+            self._slots.write_claim(worker, encode_entry(claim))
+            self._scoreboard.deliver(worker, claim)
+            self._delivered_at[worker] = time.monotonic()
+            self._slots.send(worker, ORDER_SIGNAL)
+        if self._store.is_shared and self._scoreboard.has_entries() and self._scoreboard.waiting_workers():
+            self._worker_wakeup.wake()
+        signal_cancellations(self._store, self._slots, result.cancelled)
+        for end in result.recording.late:
+            pool.log.write(f"the store already had an ending for an attempt of task {end.task}, which stands")
+        pool.observer.changed(result.changed_tasks())
+        return result
+
+    def renew_lease(self, workers: int | None = None) -> None:
+        """Extend the host's lease, and tell its workers."""
+        self._scoreboard.note_attempt(self._index, began := boot_time())
+        with self._store.unlocked_transaction():
+            cancelled = self._store.attempts.cancelled()
+            self._store.hosts.renew(workers)
+        self._scoreboard.note_renewal(began)
+        signal_cancellations(self._store, self._slots, cancelled)
+
+    def take_back_stale_claims(self) -> float | None:
+        """Returns the seconds until a claim that is delivered now could be stale."""
+        now, waiting = time.monotonic(), self._scoreboard.undelivered_workers()
+        self._delivered_at = {worker: self._delivered_at.get(worker, now) for worker in waiting}
+        if stale := [worker for worker, at in self._delivered_at.items() if now >= at + _TAKE_WITHIN]:
+            self._scoreboard.withdraw(stale)
+            for worker in stale:
+                self._slots.send(worker, ORDER_SIGNAL)  # it asks again when it wakes
+            return 0
+        return min(self._delivered_at.values()) + _TAKE_WITHIN - now if waiting else None
+
+
+def signal_cancellations(store: Store, slots: Slots, cancelled: Iterable[tuple[int, str]]) -> None:
+    """Have each worker end the attempt with that token. A worker of the first release asks the store when signalled."""
+    for worker, token in cancelled:
+        store.scoreboard.mark_cancelled(worker, token)
+        slots.send(worker, ORDER_SIGNAL)

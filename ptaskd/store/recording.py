@@ -1,0 +1,214 @@
+"""Recording what workers report: the starts and ends of attempts, any number in one go.
+
+A start counts only for a task that this host has reserved. An end counts only if its token is that of the running
+attempt. So a report that comes twice, or after the task was given to another host, changes nothing.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
+from ptaskd.ipc.journal import End, Record, Start
+from ptaskd.model import schedule
+from ptaskd.model.escaping import printable
+from ptaskd.model.status import BUCKETS
+from ptaskd.model.task import State, parse_json
+from ptaskd.store import lanes
+from ptaskd.store.completion import THIS_ENDING, Completion, Ended
+from ptaskd.store.schema import UNRESERVE
+from ptaskd.store.transaction import Bookkeeping, Row, Transaction
+from ptaskd.system.files import remove
+
+_TASKS = """SELECT id, state, token, attempts, queue, options, cancel_requested, failures, crashes, has_dependents,
+                   host, worker, started_at, coalesce(ready_at, submitted_at) FROM tasks"""
+_BEGIN_ATTEMPT = f"attempts = attempts + 1, token = ?, host = ?, worker = ?, started_at = ?, grants = NULL, {UNRESERVE}"
+_START = f"UPDATE tasks SET state = 'running', {_BEGIN_ATTEMPT} WHERE id = ?"
+_START_AND_SUCCEED = f"""
+    UPDATE tasks SET state = 'succeeded', {_BEGIN_ATTEMPT}, exit_code = ?, finished_at = ?, ending = {THIS_ENDING}
+    WHERE id = ?"""
+_ADD_ATTEMPT = Bookkeeping("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")
+_END = Bookkeeping(f"""
+    UPDATE tasks SET state = ?, failures = ?, crashes = ?, reason = ?, error = ?, exit_code = ?, signal = ?,
+                     finished_at = ?, ending = {THIS_ENDING}
+    WHERE id = ?""")
+_REQUEUE = "UPDATE tasks SET state = 'queued', failures = ?, crashes = ?, due_at = ?, ready_at = ? WHERE id = ?"
+_UNCLAIM = """
+    UPDATE tasks SET state = 'queued', attempts = attempts - 1, grants = NULL, (token, host, worker, started_at) = (
+        SELECT token, host, worker, started_at FROM attempts WHERE task = tasks.id AND number = tasks.attempts - 1)
+    WHERE id = ?"""
+_STATEMENTS = (_START, _START_AND_SUCCEED, _ADD_ATTEMPT, _END, _REQUEUE, _UNCLAIM)
+
+_WAIT_BUCKETS = [f"wait {index}" for index in range(len(BUCKETS) + 1)]
+_RUN_BUCKETS = [f"run {index}" for index in range(len(BUCKETS) + 1)]
+
+
+class _Task(NamedTuple):
+    """A row of `_TASKS`."""
+
+    id: int
+    state: str
+    token: str | None
+    attempts: int
+    queue: str
+    options: str
+    cancel_requested: bool
+    failures: int
+    crashes: int
+    has_dependents: bool
+    host: str
+    worker: int
+    started_at: float
+    ready_at: float
+
+
+class Recording:
+    """What one transaction makes of some records. It gathers rows first, and writes each kind with one statement."""
+
+    def __init__(
+        self, transaction: Transaction, settings: Settings, completion: Completion, excerpts_in: Paths | None
+    ) -> None:
+        """With `excerpts_in`, the store also gets the excerpts that workers have left of output that is in files."""
+        self._excerpts_in = excerpts_in
+        self.started: set[int] = set()
+        """The reserved tasks that have begun an attempt, and so are reserved no more."""
+        self.ended: list[tuple[End, str]] = []
+        """Each end that counted, with its task's new state."""
+        self.late: list[End] = []
+        """The ends that came after the store had another ending for the attempt."""
+        self._transaction = transaction
+        self._settings = settings
+        self._completion = completion
+        self._rows: dict[str, list[Row]] = {statement: [] for statement in _STATEMENTS}
+        self._finished: list[Ended] = []
+        self._cancelled: list[Ended] = []
+
+    def add(self, records: Sequence[Record], reserved: set[int]) -> None:
+        if not records:
+            return
+        tasks = self._read_tasks(sorted({record.task for record in records}))
+        self._now = self._transaction.now
+        self._clock_offset = self._transaction.clock_offset
+        starts: dict[str, Start] = {}
+        for record in records:
+            task = tasks.get(record.task)
+            if type(record) is Start:
+                if task and task.id in reserved and task.state == "queued" and task.attempts + 1 == record.attempt:
+                    starts[record.token] = record
+                continue
+            start = starts.pop(record.token, None)
+            if task is None or not (start or (task.state == "running" and task.token == record.token)):
+                if type(record) is End:
+                    self.late.append(record)
+                continue
+            del tasks[task.id]
+            if type(record) is End:
+                self._end(task, start, record)
+            elif start is None:  # a declined task that was only reserved is released with the others
+                self._unclaim(task)
+        for start in starts.values():
+            self._rows[_START].append((*self._start(tasks[start.task], start), start.task))
+        self._write()
+
+    def _read_tasks(self, ids: list[int]) -> dict[int, _Task]:
+        """Tasks that ran one after another mostly have neighbouring ids, for which one prepared statement serves."""
+        if ids[-1] - ids[0] < 2 * len(ids):
+            rows = self._transaction.rows(f"{_TASKS} WHERE id BETWEEN ? AND ? ORDER BY id", ids[0], ids[-1])
+        else:
+            rows = self._transaction.rows_for_ids(f"{_TASKS} WHERE id IN {{ids}} ORDER BY id", ids)
+        return {task.id: task for task in map(_Task._make, rows)}
+
+    def _start(self, task: _Task, start: Start) -> tuple[str, str, int, float]:
+        """Count the start of a reserved task. Returns the attempt's token, host, worker and time."""
+        started_at = min(max(start.at + self._clock_offset, task.ready_at), self._now)
+        self.started.add(task.id)
+        count_start(self._transaction, task.queue, started_at - task.ready_at)
+        return start.token, self._settings.host, start.worker, started_at
+
+    def _end(self, task: _Task, start: Start | None, end: End) -> None:
+        """Add the attempt, and end its task or queue it again."""
+        outcome, counters = end.outcome, self._transaction.counter_changes
+        begun = self._start(task, start) if start else (end.token, task.host, task.worker, task.started_at)
+        token, host, worker, started_at = begun
+        finished_at = max(min(end.at + self._clock_offset, self._now), started_at)
+        reason = outcome.reason.value if outcome.reason else None
+        error = printable(outcome.error) if outcome.error else outcome.error
+        stdout = self._take_excerpt(end, "stdout") if outcome.stdout is None else outcome.stdout
+        stderr = self._take_excerpt(end, "stderr") if outcome.stderr is None else outcome.stderr
+        self._rows[_ADD_ATTEMPT].append((
+            task.id, start.attempt if start else task.attempts, host, worker, token, started_at, finished_at,
+            reason, error, outcome.exit_code, outcome.signal, outcome.cpu_time, outcome.peak_memory,
+            stdout, stderr,
+        ))  # fmt: skip
+        counters[task.queue, "running"] -= 1
+        counters[task.queue, _RUN_BUCKETS[bisect_left(BUCKETS, finished_at - started_at)]] += 1
+        counters[task.queue, "run sum"] += int((finished_at - started_at) * 1e6)
+        if start and reason is None:  # the common case with short tasks, which needs only one update
+            self._rows[_START_AND_SUCCEED].append((*begun, outcome.exit_code, finished_at, task.id))
+            state = "succeeded"
+        else:
+            if start:
+                self._rows[_START].append((*begun, task.id))
+            state = self._apply_transition(task, end, finished_at, reason, error)
+        if state != "queued":
+            self._finished.append(Ended(task.id, task.queue, task.has_dependents, state))
+        self.ended.append((end, state))
+
+    def _take_excerpt(self, end: End, stream: str) -> bytes | None:
+        if self._excerpts_in:
+            path = f"{self._excerpts_in.attempt_output(end.task, end.token)}/excerpt.{stream}"
+            with suppress(OSError), open(path, "rb") as file:
+                self._transaction.on_commit(partial(remove, path))
+                return file.read()
+        return None
+
+    def _apply_transition(self, task: _Task, end: End, at: float, reason: str | None, error: str | None) -> str:
+        transaction, outcome = self._transaction, end.outcome
+        policy, chance = self._settings.policy(task.queue, parse_json(task.options)), int(end.token[:4], 16) / 0x10000
+        state, failures, crashes, delay = schedule.transition(
+            outcome, policy, task.failures, task.crashes, task.cancel_requested, chance
+        )
+        queue = self._settings.queues.get(task.queue)
+        transaction.wake_worker |= bool(queue and queue.limit)
+        if state is State.QUEUED:
+            self._rows[_REQUEUE].append((failures, crashes, at + delay if delay else None, at, task.id))
+            self._count_requeued(task)
+            transaction.wake_supervisor = True
+        else:
+            verdict = (None, None) if state is State.CANCELLED else (reason, error)
+            status = (outcome.exit_code, outcome.signal)
+            self._rows[_END].append((state.value, failures, crashes, *verdict, *status, at, task.id))
+        return state.value
+
+    def _unclaim(self, task: _Task) -> None:
+        self._rows[_UNCLAIM].append((task.id,))
+        self._transaction.count(task.queue, "running", -1)
+        self._count_requeued(task)
+        if task.cancel_requested:
+            self._cancelled.append(Ended(task.id, task.queue, task.has_dependents, State.CANCELLED.value))
+
+    def _count_requeued(self, task: _Task) -> None:
+        self._transaction.count(task.queue, "queued")
+        self._transaction.wake_worker = True
+        lanes.note_ready(self._transaction)
+
+    def _write(self) -> None:
+        for statement, rows in self._rows.items():
+            if rows:
+                self._transaction.run_many(statement, rows)
+                self._rows[statement] = []
+        if self._cancelled:
+            self._completion.write_endings(self._transaction, self._cancelled)
+        self._completion.propagate(self._transaction, self._finished + self._cancelled)
+        self._finished, self._cancelled = [], []
+
+
+def count_start(transaction: Transaction, queue: str, waited: float) -> None:
+    counters = transaction.counter_changes
+    counters[queue, "queued"] -= 1
+    counters[queue, "running"] += 1
+    counters[queue, _WAIT_BUCKETS[bisect_left(BUCKETS, waited)]] += 1
+    counters[queue, "wait sum"] += max(0, int(waited * 1e6))

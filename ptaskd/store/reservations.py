@@ -1,0 +1,181 @@
+"""Reservations: the queued tasks that a host has set aside for its ready list, and how they are taken back.
+
+A reserved task stays `queued`. It leaves the index of ready tasks because one is added to its `unmet`, so no claim
+sees it. Each host has a row with the ids that it holds, and with the position up to which its journal is recorded.
+
+A reserved task may have started, or even ended, without the store knowing. So whoever is about to act on the state of
+tasks first *settles*: it closes the list, records the journal, and releases the tasks that have not started.
+"""
+
+import json
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ptaskd.config.settings import Settings
+from ptaskd.ipc.scoreboard import Scoreboard
+from ptaskd.model.task import Assignment
+from ptaskd.store import lanes, schema
+from ptaskd.store.attempts import Attempts
+from ptaskd.store.database import Database
+from ptaskd.store.recording import Recording
+from ptaskd.store.transaction import Bookkeeping, Transaction
+
+_OWN_ROW = "SELECT stream, position, tasks, revoked_until FROM reservations WHERE host = ?"
+_SAVE = Bookkeeping("""
+    INSERT INTO reservations (host, stream, position, tasks) VALUES (?, ?, ?, ?)
+    ON CONFLICT (host) DO UPDATE SET stream = excluded.stream, position = excluded.position, tasks = excluded.tasks""")
+_HOLDERS = """SELECT host, tasks, (SELECT seen_at + lease FROM hosts WHERE name = host) FROM reservations
+              WHERE tasks <> '[]' ORDER BY host"""
+_REVOKED_FOR = 2.0
+"""How long hosts refrain from reserving after a change has asked them to. The change asks again while it waits."""
+_NOTICE_AFTER = 1.0
+
+
+class _Row(NamedTuple):
+    stream: str = ""
+    position: int = 0
+    tasks: str = "[]"
+    revoked_until: float = 0.0
+
+
+@dataclass
+class Holding:
+    """What this host holds, as one transaction sees and changes it."""
+
+    recording: Recording
+    stored: _Row
+    is_ours: bool
+    """False if the store's row belongs to another scoreboard. Nothing may then be reserved or released."""
+    reserved: set[int]
+    position: int
+    listed: list[Assignment]
+    generation: int = 0
+
+
+class Reservations:
+    def __init__(self, database: Database, settings: Settings, attempts: Attempts, scoreboard: Scoreboard) -> None:
+        self._database = database
+        self._attempts = attempts
+        self._scoreboard = scoreboard
+        self._host = settings.host if database.shared else ""  # a pool on SQLite may get a new name at any start
+        self._has_table = False
+        self.on_wait: Callable[[str], object] = lambda _notice: None
+        """Called with a sentence for the user when a change has to wait long for another host."""
+
+    def settle(self) -> None:
+        """Make the store exact about this host. Nothing more starts here before another transaction says so."""
+        with self._database.write() as transaction:
+            if not (self._scoreboard.open() and self._is_migrated(transaction)):
+                return
+            holding = self.read(transaction)
+            self.catch_up(transaction, holding, close=True)
+            self.save(transaction, holding)
+
+    @contextmanager
+    def revoked(self) -> Iterator[Transaction]:
+        """A durable transaction in which no host holds a reservation. Waiting for other hosts holds no lock."""
+        began, told, has_asked = time.monotonic(), False, False
+        while True:
+            with self._database.write(durable=True) as transaction:
+                if self._database.shared and self._is_migrated(transaction):
+                    transaction.prefetch(_HOLDERS)
+                self.settle()
+                holders = self.release_silent_hosts(transaction)
+                if not holders:
+                    if has_asked:
+                        transaction.run("UPDATE reservations SET revoked_until = 0")
+                    yield transaction
+                    return
+                transaction.run("UPDATE reservations SET revoked_until = ?", transaction.now + _REVOKED_FOR)
+                transaction.wake_supervisor = has_asked = True
+                host, lease_ends = next(iter(holders.items()))
+                seconds = lease_ends - transaction.now
+            if not told and time.monotonic() > began + _NOTICE_AFTER:
+                told = True
+                self.on_wait(
+                    f"waiting for host {host} to give back the tasks that it has reserved; "
+                    f"if it stays silent, its lease ends in {seconds:.0f}s"
+                )
+            time.sleep(min(0.02 + (time.monotonic() - began) / 10, 0.5))
+
+    def release_silent_hosts(self, transaction: Transaction) -> dict[str, float]:
+        """Take back what hosts hold whose lease has ended. Returns the other holders, with the ends of theirs."""
+        holders = {}
+        if self._database.shared and self._is_migrated(transaction):
+            for host, tasks, lease_ends in transaction.rows(_HOLDERS):
+                if lease_ends is not None and lease_ends >= transaction.now:
+                    holders[host] = lease_ends
+                else:
+                    _release(transaction, json.loads(tasks))
+                    transaction.run("UPDATE reservations SET tasks = '[]' WHERE host = ?", host)
+        return holders
+
+    def take_over(self, is_in_use: bool) -> None:
+        """A new supervisor settles what the last one left. `is_in_use` says that workers of that one are alive."""
+        scoreboard = self._scoreboard
+        scoreboard.create()
+        self._settle_and_own()
+        if not (is_in_use and scoreboard.is_current()):
+            self._database.sync()  # the journal is about to go
+            scoreboard.reset()
+            self._settle_and_own()
+        scoreboard.withdraw(scoreboard.waiting_workers())
+
+    def read(self, transaction: Transaction) -> Holding:
+        stored = next(map(_Row._make, transaction.rows(_OWN_ROW, self._host)), _Row())
+        is_ours = stored.stream == self._scoreboard.stream and self._scoreboard.is_current()
+        recording = self._attempts.recording(transaction)
+        if not is_ours:
+            return Holding(recording, stored, False, set(), 0, [])
+        return Holding(recording, stored, True, set(json.loads(stored.tasks)), stored.position, [])
+
+    def catch_up(self, transaction: Transaction, holding: Holding, close: bool) -> None:
+        """Record the journal, and release the reserved tasks that have neither started nor are still in the list."""
+        contents = self._scoreboard.read(holding.position, close)
+        holding.recording.add(contents.records, holding.reserved)
+        holding.generation, holding.position, holding.listed = contents.generation, contents.end, contents.listed
+        unstarted, listed = holding.reserved - holding.recording.started, {entry.id for entry in contents.listed}
+        _release(transaction, unstarted - listed)
+        holding.reserved = unstarted & listed
+        if not listed <= unstarted:  # another host has taken them back, because our lease had ended
+            self.catch_up(transaction, holding, close=True)
+
+    def reserve(self, transaction: Transaction, holding: Holding, ids: list[int]) -> None:
+        _update_unmet(transaction, "unmet = unmet + 1", ids)
+        holding.reserved.update(ids)
+
+    def save(self, transaction: Transaction, holding: Holding) -> None:
+        row = (self._scoreboard.stream, holding.position, json.dumps(sorted(holding.reserved), separators=(",", ":")))
+        if holding.is_ours and row != (holding.stored.stream, holding.stored.position, holding.stored.tasks):
+            transaction.run(_SAVE, self._host, *row)
+
+    def _settle_and_own(self) -> None:
+        """The journal counts even after a reboot or a move, and so does the row of a scoreboard that is lost."""
+        with self._database.write() as transaction:
+            holding = self.read(transaction)
+            holding.is_ours, holding.reserved = True, set(json.loads(holding.stored.tasks))
+            holding.position = holding.stored.position if holding.stored.stream == self._scoreboard.stream else 0
+            self.catch_up(transaction, holding, close=True)
+            self.save(transaction, holding)
+
+    def _is_migrated(self, transaction: Transaction) -> bool:
+        self._has_table = self._has_table or int(transaction.value(schema.APPLIED)) >= schema.RESERVATIONS
+        return self._has_table
+
+
+def _release(transaction: Transaction, ids: Collection[int]) -> None:
+    if ids:
+        _update_unmet(transaction, schema.UNRESERVE, ids)
+        lanes.note_ready(transaction)
+        transaction.wake_worker = True
+
+
+def _update_unmet(transaction: Transaction, assignment: str, ids: Collection[int]) -> None:
+    ordered = sorted(ids)
+    if ordered[-1] - ordered[0] + 1 == len(ordered):
+        transaction.run(f"UPDATE tasks SET {assignment} WHERE id BETWEEN ? AND ?", ordered[0], ordered[-1])
+    else:
+        transaction.run_for_ids(f"UPDATE tasks SET {assignment} WHERE id IN {{ids}}", ordered)
