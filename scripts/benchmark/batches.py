@@ -37,7 +37,7 @@ def batch(workspace: Workspace) -> Iterator[Figure]:
 
     seconds = medians(workspace.rounds, ours, xargs_trial(["/bin/true"], numbered("{}", count)))
     what = f"`ptaskd run` on {count:,} plain commands, start-up included, against xargs"
-    yield compare_rates(what, count, *seconds, at_least(0.8))
+    yield compare_rates(what, count, *seconds, at_least(0.9))
 
 
 def script(workspace: Workspace) -> Iterator[Figure]:

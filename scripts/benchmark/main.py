@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmark import backlog, batches, hosts, idle, report, response, soak, throughput
+from benchmark import backlog, batches, disk, fleet, hosts, idle, report, response, soak, throughput
 from benchmark.figures import Figure
 from benchmark.timing import NotDone
 from benchmark.workspace import Skipped, Workspace
@@ -22,8 +22,9 @@ MEASURES: dict[str, Measure] = {
         *(throughput.plain, throughput.shell, throughput.call, throughput.cost),
         *(throughput.files, throughput.crowd, throughput.peers),
         *(response.latency, response.delay, response.startup, idle.idle),
-        *(batches.batch, batches.script),
-        *(backlog.submit, backlog.million, backlog.blocked, hosts.postgres),
+        *(batches.batch, batches.script, disk.disk),
+        *(backlog.submit, backlog.million, backlog.blocked),
+        *(hosts.postgres, hosts.handover, hosts.queue, fleet.connections, fleet.distant, fleet.fleet),
         *(batches.stream, soak.soak),
     )
 }
@@ -60,7 +61,7 @@ def _take(name: str, arguments: argparse.Namespace) -> bool:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Measure the ptaskd that is installed for this Python, and print a Markdown table.",
-        epilog="measures:\n" + "\n".join(f"  {name:10}{measure.__doc__}" for name, measure in MEASURES.items()),
+        epilog="measures:\n" + "\n".join(f"  {name:13}{measure.__doc__}" for name, measure in MEASURES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("measures", metavar="MEASURE", nargs="*", help="default: all")

@@ -47,7 +47,7 @@ def shell(workspace: Workspace) -> Iterator[Figure]:
     lines, output = numbered("echo $(({} * 1))", count), numbered("{}", count)
     with started(workspace) as pool:
         seconds = medians(workspace.rounds, _printing(pool, lines, output), xargs_trial(["bash", "-c"], lines, output))
-    yield compare_rates("Shell lines, against `xargs -P4 -n1 bash -c`", count, *seconds, at_least(0.9))
+    yield compare_rates("Shell lines, against `xargs -P4 -n1 bash -c`", count, *seconds, at_least(0.95))
 
 
 def call(workspace: Workspace) -> Iterator[Figure]:

@@ -30,6 +30,7 @@ def bench(pool, *arguments, **variables):
         ("batch script stream", 4),
         ("soak", 3),
         ("million", 14),
+        ("disk", 2),
     ],
 )
 def test_measures_print_their_rows_and_leave_nothing(pool, measures, rows):
@@ -38,6 +39,12 @@ def test_measures_print_their_rows_and_leave_nothing(pool, measures, rows):
     table = [line.split("|")[1:-1] for line in done.stdout.splitlines() if line.startswith("|")][2:]
     assert len(table) == rows
     assert all(figure.strip()[0].isdigit() for _, figure, _, _, _ in table)
+
+
+@pytest.mark.usefixtures("server")  # it skips the test where PostgreSQL is not installed
+@pytest.mark.parametrize(("measures", "rows"), [("connections distant", 2), ("fleet", 3)])
+def test_measures_on_postgres_print_their_rows_and_leave_nothing(pool, measures, rows):
+    test_measures_print_their_rows_and_leave_nothing(pool, measures, rows)
 
 
 def test_a_peer_that_skips_its_work_gets_no_figure(pool, tmp_path):
