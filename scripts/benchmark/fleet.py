@@ -4,7 +4,9 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import mean
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -65,10 +67,14 @@ def connections(workspace: Workspace) -> Iterator[Figure]:
 
 def distant(workspace: Workspace) -> Iterator[Figure]:
     """Plain commands with 5 ms of round trip to PostgreSQL, against SQLite."""
-    count, directory = workspace.size(5000, 20), workspace.directory()
+    count = workspace.size(5000, 20)
     lines = numbered(PLAIN, count)
-    with running_server() as server, delaying(directory / _SOCKET, server.directory / _SOCKET, _ROUND_TRIP):
-        url = server.new_database().replace(quote(str(server.directory), safe=""), quote(str(directory), safe=""))
+    with (
+        running_server() as server,
+        TemporaryDirectory(prefix="ptaskd-relay-") as directory,  # the scratch path may be too long for a socket
+        delaying(Path(directory, _SOCKET), server.directory / _SOCKET, _ROUND_TRIP),
+    ):
+        url = server.new_database().replace(quote(str(server.directory), safe=""), quote(directory, safe=""))
         with connected(url) as probe:
             [round_trip] = medians(51, lambda: clock(lambda: probe.execute("SELECT 1"))[0])
         expect(round_trip >= _ROUND_TRIP, True, "a round trip as long as the relay's delay")
