@@ -1,4 +1,4 @@
-"""Waiting for tasks to end. A wait polls the store, less and less often, so it needs no help from the pool."""
+"""Waiting for tasks to end. A wait polls the store, so it needs no help from the pool."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +16,11 @@ from ptaskd.store.waits import Totals, Waits
 Progress = Callable[[int, int], None]
 """Called now and then with how many tasks have ended during the wait, and how many are left."""
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.04
+"""The store may be 0.05 seconds behind the journal, and a wait is to be at most 0.1 behind."""
+_REST_AFTER_READING_ALL = 10
+"""Reading every tracked task is followed by this many times as long in which a poll only looks for one open task."""
+_TASKS_PER_LOOK = 32
 
 
 class Waiter:
@@ -38,7 +42,9 @@ class Waiter:
         self._timeout = timeout
         self._progress = progress
         self._most_failures = most_failures
-        self._began = self._woke = time.monotonic()
+        self._began = time.monotonic()
+        self._read_all_at = 0.0
+        self._maybe_open: list[int] = []
         self._tracker: TaskTracker | None = None
         self._deadlock: DeadlockDetector | None = None
 
@@ -60,7 +66,7 @@ class Waiter:
 
     def track(self, ids: Sequence[int], totals: Totals) -> None:
         """Begin to wait for `ids`, none of which was pruned when `totals` were read."""
-        self._tracker = TaskTracker(self._store, ids, totals)
+        self._tracker, self._maybe_open = TaskTracker(self._store, ids, totals), []
         own = self._refuse_own_task(ids)
         if own and self._timeout is None:  # a wait with a timeout frees its worker in the end
             self._deadlock = DeadlockDetector(self._session, own)
@@ -72,7 +78,7 @@ class Waiter:
         total = 0
         while True:
             with suppress(StoreAway), self._store.snapshot():
-                tracker.refresh()
+                self._poll(tracker, read_all=not up)
                 if not tracker.open:
                     return self._result(list(tracker.states), tracker.unsuccessful(), tracker.pruned)
                 if not up:
@@ -84,7 +90,7 @@ class Waiter:
         """Read the tracked tasks again. A caller that polls in a loop of its own does this after each `sleep`."""
         if self._tracker:
             with suppress(StoreAway):
-                self._tracker.refresh()
+                self._poll(self._tracker, read_all=False)
 
     def sleep(self, done: int, left: int) -> bool:
         """Sleep until the next poll is due. Returns whether the pool is up."""
@@ -92,12 +98,10 @@ class Waiter:
             self._deadlock.check(self._tracker.open)
         if self._progress:
             self._progress(done, left)
-        now = time.monotonic()
-        pause = _poll_interval(done, left, waited=now - self._began, poll_took=now - self._woke)
+        pause = _poll_interval(done, left, waited=time.monotonic() - self._began)
         if (time_left := self._time_left()) is not None and time_left <= 0:
             raise self._timed_out(f"{left} task{'s are' if left > 1 else ' is'} still open")
         time.sleep(min(pause, time_left or pause))
-        self._woke = time.monotonic()
         with suppress(StoreAway):
             return self._session.is_up()
         return True
@@ -105,6 +109,22 @@ class Waiter:
     def not_running(self, left: int) -> NotRunning:
         tasks = "tasks" if left > 1 else "task"
         return NotRunning(f"the pool is not running, so {left} {tasks} cannot end; run 'ptaskd start'")
+
+    def _poll(self, tracker: TaskTracker, read_all: bool) -> None:
+        """One open task shows that the wait goes on, so most polls need not read the others."""
+        if read_all or time.monotonic() >= self._read_all_at or not self._finds_open_task():
+            began = time.monotonic()
+            tracker.refresh()
+            self._maybe_open = list(tracker.open)
+            self._read_all_at = began + (1 + _REST_AFTER_READING_ALL) * (time.monotonic() - began)
+
+    def _finds_open_task(self) -> bool:
+        """Look from the highest id down, since those tasks tend to end last."""
+        while self._maybe_open:
+            if any(state in OPEN for state in self._waits.states(self._maybe_open[-_TASKS_PER_LOOK:]).values()):
+                return True
+            del self._maybe_open[-_TASKS_PER_LOOK:]
+        return False
 
     def _refuse_own_task(self, ids: Sequence[int] | None) -> OwnAttempt | None:
         """Returns the attempt in which this process runs, if any. If `ids` is None, the wait is for all tasks."""
@@ -156,7 +176,6 @@ class Waiter:
                 self._require_empty_spools()
         except TimeoutError:
             raise self._timed_out("lines in the FIFO are not tasks yet") from None
-        self._woke = time.monotonic()
 
     def _require_empty_spools(self) -> None:
         from ptaskd.intake import Intake
@@ -176,7 +195,7 @@ class Waiter:
         return WaitTimeout(f"after {show_duration(self._timeout or 0)}, {detail}; the work goes on")
 
 
-def _poll_interval(done: int, left: int, waited: float, poll_took: float) -> float:
-    """A share of the time waited so far, which is larger while the end is far off. A slow poll adds to it."""
+def _poll_interval(done: int, left: int, waited: float) -> float:
+    """A share of the time waited so far, which is larger while the end is far off."""
     share = max(0.01, min(left / done / 4, 1) if done else 0)
-    return min(max(waited * share, _SHORTEST_PAUSE), _LONGEST_PAUSE) + min(4 * poll_took, 2)
+    return min(max(waited * share, _SHORTEST_PAUSE), _LONGEST_PAUSE)
