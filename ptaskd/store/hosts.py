@@ -92,6 +92,12 @@ class Hosts:
         """Whether what the store has under this host's name is another pool's."""
         return (owner := self._owner()) is not None and not self._is_this_pool(owner)
 
+    def running_tokens(self) -> set[str]:
+        """The attempts that this host has on record as running."""
+        with self._database.read() as transaction:
+            rows = transaction.rows("SELECT token FROM tasks WHERE state = 'running' AND host = ?", self._settings.host)
+        return {token for (token,) in rows}
+
     def silent(self) -> list[tuple[str, float]]:
         """Other hosts whose lease has ended, each with the time before which its claims have too."""
         with self._database.read() as transaction:

@@ -3,7 +3,7 @@
 from random import Random
 
 import pytest
-from stores import FAILURE, STOPPED, SUCCESS, add, advance, draft, only, run_next, show, steps
+from stores import FAILURE, STOPPED, SUCCESS, add, advance, claim_next, draft, only, run_next, show, steps
 
 from ptaskd.model.schedule import choose
 from ptaskd.store import lanes

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 from harness import until
-from stores import add, counts, run_next, value
+from stores import add, counts, only, value
 
 from ptaskd.errors import StoreError, UsageError
 from ptaskd.store import schema
@@ -45,10 +45,13 @@ def test_later_migrations_only_add(dialect):
 
 
 def test_using_a_store_does_not_migrate_it(old_store):
+    """These are the operations of commands. Only a pool dispatches, and it has migrated by then."""
     store = old_store.again()
-    assert add(store) == run_next(store)
+    task = add(store)
+    store.changes.set_paused(["default"], True)
+    assert store.changes.cancel(only(task)) == [task]
     store.migrations.try_out()
-    assert (applied(store), counts(store)) == (1, {"succeeded": 1})
+    assert (applied(store), counts(store)) == (1, {"cancelled": 1})
 
 
 def test_joining_migrates_and_leaves_the_version(old_store):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
-from stores import CRASH, FAILURE, STOPPED, SUCCESS, draft, everything, only
+from stores import CRASH, FAILURE, STOPPED, SUCCESS, claim_next, draft, everything, only
 
 from ptaskd.errors import UsageError
 from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Selection, State

@@ -10,6 +10,7 @@ from math import inf
 from ptaskd.system.process import boot_time
 
 RENEWALS_PER_LEASE = 6
+_OVERDUE_AT = 1.25 / RENEWALS_PER_LEASE
 _TRIES_PER_LEASE = 30
 _TERM_AT, _KILL_AT = 0.7, 0.85
 """The parts of a lease after which a worker that has seen no renewal sends TERM, and KILL."""
@@ -19,6 +20,10 @@ _ENTRY_LASTS = 0.25
 
 def is_fresh(renewed_at: float, length: float) -> bool:
     return boot_time() < renewed_at + _TERM_AT * length
+
+
+def is_overdue(renewed_at: float, length: float) -> bool:
+    return boot_time() >= renewed_at + _OVERDUE_AT * length
 
 
 class Lease:
@@ -67,4 +72,4 @@ class Lease:
         return inf if self._given_up else min(self._overdue_at() - boot_time(), self.seconds_left())
 
     def _overdue_at(self) -> float:
-        return max(self._renewed_at + 1.25 * self._length / RENEWALS_PER_LEASE, self._try_at)
+        return max(self._renewed_at + _OVERDUE_AT * self._length, self._try_at)

@@ -51,7 +51,7 @@ class Postgres(Database):
         return self._connection.listen()
 
     def close(self) -> None:
-        self._connection.close()
+        self._connection.hang_up()
         super().close()
 
     def _begin(self, access: Access) -> Transaction:

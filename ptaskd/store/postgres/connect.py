@@ -119,6 +119,10 @@ class Connector:
         except (psycopg.Error, ValueError, OSError) as error:
             raise away(error) from None
 
+    def abandon(self) -> None:
+        """End the try. That drops its socket, or kills its lookup."""
+        self._steps.close()
+
 
 def _connect(address: Address, may_block: bool) -> Generator[_Wait, bool, PGconn]:
     """Try each address of each host in turn. libpq would too, but its non-blocking calls ignore `connect_timeout`."""

@@ -118,6 +118,13 @@ class Connection:
             self._pipeline.close()
         self._pipeline, self._listening = None, False
 
+    def hang_up(self) -> None:
+        """Close the session, and also give up a try to connect that is not done."""
+        self.close()
+        if self._connector and self._connector.owner == os.getpid():
+            self._connector.abandon()
+        self._connector = None
+
     def _open_socket(self) -> PGconn:
         """A try that is not done in time is kept, and the next call resumes it."""
         deadline = self._deadline() or inf
