@@ -1,9 +1,7 @@
 """Reading the status of a pool. The locks on its slots say who is alive; pid files are never read."""
 
 import os
-from contextlib import closing, suppress
-
-import psutil
+from contextlib import closing
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
@@ -14,6 +12,7 @@ from ptaskd.model.status import Status, WorkerStatus
 from ptaskd.model.task import DEFAULT_QUEUE
 from ptaskd.store import Store
 from ptaskd.system.flock import holder_of
+from ptaskd.system.process import is_suspended
 
 
 def read_status(paths: Paths, settings: Settings, store: Store) -> Status:
@@ -66,12 +65,7 @@ def _suspended_lock_holders(paths: Paths) -> list[str]:
 
 
 def _suspended_processes(pids: list[int]) -> list[str]:
-    warnings = []
-    for pid in pids:
-        with suppress(psutil.Error):
-            if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
-                warnings.append(f"process {pid} is suspended; run 'kill -CONT {pid}'")
-    return warnings
+    return [f"process {pid} is suspended; run 'kill -CONT {pid}'" for pid in pids if is_suspended(pid)]
 
 
 def _replaced_fifos(settings: Settings) -> list[str]:
