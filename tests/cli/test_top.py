@@ -3,6 +3,9 @@ import signal
 import sys
 from contextlib import closing
 
+from contextlib import suppress
+
+import psutil
 import pytest
 from harness import until
 from terminal import Terminal
@@ -24,6 +27,12 @@ def modes(terminal):
 def top_of(pool):
     [found] = [each for each in pool.processes() if "top" in each.cmdline()]
     return found
+
+
+def is_top(process):
+    with suppress(psutil.Error):
+        return "top" in process.cmdline()
+    return False
 
 
 def test_a_frame_shows_workers_queues_failures_and_time_left(pool, terminal, gate):
@@ -124,7 +133,7 @@ def test_no_color_is_honoured(pool, terminal):
         terminal.press("q")
         until(
             lambda: (
-                modes(terminal) == "alternate=0 cursor=1" and not any("top" in p.cmdline() for p in pool.processes())
+                modes(terminal) == "alternate=0 cursor=1" and not any(map(is_top, pool.processes()))
             )
         )
 

@@ -115,6 +115,7 @@ class FileRepair:
         paths, log = self._pool.paths, self._pool.log
         if not all(map(os.path.isdir, paths.subdirectories)):
             paths.create()
+        log.close()  # it may have been deleted too
         self._watch_files()  # before we look, so that no deletion falls between the look and the watch
         missing = {path: restore for path, restore in self._files().items() if not os.path.lexists(path)}
         for path, restore in missing.items():
