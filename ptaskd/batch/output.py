@@ -69,14 +69,14 @@ class Printer:
 
     def _read_blocks(self, stored: Output, reader: Reader, inline: bytes | None) -> Iterator[bytes]:
         if inline is not None:
-            yield inline
+            yield from reader.read_from(inline)
             return
         expected = reader.position
         for block in reader.read():
             expected += len(block)
             yield block
         self.lost_output |= reader.position != expected
-        if stored.attempt_ended and not reader.segments():
+        if stored.attempt_ended and not reader.has_files():
             self.lost_output |= self._ran_to_its_end(stored)
 
     def _ran_to_its_end(self, stored: Output) -> bool:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ptaskd.cli.output import say
 from ptaskd.config.paths import Paths, find_pool
 from ptaskd.system import startup
 
@@ -30,4 +31,6 @@ def pool_paths(here: bool = False) -> Paths:
 def open_session(strict: bool = False) -> "Session":
     from ptaskd.client.session import Session
 
-    return Session(pool_paths(), strict)
+    session = Session(pool_paths(), strict)
+    session.store.reservations.on_wait = say
+    return session

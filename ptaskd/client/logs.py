@@ -40,7 +40,8 @@ def _follow(session: Session, waiter: Waiter, task: int, only: int | None, tail:
             if output is None:
                 return
             if output.token:
-                current, number = current or _AttemptOutput(session, output, tail), output.attempt
+                if current is None or current.token != output.token:  # a claim that is given back gets a new token
+                    current, number = _AttemptOutput(session, output, tail), output.attempt
                 yield from current.read(output)
             if output.attempt_ended and only is None:
                 number, current, tail = output.attempt + 1, None, None
@@ -57,19 +58,37 @@ class _AttemptOutput:
     """The two streams of one attempt. Files have all that was kept; the store may have only an excerpt."""
 
     def __init__(self, session: Session, output: Output, tail: int | None) -> None:
-        self._excerpts = bool(session.store.excerpt)
+        self.token = output.token
+        self._store = session.store
         self._tail = tail
+        self._has_read = False
         directory = session.paths.attempt_output(output.task, output.token or "")
         self._readers = [Reader(directory, stream) for stream in STREAMS]
 
     def read(self, output: Output) -> Iterator[Chunk]:
-        tail, self._tail = self._tail, None
-        for stream, reader, inline in zip(STREAMS, self._readers, (output.stdout, output.stderr), strict=True):
-            if inline is None and output.attempt_ended and not output.interrupted and not reader.segments():
+        """What has come since the last call. Only the first call keeps to the tail."""
+        stored = (output.stdout, output.stderr)
+        pending = [reader.small() if each is None else None for reader, each in zip(self._readers, stored, strict=True)]
+        if not (self._has_read or output.attempt_ended):
+            output = self._look_again(output)
+        tail, self._has_read = None if self._has_read else self._tail, True
+        for stream, reader, small, inline in zip(
+            STREAMS, self._readers, pending, (output.stdout, output.stderr), strict=True
+        ):
+            whole = small if inline is None else inline
+            if whole is None and output.attempt_ended and not output.interrupted and not reader.segments():
                 yield "stderr", f"[ptaskd: the file with the {stream} of task {output.task} is gone]\n".encode()
-            elif inline is None or (self._excerpts and reader.segments()):
+            elif whole is None or (self._store.excerpt and reader.segments()):
                 if tail is not None:
                     reader.skip_to_last_lines(tail)
                 yield from ((stream, block) for block in reader.read())
-            elif inline and tail != 0:
-                yield stream, inline if tail is None else b"".join(BytesIO(inline).readlines()[-tail:])
+            else:
+                if tail is not None:
+                    lines = BytesIO(whole).readlines()
+                    reader.position = sum(map(len, lines[: max(0, len(lines) - tail)]))
+                yield from ((stream, block) for block in reader.read_from(whole))
+
+    def _look_again(self, output: Output) -> Output:
+        """The attempt may have been recorded since `output` was read, and its pending files removed."""
+        newer = next(self._store.queries.outputs([output.task], output.attempt), output)
+        return newer if newer.token == output.token else output

@@ -1,7 +1,7 @@
 """An attempt's output: capturing it from pipes with flat memory, and reading it back.
 
-If a short attempt prints little, its output goes to the store with the result, and needs no file. Other
-output is kept in segments: files named for their stream and the offset of their first byte. When output
+A small stream goes to the store with the result. If its attempt runs on, it is meanwhile in a pending file too.
+A large stream is kept in segments: files named for their stream and the offset of their first byte. When output
 passes the limit, its head is kept and the oldest segments of its tail are deleted. A reader marks each gap,
 whether the limit or a full disk made it.
 """
@@ -15,12 +15,14 @@ from itertools import groupby, pairwise
 from typing import BinaryIO
 
 from ptaskd.config.paths import Paths
+from ptaskd.ipc import pending_output
 from ptaskd.model.task import Outcome
 from ptaskd.system.files import open_private, remove, write_file
 
 STREAMS = ("stdout", "stderr")
 _INLINE = 1 << 14
 _BLOCK = 1 << 16
+_TRIES_TO_MAKE_DIRECTORY = 10
 
 
 class Capture:
@@ -35,17 +37,25 @@ class Capture:
         self._limit = limit
         self._segment_size = segment_size
         self._most_inline = _INLINE if limit is None else min(_INLINE, limit // 2)
-        self._buffer = b""
+        self._small: bytes | None = b""
+        """The whole stream, until it is too large for the store."""
         self._unwritten_head = b""
         """The beginning of the output. It is kept here while a full disk prevents writing any file."""
         self._size = 0
+        """How many bytes have been written to files, or left out of them."""
         self._segments: list[int] = []
         self._file: int | None = None
-        self._in_files = False
 
     def write(self, data: bytes) -> None:
-        self._buffer += data
-        if self._in_files or len(self._buffer) > self._most_inline:
+        if self._small is None:
+            self._write_segments(data)
+            return
+        self._small += data
+        if len(self._small) > self._most_inline:
+            whole, self._small = self._small, None
+            self._turn_pending_into_segment()
+            self._write_segments(whole[self._size :])
+        elif self._size:
             self.spill()
 
     def is_full(self) -> bool:
@@ -53,9 +63,27 @@ class Capture:
         return False
 
     def spill(self) -> None:
-        """Put what there is in files, where `logs` can see it and a crash cannot take it."""
-        self._in_files |= bool(self._buffer)
-        data, self._buffer = self._buffer, b""
+        """Put a small stream in its pending file, where `logs` can see it and a crash cannot take it."""
+        if self._small and len(self._small) > self._size:
+            with suppress(OSError):  # on a full disk it stays in memory, and the next call tries again
+                if self._file is None:
+                    self._file = _create(pending_output.path(self._directory, self._stream))
+                self._size += os.write(self._file, self._small[self._size :])
+
+    def _turn_pending_into_segment(self) -> None:
+        if self._file is None:
+            return
+        pending = pending_output.path(self._directory, self._stream)
+        try:
+            os.rename(pending, self._path(0))
+            self._segments.append(0)
+        except OSError:  # the stream is still in memory, so it is written again from its start
+            self._size = 0
+            self._close()
+            with suppress(OSError):
+                remove(pending)
+
+    def _write_segments(self, data: bytes) -> None:
         end = self._size + len(data)
         try:
             while self._size < end:
@@ -67,9 +95,11 @@ class Capture:
             self._size = end
 
     def finish(self) -> bytes | None:
-        """The whole output, if it is in no file."""
-        if not self._in_files:
-            return self._buffer
+        """The whole output, unless it is in segments."""
+        if self._small is not None:
+            if self._file is not None:
+                self._close()
+            return self._small
         if not self._segments:
             missing = self._size - len(self._unwritten_head)
             return self._unwritten_head + (gap_note(missing) if missing else b"")
@@ -99,8 +129,7 @@ class Capture:
         return os.write(file, data[:room])
 
     def _begin_segment(self) -> int:
-        os.makedirs(self._directory, 0o700, exist_ok=True)
-        self._file = open_private(self._path(self._size), os.O_RDWR | os.O_CREAT)
+        self._file = _create(self._path(self._size))
         self._segments.append(self._size)
         return self._file
 
@@ -140,13 +169,12 @@ class Capture:
         if self._file is not None:
             descriptor, self._file = self._file, None
             with suppress(OSError), open(descriptor, "rb") as file:
-                if not os.fstat(descriptor).st_nlink and file.tell():
+                if self._segments and not os.fstat(descriptor).st_nlink and file.tell():
                     self._restore(file)
 
     def _restore(self, deleted: BinaryIO) -> None:
         """Someone has deleted the segment that was being written. Its content lasts while it is open."""
-        os.makedirs(self._directory, 0o700, exist_ok=True)
-        with open(self._path(self._segments[-1]), "wb", opener=open_private) as copy:
+        with open(_create(self._path(self._segments[-1])), "wb") as copy:
             deleted.seek(0)
             shutil.copyfileobj(deleted, copy)
 
@@ -165,7 +193,24 @@ class Reader:
             return sorted(int(start) for stream, _, start in names if stream == self._stream)
         return []
 
+    def small(self) -> bytes | None:
+        """The stream so far, if it is in a pending file. Beside segments, that file is only an excerpt."""
+        pending = pending_output.read(self._directory, self._stream)
+        return None if pending is None or self.segments() else pending
+
+    def has_files(self) -> bool:
+        return self.small() is not None or bool(self.segments())
+
+    def read_from(self, whole: bytes) -> Iterator[bytes]:
+        """Go on in a copy of the stream, such as the store's."""
+        if rest := whole[self.position :]:
+            self.position = len(whole)
+            yield rest
+
     def read(self) -> Iterator[bytes]:
+        if (small := self.small()) is not None:
+            yield from self.read_from(small)
+            return
         for start in (segments := self.segments()):
             if start > self.position and self.position not in segments and os.path.exists(self._path(self.position)):
                 yield from self.read()  # a listing may miss a file that is made meanwhile, and yet show a later one
@@ -226,21 +271,38 @@ class Reader:
 
 
 def save_inline(outcome: Outcome, directory: str) -> None:
-    """Write the output that an outcome holds in memory to files, unless it is there already."""
+    """Write the output that an outcome holds in memory to pending files, unless it is there already."""
     for stream, inline in zip(STREAMS, (outcome.stdout, outcome.stderr), strict=True):
-        if inline and not os.path.exists(f"{directory}/{stream}.0"):
-            capture = Capture(directory, stream, None)
-            capture.write(inline)
-            capture.spill()
-            capture.finish()
+        if inline and inline != pending_output.read(directory, stream):
+            _save_pending(directory, stream, inline)
 
 
 def save_excerpts(outcome: Outcome, directory: str, limit: int) -> None:
-    """Write up to `limit` bytes of each stream that is in files, for the store to pass on to other hosts."""
+    """Write up to `limit` bytes of each large stream to a pending file, for the store to pass on to other hosts."""
     for stream, inline in zip(STREAMS, (outcome.stdout, outcome.stderr), strict=True):
         if inline is None:
             with suppress(OSError):
-                write_file(f"{directory}/excerpt.{stream}", Reader(directory, stream).excerpt(limit))
+                if excerpt := Reader(directory, stream).excerpt(limit):
+                    _save_pending(directory, stream, excerpt)
+
+
+def _save_pending(directory: str, stream: str, content: bytes) -> None:
+    with suppress(OSError):
+        _make_directory(directory)
+        write_file(pending_output.path(directory, stream), content)
+
+
+def _create(path: str) -> int:
+    _make_directory(os.path.dirname(path))
+    return open_private(path, os.O_RDWR | os.O_CREAT)
+
+
+def _make_directory(directory: str) -> None:
+    """Another process removes the parent whenever it is empty, which may be just after it was made."""
+    for _ in range(_TRIES_TO_MAKE_DIRECTORY):
+        with suppress(FileNotFoundError):
+            os.makedirs(directory, 0o700, exist_ok=True)
+            return
 
 
 def gap_note(count: int) -> bytes:

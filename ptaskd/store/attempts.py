@@ -73,8 +73,7 @@ class Attempts:
         )
 
     def recording(self, transaction: Transaction) -> Recording:
-        excerpts = self._paths if self._database.shared else None
-        return Recording(transaction, self._settings, self._completion, excerpts)
+        return Recording(transaction, self._settings, self._completion, self._paths)
 
     def finish(self, claim: Claim, outcome: Outcome) -> State | None:
         """Record an end that no worker will report. Returns the task's new state, or None if the attempt has one."""

@@ -4,14 +4,15 @@ A start counts only for a task that this host has reserved. An end counts only i
 attempt. So a report that comes twice, or after the task was given to another host, changes nothing.
 """
 
+import os
 from bisect import bisect_left
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
+from ptaskd.ipc import pending_output
 from ptaskd.ipc.journal import End, Record, Start
 from ptaskd.model import schedule
 from ptaskd.model.escaping import printable
@@ -21,7 +22,6 @@ from ptaskd.store import lanes
 from ptaskd.store.completion import THIS_ENDING, Completion, Ended
 from ptaskd.store.schema import UNRESERVE
 from ptaskd.store.transaction import Bookkeeping, Row, Transaction
-from ptaskd.system.files import remove
 
 _TASKS = """SELECT id, state, token, attempts, queue, options, cancel_requested, failures, crashes, has_dependents,
                    host, worker, started_at, coalesce(ready_at, submitted_at) FROM tasks"""
@@ -68,11 +68,8 @@ class _Task(NamedTuple):
 class Recording:
     """What one transaction makes of some records. It gathers rows first, and writes each kind with one statement."""
 
-    def __init__(
-        self, transaction: Transaction, settings: Settings, completion: Completion, excerpts_in: Paths | None
-    ) -> None:
-        """With `excerpts_in`, the store also gets the excerpts that workers have left of output that is in files."""
-        self._excerpts_in = excerpts_in
+    def __init__(self, transaction: Transaction, settings: Settings, completion: Completion, paths: Paths) -> None:
+        self._paths = paths
         self.started: set[int] = set()
         """The reserved tasks that have begun an attempt, and so are reserved no more."""
         self.ended: list[tuple[End, str]] = []
@@ -136,8 +133,9 @@ class Recording:
         finished_at = max(min(end.at + self._clock_offset, self._now), started_at)
         reason = outcome.reason.value if outcome.reason else None
         error = printable(outcome.error) if outcome.error else outcome.error
-        stdout = self._take_excerpt(end, "stdout") if outcome.stdout is None else outcome.stdout
-        stderr = self._take_excerpt(end, "stderr") if outcome.stderr is None else outcome.stderr
+        stdout, stderr = outcome.stdout, outcome.stderr
+        if stdout != b"" or stderr != b"":
+            stdout, stderr = self._take_pending_output(end)
         self._rows[_ADD_ATTEMPT].append((
             task.id, start.attempt if start else task.attempts, host, worker, token, started_at, finished_at,
             reason, error, outcome.exit_code, outcome.signal, outcome.cpu_time, outcome.peak_memory,
@@ -157,13 +155,17 @@ class Recording:
             self._finished.append(Ended(task.id, task.queue, task.has_dependents, state))
         self.ended.append((end, state))
 
-    def _take_excerpt(self, end: End, stream: str) -> bytes | None:
-        if self._excerpts_in:
-            path = f"{self._excerpts_in.attempt_output(end.task, end.token)}/excerpt.{stream}"
-            with suppress(OSError), open(path, "rb") as file:
-                self._transaction.on_commit(partial(remove, path))
-                return file.read()
-        return None
+    def _take_pending_output(self, end: End) -> tuple[bytes | None, bytes | None]:
+        """Each stream for the store: from the record, or else from its pending file, which goes after the commit."""
+        streams = {"stdout": end.outcome.stdout, "stderr": end.outcome.stderr}
+        directory = self._paths.attempt_output(end.task, end.token)
+        if os.access(directory, os.F_OK):
+            for stream, inline in streams.items():
+                if inline is None:
+                    streams[stream] = pending_output.read(directory, stream)
+            stored = [stream for stream, content in streams.items() if content is not None]
+            self._transaction.on_commit(partial(pending_output.remove, directory, stored))
+        return streams["stdout"], streams["stderr"]
 
     def _apply_transition(self, task: _Task, end: End, at: float, reason: str | None, error: str | None) -> str:
         transaction, outcome = self._transaction, end.outcome

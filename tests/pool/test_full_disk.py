@@ -12,6 +12,7 @@ from harness import WAIT_LIMIT, Pool, until
 import ptaskd
 from ptaskd.config.paths import Paths
 from ptaskd.execution.output import Capture, Reader, gap_note
+from ptaskd.ipc.scoreboard import Scoreboard
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 
 RETRYING, OVER = "keeps trying", "the trouble is over"
@@ -210,3 +211,23 @@ def test_reload_is_refused_and_prune_makes_room(pool, disk):
     pool.run("reload")
     pool.write("true", fifo="extra.fifo")
     pool.reach(3, "succeeded")
+
+
+def test_full_disk_loses_nothing_while_tasks_are_reserved(pool, disk, tmp_path):
+    """The disk fills while the ready list has entries, so tasks go on ending that the store cannot record."""
+    count = 1500
+    (tmp_path / "marks").touch()
+    pool.client.pause()
+    pool.client.submit_many([f"ulimit -f unlimited; echo {n} >> {tmp_path}/marks; echo {n}" for n in range(count)])
+    at_rest(pool)
+    with closing(Scoreboard(Paths(pool.directory))) as scoreboard:
+        pool.client.resume()
+        until(scoreboard.has_entries, "tasks to be reserved")
+        disk.fill()
+        wait_for_reported_error(pool)
+        until(scoreboard.has_unrecorded, "results that only the journal has")
+    disk.make_room()
+    tasks = pool.finish()
+    assert {(task.state, task.attempts) for task in tasks} == {("succeeded", 1)}
+    assert marked(tmp_path) == [*range(count)]
+    assert pool.run("logs", "--all").stdout.split() == [str(n) for n in range(count)]

@@ -75,7 +75,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
 def _with_empty_streams(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome:
     """A note holds no output. A stream that has no file either was empty."""
     directory = paths.attempt_output(claim.id, claim.token)
-    stdout, stderr = (None if Reader(directory, stream).segments() else b"" for stream in STREAMS)
+    stdout, stderr = (None if Reader(directory, stream).has_files() else b"" for stream in STREAMS)
     return outcome._replace(stdout=stdout, stderr=stderr)
 
 
