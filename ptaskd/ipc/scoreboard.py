@@ -24,6 +24,7 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.schema import MAX_WORKERS
 from ptaskd.errors import PtaskdError
 from ptaskd.ipc import journal
+from ptaskd.ipc.slots import Slots
 from ptaskd.model.task import Assignment
 from ptaskd.system.files import open_private, write_file
 from ptaskd.system.flock import Flock
@@ -119,6 +120,10 @@ class Scoreboard:
     def is_current(self) -> bool:
         """False after a reboot, and in a copy of the pool's directory."""
         return (self._words[_BOOT], self._words[_DIRECTORY]) == self._opened_in
+
+    def has_workers(self) -> bool:
+        """A live worker keeps using its mapping, even when the file has been deleted."""
+        return bool(Slots(self._paths).workers())
 
     # What a worker does
 

@@ -70,6 +70,9 @@ class Reservations:
         with self._database.write() as transaction:
             if not (self._scoreboard.open() and self._is_migrated(transaction)):
                 return
+            if not self._database.shared:  # the row can be no other pool's, even after a reboot or in a copy
+                self._settle_and_own()
+                return
             holding = self.read(transaction)
             self.catch_up(transaction, holding, close=True)
             self.save(transaction, holding)
@@ -84,17 +87,17 @@ class Reservations:
                     transaction.prefetch(_HOLDERS)
                 self.settle()
                 holders = self.release_silent_hosts(transaction)
-                if not holders:
+                if not (holders or self._is_out_of_reach(transaction)):
                     if has_asked:
                         transaction.run("UPDATE reservations SET revoked_until = 0")
                     yield transaction
                     return
                 transaction.run("UPDATE reservations SET revoked_until = ?", transaction.now + _REVOKED_FOR)
                 transaction.wake_supervisor = has_asked = True
+                now = transaction.now
+            if holders and not told and time.monotonic() > began + _NOTICE_AFTER:
                 host, lease_ends = next(iter(holders.items()))
-                seconds = lease_ends - transaction.now
-            if not told and time.monotonic() > began + _NOTICE_AFTER:
-                told = True
+                told, seconds = True, lease_ends - now
                 self.on_wait(
                     f"waiting for host {host} to give back the tasks that it has reserved; "
                     f"if it stays silent, its lease ends in {seconds:.0f}s"
@@ -125,7 +128,7 @@ class Reservations:
         scoreboard.withdraw(scoreboard.waiting_workers())
 
     def read(self, transaction: Transaction) -> Holding:
-        stored = next(map(_Row._make, transaction.rows(_OWN_ROW, self._host)), _Row())
+        stored = self._own_row(transaction)
         is_ours = stored.stream == self._scoreboard.stream and self._scoreboard.is_current()
         recording = self._attempts.recording(transaction)
         if not is_ours:
@@ -160,6 +163,20 @@ class Reservations:
             holding.position = holding.stored.position if holding.stored.stream == self._scoreboard.stream else 0
             self.catch_up(transaction, holding, close=True)
             self.save(transaction, holding)
+
+    def _is_out_of_reach(self, transaction: Transaction) -> bool:
+        """Whether workers hold tasks on a scoreboard that was deleted. If none is alive, the tasks are released."""
+        if self._database.shared or self._scoreboard.open() or not self._is_migrated(transaction):
+            return False
+        tasks = json.loads(self._own_row(transaction).tasks)
+        if tasks and self._scoreboard.has_workers():
+            return True
+        _release(transaction, tasks)
+        transaction.run("UPDATE reservations SET tasks = '[]'")
+        return False
+
+    def _own_row(self, transaction: Transaction) -> _Row:
+        return next(map(_Row._make, transaction.rows(_OWN_ROW, self._host)), _Row())
 
     def _is_migrated(self, transaction: Transaction) -> bool:
         self._has_table = self._has_table or int(transaction.value(schema.APPLIED)) >= schema.RESERVATIONS

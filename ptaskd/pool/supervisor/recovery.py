@@ -61,6 +61,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
             return False
         outcome = _with_empty_streams(pool.paths, claim, known.outcome) if known and known.outcome else _CRASH
         with store.transaction():
+            store.reservations.settle()  # the task may be next again, or its failure may stop a batch
             state = store.attempts.finish(claim, outcome)
         pool.observer.changed([claim.id])
         pool.log.write(

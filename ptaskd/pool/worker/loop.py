@@ -225,7 +225,7 @@ class Worker:
             self._wake_supervisor()
         if result.own_claim:
             self._start_claimed(result.own_claim)
-        elif wants_task and self._scoreboard.has_entries():
+        elif wants_task and result.more_ready:  # there was a list, though others may have emptied it since
             self._look_at = 0.0
 
     def _ask_for_claim(self) -> None:
