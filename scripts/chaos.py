@@ -15,7 +15,7 @@ from pathlib import Path
 
 from chaosrun import faults
 from chaosrun.run import Run
-from chaosrun.sabotage.sitecustomize import SABOTAGES
+from chaosrun.sabotage import SABOTAGES
 
 SHOWN_OF_A_KIND = 3
 
@@ -23,11 +23,14 @@ SHOWN_OF_A_KIND = 3
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--tasks", type=int, default=2000)
+    parser.add_argument("--tasks", type=int, default=4000)
     parser.add_argument("--kills", type=int, default=40, help="how many of the faults are a kill -9")
     parser.add_argument("--postgres", action="store_true", help="three pools on a PostgreSQL server of its own")
     parser.add_argument("--only", nargs="+", metavar="FAULT", choices=faults.FAULTS, help="of: %(choices)s")
     parser.add_argument("--sabotage", nargs="+", default=[], metavar="HOW", choices=SABOTAGES, help="of: %(choices)s")
+    parser.add_argument(
+        "--least-reserved", type=int, default=50, metavar="PERCENT", help="fail if fewer of the attempts were reserved"
+    )
     arguments = parser.parse_args()
     try:
         arguments.plan = faults.plan(arguments.seed, arguments.kills, arguments.postgres, arguments.only)
@@ -39,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments, began = parse_arguments(), time.monotonic()
     root = Path(tempfile.mkdtemp(prefix="ptaskd-chaos-"))
-    with Run(root, arguments.seed, arguments.postgres, arguments.sabotage) as run:
+    with Run(root, arguments.seed, arguments.postgres, arguments.sabotage, arguments.least_reserved / 100) as run:
         violations = run.perform(arguments.tasks, arguments.plan)
     print("faults:", ", ".join(f"{count} {name}" for name, count in sorted(run.done.items())))
     print(", ".join(f"{count:,} {name}" for name, count in run.stats.items()), f"in {time.monotonic() - began:.0f} s")

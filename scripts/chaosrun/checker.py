@@ -1,15 +1,10 @@
-"""The verdict, from the journal that the tasks wrote. The store is asked only which attempts it admits to.
-
-Appends to one file have one order, so no clock is needed. An attempt counts as running from its first
-entry to its last. That may miss the end of one that was killed, but never makes up an overlap.
-"""
+"""The verdict, from the journal that the tasks wrote. The store is asked only which attempts it admits to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from chaosrun.journal import Span
 from chaosrun.workload import MEMORY, NARROW_LIMIT, WORKERS, Line
 
 
@@ -18,37 +13,13 @@ class Violation(NamedTuple):
     detail: str
 
 
-@dataclass
-class Span:
-    """One attempt as the journal shows it, from the entry numbered `first` to that numbered `last`."""
+def check(
+    spans: list[Span], accepted: Iterable[Line], reasons: Mapping[int, list[str | None]], forfeited: Collection[str]
+) -> Iterator[Violation]:
+    """`reasons` has, for each task, why each attempt on record did not succeed.
 
-    line: int
-    task: int
-    attempt: int
-    host: str
-    gpus: list[str]
-    first: int
-    last: int = 0
-    events: Counter[str] = field(default_factory=Counter)
-
-    def __str__(self) -> str:
-        return f"line {self.line} (task {self.task}, attempt {self.attempt}, entries {self.first}-{self.last})"
-
-
-def read_journal(path: Path) -> list[Span]:
-    spans: dict[tuple[str, str], Span] = {}
-    for number, entry in enumerate(path.read_text().splitlines(), 1):
-        event, line, task, attempt, host, gpus = entry.split()
-        if (span := spans.get((task, attempt))) is None:
-            held = [] if gpus == "-" else gpus.split(",")
-            span = spans[task, attempt] = Span(int(line), int(task), int(attempt), host, held, number)
-        span.last = number
-        span.events[event] += 1
-    return list(spans.values())
-
-
-def check(spans: list[Span], accepted: Iterable[Line], reasons: Mapping[int, list[str | None]]) -> Iterator[Violation]:
-    """`reasons` has, for each task, why each attempt on record did not succeed."""
+    `forfeited` has the tokens of the attempts that need not be on record, because their host lost its lease.
+    """
     by_line = defaultdict(list)
     for span in spans:
         by_line[span.line].append(span)
@@ -56,7 +27,7 @@ def check(spans: list[Span], accepted: Iterable[Line], reasons: Mapping[int, lis
     for number in by_line.keys() - lines.keys():
         yield Violation("unrecorded", f"line {number} ran, though no write of it had returned")
     for line in lines.values():
-        yield from _check_line(line, by_line[line.number], reasons)
+        yield from _check_line(line, [span for span in by_line[line.number] if span.token not in forfeited], reasons)
         yield from _check_order(line, by_line)
     for running in _moments([span for span in spans if span.line in lines]):
         yield from _check_moment(running, lines)
@@ -67,9 +38,12 @@ def _check_line(line: Line, spans: list[Span], reasons: Mapping[int, list[str | 
         yield Violation("lost", f"line {line.number} was accepted, and never ran to its end")
     if len(tasks := {span.task for span in spans}) > 1:
         yield Violation("doubled", f"line {line.number} became the tasks {sorted(tasks)}")
+    if line.behaviour == "outlasting" and len(spans) > 1:
+        yield Violation("frozen", f"{spans[0]} was cut short while its supervisor was frozen")
+    numbers = Counter((span.task, span.attempt) for span in spans)
     for span in spans:
         recorded = reasons.get(span.task, [])
-        if span.events["start"] > 1 or span.attempt > len(recorded):
+        if span.events["start"] > 1 or numbers[span.task, span.attempt] > 1 or span.attempt > len(recorded):
             yield Violation("unrecorded", f"{span} ran without an attempt on record")
         elif not all(recorded[: span.attempt - 1]):
             yield Violation("needless", f"{span} ran after an attempt that succeeded")

@@ -9,8 +9,11 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
+import ptaskd
 from chaosrun.host import Host, kill, until
+from chaosrun.probes import note
 from chaosrun.workload import WORKERS
+from chaosrun.writers import UrgentSubmitter
 from ptaskd.system.process import Process
 
 LEASE = 4.0
@@ -22,11 +25,26 @@ class Target(NamedTuple):
 
     host: Host
     random: Random
+    hosts: dict[str, Host]
+    urgent: UrgentSubmitter
     server: Any = None
     relay: Any = None
 
     def sleep_up_to(self, longest: float) -> None:
         time.sleep(self.random.uniform(0, longest))
+
+    def call(self, method: Callable[..., Any], **filters: object) -> Any:
+        """Call a method of the host's client, again and again while the server is out of reach."""
+
+        def answer() -> list[Any] | None:
+            with suppress(ptaskd.StoreError):
+                return [method(ptaskd.Client(self.host.directory), **filters)]
+            return None
+
+        return until(answer, f"the store to answer {method.__name__}")[0]
+
+    def note(self, event: str, *tasks: int) -> None:
+        note(self.host.directory.parent, event, self.host.directory.name, *tasks)
 
 
 class Fault(NamedTuple):
@@ -137,9 +155,11 @@ def kill_while_reloading(target: Target) -> None:
 @fault(alone=0, shared=1, cuts=WORKERS)
 def kill_host(target: Target) -> None:
     """Keep a host down for longer than its lease, so that the others take its tasks."""
+    target.note("silenced")
     with target.host.nothing_in_the_pipes():
         _kill_pool(target.host)
     time.sleep(1.3 * LEASE)
+    target.note("restored")
     target.host.run("start")
 
 
@@ -149,6 +169,43 @@ def freeze(target: Target) -> None:
     victim = target.random.choice(target.host.processes())
     victim.send(signal.SIGSTOP)
     threading.Timer(target.random.uniform(0.01, 0.7), victim.send, [signal.SIGCONT]).start()
+
+
+@fault(alone=1, shared=1)
+def freeze_supervisor(target: Target) -> None:
+    """Suspend a supervisor while a task runs on its host. With PostgreSQL, that lasts longer than the lease."""
+    root, line = target.host.directory.parent, target.urgent.submit(target.host, "outlasting")
+    started = root / f"host-of-{line.number}"
+    name, *_ = until(lambda: started.exists() and started.read_text().split(), "an urgent task to start")
+    (supervisor := target.hosts[name].supervisor()).send(signal.SIGSTOP)
+    time.sleep(1.2 * LEASE if target.server else 0.2)
+    supervisor.send(signal.SIGCONT)
+    (root / f"thawed-{line.number}").touch()
+    until(lambda: target.call(ptaskd.Client.list, name=line.name, state="succeeded"), "the urgent task to end")
+
+
+@fault(alone=2, shared=2)
+def pause(target: Target) -> None:
+    target.call(ptaskd.Client.pause)
+    target.note("paused")
+    target.sleep_up_to(0.1)
+    target.note("resuming")
+    target.call(ptaskd.Client.resume)
+
+
+@fault(alone=2, shared=2, cuts=HOSTS * WORKERS)
+def cancel(target: Target) -> None:
+    """Cancel the open tasks of the default queue, whether they wait, are reserved or run. Then queue them again."""
+    tasks = target.call(ptaskd.Client.cancel, queue="default")
+    target.note("cancelled", *(task.id for task in tasks))
+    target.sleep_up_to(0.1)
+    target.note("retrying")
+    target.call(ptaskd.Client.retry, state="cancelled")
+
+
+@fault(alone=2, shared=2)
+def submit_urgent(target: Target) -> None:
+    target.urgent.submit(target.host, "quick")
 
 
 @fault(alone=1, shared=1, cuts=WORKERS)
@@ -194,8 +251,10 @@ def cut_connections(target: Target) -> None:
 @fault(alone=0, shared=1, cuts=HOSTS * WORKERS)
 def pull_cable(target: Target) -> None:
     """Hold back all traffic, for less than the lease or for more. It arrives afterwards."""
+    target.note("silenced")
     target.relay.freeze()
     target.sleep_up_to(1.5 * LEASE)
+    target.note("restored")
     target.relay.heal()
 
 

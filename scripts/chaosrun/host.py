@@ -15,11 +15,11 @@ from typing import TypeVar
 
 import psutil
 
+from chaosrun.probes import MARK
 from ptaskd.config.paths import Paths
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.system.process import Process
 
-MARK = "PTASKD_CHAOS_MARK"
 WAIT_LIMIT = 120
 
 T = TypeVar("T")
@@ -27,6 +27,14 @@ T = TypeVar("T")
 
 class Stuck(Exception):
     """A pool did not do what it should have, so the run cannot go on."""
+
+    violation = "stuck"
+
+
+class Stranded(Stuck):
+    """Tasks stay queued while every worker is idle, as they would if a reservation were never released."""
+
+    violation = "stranded"
 
 
 def until(condition: Callable[[], T | None], what: str, progress: Callable[[], object] = lambda: None) -> T:

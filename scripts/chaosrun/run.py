@@ -1,5 +1,6 @@
 """One run: set up the pools, feed them through the faults, let them settle, and gather the evidence."""
 
+import io
 import os
 import shutil
 import sys
@@ -15,16 +16,20 @@ from typing import Self
 import psutil
 
 import ptaskd
-from chaosrun import checker, workload
+from chaosrun import checker, reserving, sabotage, workload
 from chaosrun.checker import Violation
 from chaosrun.faults import HOSTS, LEASE, Fault, Target
-from chaosrun.host import MARK, WAIT_LIMIT, Host, Stuck, kill, marked, until
+from chaosrun.host import WAIT_LIMIT, Host, Stranded, Stuck, kill, marked, until
+from chaosrun.journal import read_journal
+from chaosrun.probes import MARK
 from chaosrun.workload import SETTINGS, WORKERS, Line
-from chaosrun.writers import FifoWriter, Submitter, Writer
+from chaosrun.writers import FifoWriter, Submitter, UrgentSubmitter, Writer
 from ptaskd.system.process import Process
 
 _HERE = Path(__file__).parent
-_BACKLOG = 100
+_BACKLOG = 300
+_IDLE_LIMIT = 5
+"""The seconds for which tasks may stay queued while none runs. On PostgreSQL, a lease is added."""
 _SLACK = 2
 """Descriptors that a process may open late and keep, such as that of the log."""
 _ROUNDS_OF_DEATHS = 3
@@ -33,12 +38,15 @@ _SECONDS_TO_CLOSE = 5
 
 
 class Run:
-    def __init__(self, root: Path, seed: int, postgres: bool, sabotage: list[str]) -> None:
+    def __init__(self, root: Path, seed: int, postgres: bool, sabotages: list[str], least_reserved: float) -> None:
         self._root = root
         self._seed = seed
         self._random = Random(seed)
         self._postgres = postgres
-        self._sabotage = sabotage
+        self._sabotages = sabotages
+        self._least_reserved = least_reserved
+        self._hosts_by_name: dict[str, Host] = {}
+        self._urgent = UrgentSubmitter(root)
         self._cleanup = ExitStack()
         self._batches: Queue[list[Line]] = Queue()
         self._writers: list[Writer] = []
@@ -53,12 +61,13 @@ class Run:
         (self._root / "journal").touch()
         os.environ[MARK] = f"{self._root}/"  # submitted tasks get this process's environment
         environment = {name: value for name, value in os.environ.items() if name != "PTASKD_DIR"}
-        if self._sabotage:
-            environment |= {"PYTHONPATH": str(_HERE / "sabotage"), "PTASKD_SABOTAGE": " ".join(self._sabotage)}
+        environment["PYTHONPATH"] = f"{_HERE / 'startup'}:{_HERE.parent}"
+        environment["PTASKD_SABOTAGE"] = " ".join(self._sabotages)
+        sabotage.apply(self._sabotages)  # the faults call the client in this process
         if self._postgres:
             self._targets, client_host = self._three_pools(environment)
         else:
-            self._targets = [Target(client_host := Host(self._root / "pool", SETTINGS, environment), self._random)]
+            self._targets = [self._target(client_host := Host(self._root / "pool", SETTINGS, environment))]
         self._hosts = [target.host for target in self._targets]
         self._client = ptaskd.Client(client_host.directory)
         self._cleanup.callback(lambda: kill(marked(f"{self._root}/")))
@@ -75,9 +84,13 @@ class Run:
             self._look_for_leaks()
             self._stop()
         except Stuck as error:
-            self._violations.append(Violation("stuck", str(error)))
+            self._violations.append(Violation(error.violation, str(error)))
         self._check_results(tasks, sum(each.kills for each in plan[: self.done.total()]))
         return self._violations
+
+    def _target(self, host: Host, server: object = None, relay: object = None) -> Target:
+        self._hosts_by_name[host.directory.name] = host
+        return Target(host, self._random, self._hosts_by_name, self._urgent, server, relay)
 
     def _three_pools(self, environment: dict[str, str]) -> tuple[list[Target], Host]:
         """Each host reaches the server through a relay of its own. The client has no pool and no relay."""
@@ -89,7 +102,7 @@ class Run:
         for name in (f"host-{number}" for number in range(1, HOSTS + 1)):
             relay = self._cleanup.enter_context(Relay(server))
             settings = f'store = "{relay.reroute(url)}"\nhost = "{name}"\nlease = {LEASE}\n{SETTINGS}'
-            targets.append(Target(Host(self._root / name, settings, environment), self._random, server, relay))
+            targets.append(self._target(Host(self._root / name, settings, environment), server, relay))
         return targets, Host(self._root / "client", f'store = "{url}"\nhost = "client"\n{SETTINGS}', environment)
 
     def _start(self) -> None:
@@ -134,7 +147,12 @@ class Run:
         return False
 
     def _settle(self) -> None:
-        """A task that was unlucky enough to see three crashes has failed by right, and is tried again."""
+        """A task that was unlucky enough to see three crashes has failed by right, and is tried again.
+
+        So is one whose cancellation took effect only after the fault had queued the others again.
+        """
+        self._wait_for_all()
+        self._client.retry(state="cancelled")
         self._wait_for_all()
         unlucky = [task for task in self._client.list(state="failed") if task.reason == "interrupted"]
         for task in unlucky:
@@ -147,9 +165,21 @@ class Run:
         until(lambda: not self._batches.unfinished_tasks, "the writers", self._progress)
         try:
             for host in self._hosts:
-                ptaskd.Client(host.directory).wait(timeout=WAIT_LIMIT)
+                self._wait_for(ptaskd.Client(host.directory))
         except ptaskd.PtaskdError as error:
             raise Stuck(str(error)) from None
+
+    def _wait_for(self, client: ptaskd.Client) -> None:
+        idle_limit, deadline = _IDLE_LIMIT + (LEASE if self._postgres else 0), time.monotonic() + WAIT_LIMIT
+        while time.monotonic() < deadline:
+            before = self._progress()
+            with suppress(ptaskd.WaitTimeout):
+                client.wait(timeout=idle_limit)
+                return
+            queued = [task.id for task in client.list(state="queued")]
+            if queued and not client.list(state="running") and self._progress() == before:
+                raise Stranded(f"nothing ran for {idle_limit:.0f} s, while the tasks {queued[:10]} were queued")
+        raise Stuck("gave up waiting for the last tasks")
 
     def _look_for_leaks(self) -> None:
         """More tasks must cost a worker no descriptor, and more deaths a supervisor neither that nor a slot."""
@@ -175,8 +205,13 @@ class Run:
             journal.seek(0, os.SEEK_END)
             for _ in range(count):
                 self._enqueue([Line(self._lines + 1, "gathering")])
-            entries: list[str] = []
-            until(lambda: entries.extend(journal.readlines()) or len(entries) >= count, f"{count} tasks at once")
+            entries = io.StringIO()
+
+            def all_have_started() -> bool:
+                entries.write(journal.read())
+                return entries.getvalue().count("start ") >= count
+
+            until(all_have_started, f"{count} tasks at once")
         (self._root / "dismissed").touch()
         self._wait_for_all()
         (self._root / "dismissed").unlink()
@@ -198,22 +233,39 @@ class Run:
                 self._violations.append(Violation("left-running", " ".join(psutil.Process(process.pid).cmdline())))
 
     def _check_results(self, tasks: int, kills: int) -> None:
-        spans = checker.read_journal(self._root / "journal")
+        journal = read_journal(self._root / "journal")
         reasons = {task.id: self._reasons(task) for task in self._client.list()}
-        accepted = [line for writer in self._writers for line in writer.accepted]
-        self._violations += checker.check(spans, accepted, reasons)
+        accepted = [line for writer in (*self._writers, self._urgent) for line in writer.accepted]
+        forfeited = reserving.forfeited_attempts(journal)
+        self._violations += checker.check(journal.spans, accepted, reasons, forfeited)
+        self._violations += reserving.check(journal, reasons, self._given_up(reasons))
+        if (share := reserving.reserved_share(journal)) < self._least_reserved:
+            self._violations.append(Violation("unreserved", f"only {share:.0%} of the attempts had been reserved"))
         if (cut := sum(each.count("interrupted") for each in reasons.values())) > self._may_cut:
             self._violations.append(Violation("needless", f"{cut} attempts were cut, by faults worth {self._may_cut}"))
         self.stats = {
             "tasks accepted": sum(line.number <= tasks for line in accepted),
+            "percent of the attempts reserved": round(100 * share),
             "kills": kills,
             "attempts cut short": cut,
+            "attempts forfeited with a lease": len(forfeited),
             "writes refused with EPIPE": sum(writer.refusals for writer in self._writers),
+        }
+
+    def _given_up(self, reasons: dict[int, list[str | None]]) -> set[tuple[int, int]]:
+        """The attempts that another host has queued again, because theirs was silent for its whole lease."""
+        return {
+            (task, attempt.number)
+            for task, recorded in reasons.items()
+            if self._postgres and "interrupted" in recorded
+            for attempt in self._client.attempts(task)
+            if "was silent" in (attempt.error or "")
         }
 
     def _reasons(self, task: ptaskd.Task) -> list[str | None]:
         if task.attempts > 1:
-            return [attempt.reason for attempt in self._client.attempts(task)]
+            recorded = {attempt.number: attempt.reason for attempt in self._client.attempts(task)}
+            return [recorded.get(number, "open") for number in range(1, task.attempts + 1)]
         return [None if task.state == "succeeded" else task.reason or "open"] * task.attempts
 
 

@@ -1,6 +1,6 @@
 # The body of every task, sourced as `. task.sh LINE BEHAVIOUR`. All that it does is append to the journal.
 line=$1 behaviour=$2 root=${BASH_SOURCE%/*}
-who=${3:-$PTASKD_TASK_ID $PTASKD_ATTEMPT ${PTASKD_DIR##*/} ${GPU:--}}
+who=${3:-$PTASKD_TASK_ID $PTASKD_ATTEMPT ${PTASKD_DIR##*/} $PTASKD_TOKEN ${GPU:--}}
 
 note() { echo "$1 $line $who" >> "$root/journal"; }
 rest() { read -rt "$1" _ <> "$root/silence"; }
@@ -18,6 +18,7 @@ case $behaviour in
     escaping) setsid bash -c 'trap "" TERM; . "$@"' _ "$BASH_SOURCE" "$line" escaped "$who" & wait $! ;;
     escaped) linger; exit ;;
     anonymous) exec env -i "$BASH" -c '. "$@"' _ "$BASH_SOURCE" "$line" slow "$who" ;;
+    outlasting) echo "${PTASKD_DIR##*/}" >> "$root/host-of-$line"; until [ -e "$root/thawed-$line" ]; do rest 0.05; done ;;
     gathering) until [ -e "$root/dismissed" ]; do rest 0.02; done ;;
 esac
 read -r _ _ _ _ _ worker _ < /proc/$$/stat

@@ -26,7 +26,7 @@ env = "GPU"
 [resources.memory]
 amount = {MEMORY}
 """
-_BEHAVIOURS = {"quick": 950, "brief": 20, "slow": 10, "escaping": 5, "anonymous": 5, "failing": 5, "crashing": 5}
+_BEHAVIOURS = {"quick": 979, "brief": 10, "slow": 3, "escaping": 2, "anonymous": 2, "failing": 2, "crashing": 2}
 
 
 class Line(NamedTuple):
@@ -38,6 +38,7 @@ class Line(NamedTuple):
     gpu: int = 0
     memory: int = 0
     after: tuple[int, ...] = ()
+    priority: int = 0
 
     @property
     def name(self) -> str:
@@ -50,6 +51,7 @@ class Line(NamedTuple):
             "queue": self.queue,
             "needs": {name: count for name in ("gpu", "memory") if (count := getattr(self, name))},
             "after": [f"line-{parent}" for parent in self.after],
+            "priority": self.priority,
         }
         return {key: value for key, value in options.items() if value}
 
@@ -61,11 +63,15 @@ class Line(NamedTuple):
 
 
 def batches(seed: int, tasks: int) -> Iterator[list[Line]]:
-    """Each batch is for one queue, depends on no other, and fits in one atomic write."""
+    """Each batch is for one queue, depends on no other, and fits in one atomic write.
+
+    Nearly all tasks are quick and plain, because a slow one or one with a constraint interrupts reserving.
+    """
     random, first = Random(seed), 1
+    sizes = {_plain: (12, 24), _single: (1, 1), _narrow: (4, 8), _needy: (4, 8), _graph: (4, 8)}
     while first <= tasks:
-        [make] = random.choices([_plain, _single, _narrow, _needy, _graph], [50, 35, 5, 5, 5])
-        batch = make(random, range(first, min(first + random.randint(4, 12), tasks + 1)))
+        [make] = random.choices(list(sizes), [70, 24, 2, 2, 2])
+        batch = make(random, range(first, min(first + random.randint(*sizes[make]), tasks + 1)))
         first += len(batch)
         yield batch
 

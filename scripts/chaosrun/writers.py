@@ -6,15 +6,16 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from queue import Queue
 
 import ptaskd
 from chaosrun.host import Host
+from chaosrun.probes import note
 from chaosrun.workload import Line
 
 _PAUSE = 0.01
+_FIRST_URGENT_LINE = 10**9
 
 
 class Writer(threading.Thread, ABC):
@@ -76,10 +77,31 @@ class Submitter(Writer):
         self._client = client
 
     def write(self, batch: list[Line]) -> None:
-        """A submit that failed with the server may have committed, so the next try looks first."""
-        for tries in count():
-            with suppress(ptaskd.StoreError):
-                if not tries or not self._client.list(name=batch[0].name):
-                    self._client.submit_many(line.as_mapping(self._root) for line in batch)
-                return
-            time.sleep(0.2)
+        submit(self._client, self._root, batch)
+
+
+class UrgentSubmitter:
+    """Submits single tasks of a high priority for the faults, apart from the batches."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.accepted: list[Line] = []
+
+    def submit(self, host: Host, behaviour: str) -> Line:
+        line = Line(_FIRST_URGENT_LINE + len(self.accepted), behaviour, priority=1)
+        [task] = submit(ptaskd.Client(host.directory), self._root, [line])
+        note(self._root, "submitted", host.directory.name, task.id)
+        self.accepted.append(line)
+        return line
+
+
+def submit(client: ptaskd.Client, root: Path, batch: list[Line]) -> list[ptaskd.Task]:
+    """A submit that failed with the server may have committed, so the next try looks first."""
+    is_in_doubt = False
+    while True:
+        with suppress(ptaskd.StoreError):
+            if is_in_doubt and (found := client.list(name=batch[0].name)):
+                return found
+            return client.submit_many(line.as_mapping(root) for line in batch)
+        is_in_doubt = True
+        time.sleep(0.2)

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from postgres_server import find_programs
 SCRIPT = Path(__file__).parents[2] / "scripts/chaos.py"
 SABOTAGES = ["lost", "doubled", "unrecorded", "overlap", "too-many", "limit", "resources", "order"]
 SABOTAGES += ["needless", "false-success", "descriptors", "left-running"]
+SABOTAGES_OF_RESERVING = ["pause", "cancel", "priority", "charged", "rerun"]
 
 
 def chaos(*arguments, **variables):
@@ -24,24 +26,36 @@ def chaos(*arguments, **variables):
 
 @pytest.mark.timeout(600)
 def test_one_pool_keeps_its_promises():
-    done = chaos("--tasks", 1000, "--kills", 20)
+    done = chaos("--tasks", 4000, "--kills", 20)
     assert done.returncode == 0, done.stdout
-    assert "1,000 tasks accepted" in done.stdout
+    assert "4,000 tasks accepted" in done.stdout
 
 
 @pytest.mark.timeout(600)
 def test_three_pools_on_postgres_keep_theirs():
     require(find_programs(), "postgresql")
-    done = chaos("--postgres", "--tasks", 600, "--kills", 9)
+    done = chaos("--postgres", "--tasks", 4000, "--kills", 9)
     assert done.returncode == 0, done.stdout
-    assert "600 tasks accepted" in done.stdout
+    assert "4,000 tasks accepted" in done.stdout
     assert "1 restart-server" in done.stdout
 
 
 @pytest.mark.timeout(600)
-def test_the_checker_reports_each_sabotage(tmp_path):
-    done = chaos(
-        "--tasks", 1200, "--kills", 30, "--only", "kill-worker", "--sabotage", *SABOTAGES, TMPDIR=str(tmp_path)
-    )
+@pytest.mark.parametrize(
+    ("sabotages", "arguments"),
+    [
+        (SABOTAGES, "--tasks 3000 --kills 30 --only kill-worker"),
+        (SABOTAGES_OF_RESERVING, "--tasks 6000 --kills 8 --only kill-supervisor pause cancel submit-urgent"),
+        (["stranded"], "--tasks 1000 --kills 13 --only kill-worker pause"),
+        (["frozen", "unreserved"], "--postgres --tasks 50 --kills 1 --only kill-supervisor freeze-supervisor"),
+    ],
+    ids=["attempts", "reserving", "stranded", "frozen"],
+)
+def test_the_checker_reports_each_sabotage(sabotages, arguments):
+    if "--postgres" in arguments:
+        require(find_programs(), "postgresql")
+    with tempfile.TemporaryDirectory() as evidence:
+        os.chmod(evidence, 0o755)  # under root, the server runs as another user
+        done = chaos(*arguments.split(), "--sabotage", *sabotages, TMPDIR=evidence)
     assert done.returncode == 1
-    assert set(re.findall(r"VIOLATION (\S+):", done.stdout)) >= set(SABOTAGES), done.stdout
+    assert set(re.findall(r"VIOLATION (\S+):", done.stdout)) >= set(sabotages), done.stdout

@@ -1,33 +1,26 @@
-"""Ways to break ptaskd on purpose, to show that the checker can fail.
-
-With this directory on PYTHONPATH, each Python process applies those that PTASKD_SABOTAGE names.
-"""
+"""Ways to break ptaskd on purpose, to show that the checker can fail."""
 
 import os
-import pkgutil
-from collections.abc import Callable
-from functools import partial, wraps
-from typing import Any
+from collections.abc import Callable, Iterable
 
+from chaosrun.probes import Wrapper, wrap
 from ptaskd.execution.attempt import run_to_end
 from ptaskd.execution.output import STREAMS
-from ptaskd.model.task import Reason
+from ptaskd.ipc.journal import End, Start
+from ptaskd.model.task import Outcome, Reason
 
-Wrapper = Callable[..., Any]
-
-SABOTAGES: dict[str, Callable[[], None]] = {}
+SABOTAGES: dict[str, tuple[str, Wrapper]] = {}
 """Each is named for the violation that it should bring about."""
 
 
 def sabotage(violation: str, target: str) -> Callable[[Wrapper], None]:
     """The decorated function is called in place of `target`, and gets the real one first."""
+    return lambda wrapper: SABOTAGES.update({violation: (target, wrapper)})
 
-    def apply(wrapper: Wrapper) -> None:
-        owner, _, name = target.rpartition(".")
-        real = getattr(place := pkgutil.resolve_name(owner), name)
-        setattr(place, name, wraps(real)(lambda *arguments, **named: wrapper(real, *arguments, **named)))
 
-    return lambda wrapper: SABOTAGES.update({violation: partial(apply, wrapper)})
+def apply(names: Iterable[str]) -> None:
+    for name in names:
+        wrap(*SABOTAGES[name])
 
 
 @sabotage("lost", "ptaskd.store.enqueue.Enqueuer.ingest")
@@ -49,10 +42,10 @@ def run_twice(real, self, claim):
 
 
 @sabotage("needless", "ptaskd.pool.worker.loop.Worker._keep_outcome")
-def cut_for_no_reason(real, self, outcome):
-    if self._claim.id % 20 == self._claim.attempt == 1:
+def cut_for_no_reason(real, self, claim, outcome):
+    if claim.id % 20 == claim.attempt == 1:
         outcome = outcome._replace(reason=Reason.INTERRUPTED)
-    return real(self, outcome)
+    return real(self, claim, outcome)
 
 
 @sabotage("false-success", "ptaskd.execution.attempt.Attempt.outcome")
@@ -99,5 +92,51 @@ def leave_a_process(real, self):
     return real(self)
 
 
-for name in os.environ.get("PTASKD_SABOTAGE", "").split():
-    SABOTAGES[name]()
+@sabotage("pause", "ptaskd.store.changes.Changes.set_paused")
+def pause_without_revoking(real, self, *arguments):
+    self._reservations.revoked = self._reservations._database.write
+    return real(self, *arguments)
+
+
+@sabotage("cancel", "ptaskd.store.changes.Changes.cancel")
+def cancel_without_revoking(real, self, *arguments):
+    self._reservations.revoked = self._reservations._database.write
+    return real(self, *arguments)
+
+
+@sabotage("priority", "ptaskd.store.enqueue.Enqueuer.submit")
+def submit_without_closing_the_list(real, self, *arguments):
+    self._reservations.settle = lambda: None
+    return real(self, *arguments)
+
+
+@sabotage("charged", "ptaskd.store.reservations._release")
+def charge_an_attempt_for_a_reservation(real, transaction, ids):
+    for task in ids:
+        if task % 10 == 0:
+            transaction.run("UPDATE tasks SET attempts = attempts + 1 WHERE id = ?", task)
+    return real(transaction, ids)
+
+
+@sabotage("stranded", "ptaskd.store.reservations._release")
+def keep_some_reservations(real, transaction, ids):
+    return real(transaction, [task for task in ids if task % 25 != 1])
+
+
+@sabotage("rerun", "ptaskd.store.recording.Recording.add")
+def take_journalled_ends_for_crashes(real, self, records, reserved):
+    doomed = {each.token for each in records if type(each) is Start and each.task % 100 == each.attempt == 1}
+    crash = Outcome(Reason.INTERRUPTED, "its worker died", crashed=True)
+    records = [each._replace(outcome=crash) if type(each) is End and each.token in doomed else each for each in records]
+    return real(self, records, reserved)
+
+
+@sabotage("frozen", "ptaskd.pool.worker.lease.Lease.should_renew")
+def leave_renewals_to_the_supervisor(real, self, attempted_at):
+    real(self, attempted_at)
+    return False
+
+
+@sabotage("unreserved", "ptaskd.model.reserving.list_length")
+def reserve_nothing(real, *arguments):
+    return 0
