@@ -10,16 +10,19 @@ from crash_injection import CrashInjector
 from harness import WAIT_LIMIT, is_alive, kill, until
 from pool_processes import holder, slots_of
 
+from ptaskd.ipc.journal import End
 from ptaskd.ipc.slots import SUPERVISOR
 
 # An attempt fails if another has the lock. It stays for good if told to, or if its worker has died.
+# It kills the processes that it finds in its file of victims.
 TASK = """#!/bin/bash
 exec 9>> lock
 flock -n 9 || exit 9
 read -r _ _ _ _ _ worker _ < /proc/$$/stat
 [ -e "stay-$1" ] && rm "stay-$1" && stay=yes
 echo >> "ran-$1"
-sleep 0.01
+[ -e "victims-$1" ] && read -r victims < "victims-$1" && rm "victims-$1" && kill -9 $victims && stay=yes
+[ -e "hurry" ] || sleep 0.01
 [ -e /proc/$worker/exe ] && [ -z "$stay" ] || exec sleep 600
 """
 
@@ -29,6 +32,7 @@ class Stage:
 
     def __init__(self, pool, injector):
         self.pool, self.injector, self.lines = pool, injector, 0
+        self.ends_checked = self.entries_checked = 0
         (pool / "task").write_text(TASK)
         (pool / "task").chmod(0o755)
         pool.configure("workers = 1\ngrace = 0")
@@ -41,16 +45,22 @@ class Stage:
     def worker(self):
         return until(lambda: not slots_of(self.pool).order(1) and holder(self.pool, 1))
 
-    def write(self):
-        """A task that clears its environment, and so is the hardest to find."""
-        self.lines += 1
-        os.write(self._writer, b"env -i ./task %d\n" % self.lines)
+    def write(self, count=1):
+        """Tasks that clear their environment, and so are the hardest to find."""
+        first, self.lines = self.lines + 1, self.lines + count
+        os.write(self._writer, b"".join(b"env -i ./task %d\n" % line for line in range(first, self.lines + 1)))
 
-    def occupy(self):
-        """Have the worker run an attempt that only a signal ends."""
-        (self.pool / f"stay-{self.lines + 1}").touch()
-        self.write()
-        until(self.runs)
+    def occupy(self, followers=0):
+        """Have the worker run an attempt that only a signal ends, with so many tasks behind it."""
+        (self.pool / f"stay-{(line := self.lines + 1)}").touch()
+        self.write(1 + followers)
+        until(lambda: self.runs(line))
+
+    def kill_among_reserved_tasks(self, *victims):
+        """The second of three tasks kills them, so the journal has an end and a start, and the list an entry."""
+        (self.pool / f"victims-{self.lines + 2}").write_text(" ".join(map(str, victims)) + "\n")
+        self.write(3)
+        until(lambda: not any(map(is_alive, victims)))
 
     def runs(self, line=None):
         ran = self.pool / f"ran-{line or self.lines}"
@@ -74,7 +84,9 @@ class Stage:
                 scene(step)
                 last_words = self.injector.take_last_step()
                 self.injector.run("start")
-                self._check(first, last_words)
+                tasks = self._check(first, last_words)
+                if last_words:
+                    self._check_scoreboard({task.id: task for task in tasks}, last_words)
                 survived = 0 if last_words else survived + 1
                 missing -= {last_words and last_words.split()[0]}
             if not missing:
@@ -89,6 +101,18 @@ class Stage:
             *earlier, _ = attempts = self.pool.client.attempts(task)
             assert 1 <= self.runs(line) <= len(attempts), step
             assert all(attempt.reason == "interrupted" for attempt in earlier), step
+        return tasks
+
+    def _check_scoreboard(self, tasks, step):
+        """A success that was journalled is its task's last attempt, and a task in the ready list was charged none."""
+        contents = self.injector.scoreboard_at_death()
+        for end in contents.records:
+            if type(end) is End and end.outcome.reason is None and end.task in tasks:
+                assert tasks[end.task].started_at.timestamp() <= end.at, step
+                self.ends_checked += 1
+        for entry in contents.listed:
+            assert tasks[entry.id].attempts == entry.attempt, step
+            self.entries_checked += 1
 
     def close(self):
         os.close(self._writer)
@@ -97,6 +121,14 @@ class Stage:
 @pytest.fixture
 def stage(pool, tmp_path):
     with closing(CrashInjector(pool, tmp_path / "injector")) as injector, closing(Stage(pool, injector)) as made:
+        yield made
+
+
+@pytest.fixture
+def reserving_stage(pool, tmp_path):
+    (pool / "hurry").touch()
+    injector = CrashInjector(pool, tmp_path / "injector", reserves=True)
+    with closing(injector), closing(Stage(pool, injector)) as made:
         yield made
 
 
@@ -161,3 +193,60 @@ def test_supervisor_dies_as_it_starts_after_a_crash(stage):
             stage.spare(supervisor)
 
     stage.at_each_step(scene, "lockf", "pidfd_send_signal", "execute", "fork")
+
+
+@pytest.mark.parametrize("with_supervisor", [False, True])
+def test_worker_dies_as_it_reserves_takes_and_journals(reserving_stage, with_supervisor):
+    stage = reserving_stage
+
+    def scene(step):
+        stage.injector.arm(worker := stage.worker(), step, ["posix_spawn"], with_supervisor)
+        stage.write(2)
+        stage.await_crash_or(lambda: stage.pool.state(stage.lines) == "succeeded")
+        stage.spare(worker)
+
+    stage.at_each_step(scene, "read", "execute", "publish", "_append", "report_and_take", "_free_journal")
+    assert stage.ends_checked and stage.entries_checked
+
+
+def test_supervisor_dies_as_it_adds_to_the_ready_list(reserving_stage):
+    stage = reserving_stage
+
+    def scene(step):
+        stage.occupy(followers=1)
+        stage.injector.arm(supervisor := stage.supervisor(), step)
+        stage.write()
+        stage.await_crash_or(lambda: stage.pool.state(stage.lines))
+        stage.spare(supervisor)
+        stage.injector.run("stop")
+
+    stage.at_each_step(scene, "read", "execute", "publish")
+    assert stage.entries_checked
+
+
+def test_supervisor_dies_as_it_settles_after_a_dead_worker(reserving_stage):
+    stage = reserving_stage
+
+    def scene(step):
+        stage.occupy(followers=1)
+        stage.injector.arm(supervisor := stage.supervisor(), step)
+        kill(stage.worker())
+        stage.await_crash_or(lambda: stage.runs())
+        stage.spare(supervisor)
+
+    stage.at_each_step(scene, "read", "_close_list", "execute", "pidfd_send_signal")
+    assert stage.entries_checked
+
+
+def test_supervisor_dies_as_it_takes_over_a_journal_and_a_ready_list(reserving_stage):
+    stage = reserving_stage
+
+    def scene(step):
+        stage.kill_among_reserved_tasks(stage.supervisor(), stage.worker())
+        stage.injector.arm(None, step)
+        stage.injector.run("start", code=None)
+        if supervisor := holder(stage.pool, SUPERVISOR):
+            stage.spare(supervisor)
+
+    stage.at_each_step(scene, "read", "_close_list", "execute", "reset")
+    assert stage.ends_checked and stage.entries_checked
