@@ -1,9 +1,7 @@
 import re
 import signal
 import sys
-from contextlib import closing
-
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -131,11 +129,7 @@ def test_no_color_is_honoured(pool, terminal):
         terminal.expect("OK: 1/1")
         assert ("\x1b[32m" in terminal.screen("-e")) == coloured
         terminal.press("q")
-        until(
-            lambda: (
-                modes(terminal) == "alternate=0 cursor=1" and not any(map(is_top, pool.processes()))
-            )
-        )
+        until(lambda: modes(terminal) == "alternate=0 cursor=1" and not any(map(is_top, pool.processes())))
 
 
 def test_top_needs_a_pool_and_a_sane_interval(pool):

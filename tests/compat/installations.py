@@ -51,7 +51,9 @@ class Packages:
     def _find_dependencies(self):
         """Those of the tests serve, if the Python is the same."""
         found = [find_spec(name) for name in RELEASE_IMPORTS]
-        if self.python != sys.executable or not all(each and each.origin for each in found):  # tests/daemon has no origin
+        if self.python != sys.executable or not all(
+            each and each.origin for each in found
+        ):  # tests/daemon has no origin
             return None
         return {Path(each.origin).parents[1] for each in found}
 
