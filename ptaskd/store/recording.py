@@ -21,7 +21,7 @@ from ptaskd.model.task import State, parse_json
 from ptaskd.store import lanes
 from ptaskd.store.completion import THIS_ENDING, Completion, Ended
 from ptaskd.store.schema import UNRESERVE
-from ptaskd.store.transaction import Bookkeeping, Row, Transaction
+from ptaskd.store.transaction import Bookkeeping, Row, Transaction, id_lists
 
 _TASKS = """SELECT id, state, token, attempts, queue, options, cancel_requested, failures, crashes, has_dependents,
                    host, worker, started_at, coalesce(ready_at, submitted_at) FROM tasks"""
@@ -86,7 +86,7 @@ class Recording:
     def add(self, records: Sequence[Record], reserved: set[int]) -> None:
         if not records:
             return
-        tasks = self._read_tasks(sorted({record.task for record in records}))
+        tasks = self._read_tasks(records)
         self._now = self._transaction.now
         self._clock_offset = self._transaction.clock_offset
         starts: dict[str, Start] = {}
@@ -110,12 +110,8 @@ class Recording:
             self._rows[_START].append((*self._start(tasks[start.task], start), start.task))
         self._write()
 
-    def _read_tasks(self, ids: list[int]) -> dict[int, _Task]:
-        """Tasks that ran one after another mostly have neighbouring ids, for which one prepared statement serves."""
-        if ids[-1] - ids[0] < 2 * len(ids):
-            rows = self._transaction.rows(f"{_TASKS} WHERE id BETWEEN ? AND ? ORDER BY id", ids[0], ids[-1])
-        else:
-            rows = self._transaction.rows_for_ids(f"{_TASKS} WHERE id IN {{ids}} ORDER BY id", ids)
+    def _read_tasks(self, records: Sequence[Record]) -> dict[int, _Task]:
+        rows = [row for query in prefetch_tasks(self._transaction, records) for row in self._transaction.rows(*query)]
         return {task.id: task for task in map(_Task._make, rows)}
 
     def _start(self, task: _Task, start: Start) -> tuple[str, str, int, float]:
@@ -206,6 +202,22 @@ class Recording:
             self._completion.write_endings(self._transaction, self._cancelled)
         self._completion.propagate(self._transaction, self._finished + self._cancelled)
         self._finished, self._cancelled = [], []
+
+
+def prefetch_tasks(transaction: Transaction, records: Sequence[Record]) -> list[Row]:
+    """Announce the queries for the tasks of `records`, and return each as a statement and its parameters.
+
+    Tasks that ran one after another mostly have neighbouring ids, for which one prepared statement serves.
+    """
+    ids = sorted({record.task for record in records})
+    queries: list[Row]
+    if ids and ids[-1] - ids[0] < 2 * len(ids):
+        queries = [(f"{_TASKS} WHERE id BETWEEN ? AND ? ORDER BY id", ids[0], ids[-1])]
+    else:
+        queries = [(f"{_TASKS} WHERE id IN {some} ORDER BY id",) for some in id_lists(ids)]
+    for query in queries:
+        transaction.prefetch(*query)
+    return queries
 
 
 def count_start(transaction: Transaction, queue: str, waited: float) -> None:
