@@ -160,6 +160,12 @@ class Scoreboard:
     def has_unrecorded(self) -> bool:
         return self._words[_CURSOR] >> _LIST_BITS > self._words[_JOURNAL_BASE]
 
+    def peek(self) -> list[journal.Record]:
+        """The journal without the lock, and so only a hint. It ends at a record that is being moved or written."""
+        base = self._words[_JOURNAL_BASE]
+        size = max(0, (self._words[_CURSOR] >> _LIST_BITS) - base)
+        return journal.decode(self._map[_JOURNAL_START : _JOURNAL_START + size], base)
+
     def decline(self, task: int, token: str) -> None:
         with self._lock:
             self.open()

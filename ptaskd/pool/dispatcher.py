@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from ptaskd.intake import Intake
+from ptaskd.ipc import slot_notes
 from ptaskd.ipc.scoreboard import encode_entry
 from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
@@ -35,6 +36,7 @@ class Dispatcher:
         self._scoreboard = store.scoreboard
         self._worker_wakeup = WakeupPipe(pool.paths.worker_wakeup)
         self._delivered_at: dict[int, float] = {}
+        self._has_renewed = False
         self.is_gated = False
         """Whether the machine was too busy or too full for the last dispatch to start anything."""
 
@@ -45,6 +47,7 @@ class Dispatcher:
         request = request._replace(
             may_start=request.may_start and not self.is_gated, ingest=self._ingest if with_lines else None
         )
+        attempts = self._running_attempts() if self._has_renewed else []
         result = self._store.dispatch.run(request)
         for worker, claim in result.promised.items():
             self._slots.write_claim(worker, encode_entry(claim))
@@ -57,16 +60,19 @@ class Dispatcher:
         for end in result.recording.late:
             pool.log.write(f"the store already had an ending for an attempt of task {end.task}, which stands")
         pool.observer.changed(result.changed_tasks())
+        if attempts:  # their starts are recorded now, so the store lacks only those that have ended or were taken
+            known = self._store.hosts.running_tokens()
+            lost = [(worker, token) for worker, token in attempts if token not in known]
+            signal_cancellations(self._store, self._slots, lost)
+        self._has_renewed = False
         return result
 
     def renew_lease(self, workers: int | None = None) -> None:
-        """Extend the host's lease, and tell its workers."""
+        """Extend the lease, and tell the workers. The next dispatch ends attempts that another host has taken."""
         self._scoreboard.note_attempt(self._index, began := boot_time())
-        with self._store.unlocked_transaction():
-            cancelled = self._store.attempts.cancelled()
-            self._store.hosts.renew(workers)
+        self._store.hosts.renew(workers)
         self._scoreboard.note_renewal(began)
-        signal_cancellations(self._store, self._slots, cancelled)
+        self._has_renewed = True
 
     def take_back_stale_claims(self) -> float | None:
         """Returns the seconds until a claim that is delivered now could be stale."""
@@ -78,6 +84,11 @@ class Dispatcher:
                 self._slots.send(worker, ORDER_SIGNAL)  # it asks again when it wakes
             return 0
         return min(self._delivered_at.values()) + _TAKE_WITHIN - now if waiting else None
+
+    def _running_attempts(self) -> list[tuple[int, str]]:
+        """The worker and the token of each attempt that runs here, by the workers' own notes."""
+        notes = {worker: slot_notes.read(self._slots, worker) for worker in self._slots.workers()}
+        return [(worker, note.token) for worker, note in notes.items() if note and not note.outcome]
 
 
 def signal_cancellations(store: Store, slots: Slots, cancelled: Iterable[tuple[int, str]]) -> None:

@@ -49,7 +49,7 @@ class Store:
         self.hosts = Hosts(database, settings, paths.directory)
         self.attempts = Attempts(database, paths, settings, self._completion)
         self.scoreboard = Scoreboard(paths, timeout)
-        self.reservations = Reservations(database, settings, self.attempts, self.scoreboard)
+        self.reservations = Reservations(database, settings, self.attempts, self.scoreboard, self.hosts)
         self.enqueue = Enqueuer(database, self._completion, self.hosts, self.reservations)
         self.queries = Queries(database, paths.directory)
         self.stats = Stats(database, settings.host)
@@ -70,9 +70,7 @@ class Store:
     def dispatch(self) -> "Dispatch":
         from ptaskd.store.dispatch import Dispatch
 
-        return Dispatch(
-            self._database, self._settings, self.attempts, self.reservations, self.migrations, self.scoreboard
-        )
+        return Dispatch(self._database, self._settings, self.attempts, self.reservations, self.scoreboard)
 
     def join(self, inherits_workers: bool = False) -> None:
         """A supervisor begins: migrate the store and put this host on record, in one transaction."""

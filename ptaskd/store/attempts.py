@@ -84,7 +84,7 @@ class Attempts:
             recording = self.recording(transaction)
             recording.add([End(claim.id, claim.token, time.time(), outcome) for claim, outcome in results], set())
         states = {end.token: State(state) for end, state in recording.ended}
-        return [states.get(claim.token) for claim, _ in results]
+        return [states.pop(claim.token, None) for claim, _ in results]
 
     def running(self, host: str | None = None, started_before: float = float("inf")) -> list[Claim]:
         """The attempts that a host, by default this one, has on record as running.

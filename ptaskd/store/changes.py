@@ -67,12 +67,17 @@ class Changes:
         return self._change(selection, (State.QUEUED, *ENDED), work, dry_run)
 
     def set_paused(self, queues: list[str], paused: bool) -> None:
-        with self._reservations.revoked() as transaction:
+        """A pause holds from its commit on, and then waits for what other hosts have reserved."""
+        with self._database.write(durable=True) as transaction:
+            self._reservations.settle()
             for name in queues:
                 enqueue.add_queue(transaction, name)
                 transaction.run("UPDATE queues SET paused = ? WHERE name = ?", int(paused), name)
             if not paused:
                 transaction.wake_worker = transaction.wake_supervisor = True
+        if paused and self._database.shared:
+            with self._reservations.revoked():
+                pass
 
     def _change(
         self,

@@ -6,7 +6,6 @@ through, the more are reserved. With long tasks none is.
 """
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,12 +14,10 @@ from ptaskd.config.settings import Settings
 from ptaskd.ipc.scoreboard import Scoreboard, encode_entry
 from ptaskd.model import reserving
 from ptaskd.model.task import Assignment
-from ptaskd.store import schema
 from ptaskd.store.attempts import CANCELLED, Attempts
 from ptaskd.store.database import Database
 from ptaskd.store.lanes import Lanes, Next, note_ready
-from ptaskd.store.migrations import Migrations
-from ptaskd.store.recording import Recording
+from ptaskd.store.recording import Recording, prefetch_tasks
 from ptaskd.store.reservations import Holding, Reservations
 from ptaskd.store.schema import DELAYED
 from ptaskd.store.transaction import Transaction
@@ -31,7 +28,6 @@ _RELEASE_DUE = f"""UPDATE tasks SET ready_at = due_at, due_at = NULL
                    WHERE id IN (SELECT id FROM tasks WHERE {DELAYED} AND due_at <= ? ORDER BY due_at LIMIT 2000)"""
 _PAUSED = "SELECT name FROM queues WHERE paused = 1"
 _LONGEST_RESERVED_COMMAND = 16 << 10
-_CHECK_HOSTS_EVERY = 1.0
 
 
 class Request(NamedTuple):
@@ -76,7 +72,6 @@ class Dispatch:
         settings: Settings,
         attempts: Attempts,
         reservations: Reservations,
-        migrations: Migrations,
         scoreboard: Scoreboard,
     ) -> None:
         self._database = database
@@ -84,10 +79,7 @@ class Dispatch:
         self._attempts = attempts
         self._lanes: Lanes = attempts.lanes
         self._reservations = reservations
-        self._migrations = migrations
         self._scoreboard = scoreboard
-        self._hosts_checked_at = -_CHECK_HOSTS_EVERY
-        self._all_hosts_reserve = False
         self._claim_in_doubt: Assignment | None = None
 
     def run(self, request: Request) -> Result:
@@ -107,14 +99,22 @@ class Dispatch:
         if request.for_host:
             for statement, *parameters in ((_NEXT_DUE,), (_PAUSED,), (CANCELLED, self._settings.host)):
                 transaction.prefetch(statement, *parameters)
+        scoreboard = self._scoreboard
+        if self._database.shared and not (scoreboard.has_entries() or reserving.list_length(*scoreboard.pace)):
+            # With long tasks little changes before we have the lock, so all queries can go with the request for it.
+            prefetch_tasks(transaction, scoreboard.peek())
+            self._lanes.prefetch(transaction, max(1, len(self._free_workers(request))))
 
     def _dispatch(self, transaction: Transaction, request: Request, holding: Holding, result: Result) -> None:
         scoreboard, reservations, due_at = self._scoreboard, self._reservations, None
         if request.for_host:
             due_at, result.cancelled = transaction.value(_NEXT_DUE), transaction.rows(CANCELLED, self._settings.host)
         paused = {name for (name,) in transaction.rows(_PAUSED)} if scoreboard.has_entries() else set()
-        is_revoked = holding.stored.revoked_until > transaction.now
-        reservations.catch_up(transaction, holding, close=is_revoked or not request.may_start)
+        if reservations.is_displaced(holding):
+            request = request._replace(may_start=False)
+        may_reserve = reservations.may_reserve(transaction, holding)
+        close = not request.may_start or (not may_reserve and scoreboard.has_entries())
+        reservations.catch_up(transaction, holding, close)
         if request.ingest:
             result.more_lines = request.ingest()
         if due_at is not None:
@@ -128,7 +128,7 @@ class Dispatch:
         elif any(entry.queue in paused for entry in holding.listed):
             reservations.catch_up(transaction, holding, close=True)
 
-        wanted = reserving.list_length(rate, duration) if request.may_reserve and not is_revoked else 0
+        wanted = reserving.list_length(rate, duration) if request.may_reserve and may_reserve else 0
         entries = self._hand_out(transaction, request, holding, wanted, result)
         reservations.save(transaction, holding)
 
@@ -154,8 +154,6 @@ class Dispatch:
         if not (request.may_start or request.for_host):
             return b""
         workers = self._free_workers(request) if request.may_start else []
-        if wanted and not (holding.is_ours and self._may_reserve()):
-            wanted = 0
         upcoming = self._upcoming(transaction, holding, workers, wanted)
         if holding.listed and upcoming and _place(upcoming[0]) < (-holding.listed[-1].priority, holding.listed[-1].id):
             self._reservations.catch_up(transaction, holding, close=True)  # a task has become ready ahead of the list
@@ -206,15 +204,6 @@ class Dispatch:
         if ids:
             self._reservations.reserve(transaction, holding, ids)
         return entries
-
-    def _may_reserve(self) -> bool:
-        """Code that knows nothing of reservations would neither revoke them, nor release those of a dead host."""
-        if (now := time.monotonic()) >= self._hosts_checked_at + _CHECK_HOSTS_EVERY:
-            self._hosts_checked_at, self._all_hosts_reserve = (
-                now,
-                not self._migrations.hosts_behind(schema.RESERVATIONS),
-            )
-        return self._all_hosts_reserve
 
 
 def _place(found: Next) -> tuple[int, int]:

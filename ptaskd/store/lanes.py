@@ -149,7 +149,7 @@ class Lanes:
 
     def upcoming(self, transaction: Transaction, held: Callable[[], list[Grants]], count: int) -> list[Next]:
         """Up to `count` tasks in the order of their starts. `held` gives what the host's running tasks hold."""
-        self._prefetch(transaction, count)
+        self.prefetch(transaction, count)
         earlier_order, held, found = self._order, cache(held), list[Next]()
         readied = self._count_readied(transaction) if len(earlier_order) > _FEW_LANES else None
         if readied is not None and readied == self._readied and 0 <= transaction.now - self._read_at < _ORDER_LASTS:
@@ -166,7 +166,7 @@ class Lanes:
             self._window = _LEAST_WINDOW + max(2 * passed, self._window // 2 - _LEAST_WINDOW)
         return found
 
-    def _prefetch(self, transaction: Transaction, count: int) -> None:
+    def prefetch(self, transaction: Transaction, count: int) -> None:
         """With this, `upcoming` needs only one round trip, unless the lanes have changed."""
         if not self._prefetches:
             return

@@ -20,10 +20,17 @@ from ptaskd.model.task import Assignment
 from ptaskd.store import lanes, schema
 from ptaskd.store.attempts import Attempts
 from ptaskd.store.database import Database
+from ptaskd.store.hosts import Hosts
 from ptaskd.store.recording import Recording
 from ptaskd.store.transaction import Bookkeeping, Transaction
 
-_OWN_ROW = "SELECT stream, position, tasks, revoked_until FROM reservations WHERE host = ?"
+_OWN_ROW = f"""
+    SELECT stream, position, tasks, revoked_until,
+           (SELECT seen_at + 0.7 * lease FROM hosts WHERE name = reservations.host),
+           (SELECT max(seen_at + lease) FROM hosts WHERE NOT EXISTS (
+                SELECT 1 FROM host_code WHERE host_code.host = hosts.name
+                AND host_code.supervisor >= {schema.RESERVATIONS} AND host_code.workers >= {schema.RESERVATIONS}))
+    FROM reservations WHERE host = ?"""
 _SAVE = Bookkeeping("""
     INSERT INTO reservations (host, stream, position, tasks) VALUES (?, ?, ?, ?)
     ON CONFLICT (host) DO UPDATE SET stream = excluded.stream, position = excluded.position, tasks = excluded.tasks""")
@@ -39,6 +46,10 @@ class _Row(NamedTuple):
     position: int = 0
     tasks: str = "[]"
     revoked_until: float = 0.0
+    fresh_until: float | None = None
+    """Until then, the host's lease has enough left to outlast an entry of the ready list."""
+    older_code_until: float | None = None
+    """When the last lease ends of the hosts whose code knows nothing of reservations."""
 
 
 @dataclass
@@ -56,10 +67,13 @@ class Holding:
 
 
 class Reservations:
-    def __init__(self, database: Database, settings: Settings, attempts: Attempts, scoreboard: Scoreboard) -> None:
+    def __init__(
+        self, database: Database, settings: Settings, attempts: Attempts, scoreboard: Scoreboard, hosts: Hosts
+    ) -> None:
         self._database = database
         self._attempts = attempts
         self._scoreboard = scoreboard
+        self._hosts = hosts
         self._host = settings.host if database.shared else ""  # a pool on SQLite may get a new name at any start
         self._has_table = False
         self.on_wait: Callable[[str], object] = lambda _notice: None
@@ -135,6 +149,19 @@ class Reservations:
             return Holding(recording, stored, False, set(), 0, [])
         return Holding(recording, stored, True, set(json.loads(stored.tasks)), stored.position, [])
 
+    def may_reserve(self, transaction: Transaction, holding: Holding) -> bool:
+        """Code that knows nothing of reservations would neither revoke them, nor release those of a dead host."""
+        row, now = holding.stored, transaction.now
+        if not holding.is_ours or row.revoked_until > now:
+            return False
+        if not self._database.shared:
+            return row.older_code_until is None
+        return (row.older_code_until or 0) < now < (row.fresh_until or 0)
+
+    def is_displaced(self, holding: Holding) -> bool:
+        """Whether another pool has joined under this host's name. It would take our attempts for its own."""
+        return bool(holding.stored.stream) and not holding.is_ours and self._hosts.is_name_taken()
+
     def catch_up(self, transaction: Transaction, holding: Holding, close: bool) -> None:
         """Record the journal, and release the reserved tasks that have neither started nor are still in the list."""
         contents = self._scoreboard.read(holding.position, close)
@@ -151,16 +178,21 @@ class Reservations:
         holding.reserved.update(ids)
 
     def save(self, transaction: Transaction, holding: Holding) -> None:
+        """A server shows a commit before it is on disk, and only a write waits for that. So the row is written even
+        if it is unchanged, whenever the journal is about to be freed up to its position.
+        """
         row = (self._scoreboard.stream, holding.position, json.dumps(sorted(holding.reserved), separators=(",", ":")))
-        if holding.is_ours and row != (holding.stored.stream, holding.stored.position, holding.stored.tasks):
+        has_changed = row != (holding.stored.stream, holding.stored.position, holding.stored.tasks)
+        if holding.is_ours and (has_changed or (self._database.shared and self._scoreboard.has_unrecorded())):
             transaction.run(_SAVE, self._host, *row)
 
     def _settle_and_own(self) -> None:
         """The journal counts even after a reboot or a move, and so does the row of a scoreboard that is lost."""
         with self._database.write() as transaction:
             holding = self.read(transaction)
-            holding.is_ours, holding.reserved = True, set(json.loads(holding.stored.tasks))
-            holding.position = holding.stored.position if holding.stored.stream == self._scoreboard.stream else 0
+            if not self.is_displaced(holding):
+                holding.is_ours, holding.reserved = True, set(json.loads(holding.stored.tasks))
+                holding.position = holding.stored.position if holding.stored.stream == self._scoreboard.stream else 0
             self.catch_up(transaction, holding, close=True)
             self.save(transaction, holding)
 

@@ -7,9 +7,10 @@ from threading import Barrier
 
 import pytest
 from harness import until
-from stores import SUCCESS, add, advance, claim_next, counts, draft, only, run_next, show, value
+from stores import SUCCESS, add, advance, claim_next, counts, dispatch, draft, only, run_next, show, value
 
 from ptaskd.errors import CommitInDoubt, StoreAway, StoreError, UsageError
+from ptaskd.ipc import journal
 
 COMMAND = b"a command to look for"
 
@@ -40,10 +41,9 @@ def test_many_hosts_make_the_schema_at_once(open_store, server):
 def test_a_finish_and_a_claim_are_two_round_trips_however_many_lanes(far, relay):
     far.enqueue.submit([draft(queue=queue) for queue in "abc" for _ in range(3)])
     claim, before = claim_next(far, 1), relay.round_trips
-    with far.transaction():
-        far.attempts.finish(claim, SUCCESS)
-        assert claim_next(far, 1)
-    assert relay.round_trips - before == 2
+    far.scoreboard.report_and_take(1, journal.encode_end(claim.id, claim.token, SUCCESS), close=False, take=False)
+    result = dispatch(far, own_worker=1, for_host=True)
+    assert (len(result.recording.ended), result.own_claim.id, relay.round_trips - before) == (1, 2, 2)
 
 
 def test_every_commit_that_returned_survives_a_crash_of_the_server(near, server):
@@ -91,7 +91,7 @@ def test_a_slow_statement_is_not_taken_for_a_dead_server(near):
 def test_a_lease_is_renewed_while_another_writer_has_the_lock(near, far):
     far.hosts.join()
     add(far)
-    claim = claim_next(far, 1)
+    claim_next(far, 1)
     until(near.hosts.silent)
     with near.transaction():
         add(near)

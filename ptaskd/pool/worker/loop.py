@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from math import inf
 
-from ptaskd.errors import PtaskdError, StoreBusy, describe
+from ptaskd.errors import PtaskdError, StoreBusy, UsageError, describe
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.output import STREAMS, save_excerpts, save_inline
@@ -26,7 +26,8 @@ from ptaskd.model.task import Assignment, Claim, Outcome, Reason
 from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool
-from ptaskd.pool.worker.lease import Lease
+from ptaskd.pool.worker import stand_in
+from ptaskd.pool.worker.lease import Lease, is_overdue
 from ptaskd.store import Store
 from ptaskd.store.dispatch import Request
 from ptaskd.system import libc
@@ -38,6 +39,7 @@ _LOCK_TIMEOUT = 0.5
 _STAND_IN_AFTER = 0.06
 _STAND_IN_AFTER_ON_SERVER = 1.0
 """How long a worker leaves a dispatch to others. On PostgreSQL, standing in costs one more connection."""
+_ASK_FOR_PERMIT_EVERY = 0.25
 _LOOK_WHILE_LEAVING = 0.01
 _TERMINATING = {signal.SIGTERM, signal.SIGINT}
 _FIFO_READERS = 4
@@ -85,6 +87,8 @@ class Worker:
         self._check_at = inf
         """When to check that a dispatch has come since the two boot times below."""
         self._journalled_at = self._asked_at = 0.0
+        self._unanswered_since = 0.0
+        """The earliest of those times that no dispatch has followed. Asking again must not put off standing in."""
         self._has_spooled_lines = False
         self._store_is_failing = False
         self._leaving = False
@@ -252,23 +256,43 @@ class Worker:
         awaited = self._journalled_at if self._leaving else max(self._journalled_at, self._asked_at)
         if scoreboard.dispatched_at >= awaited:
             return
+        if scoreboard.dispatched_at >= self._unanswered_since:
+            self._unanswered_since = awaited
         dispatcher, attempted_at = scoreboard.last_attempt
         if dispatcher == self._index and self._attempt is None and not self._store_is_failing:
             wait = 0.0
         elif self._store.is_shared and self._supervisor is not None:
-            wait = max(attempted_at, awaited) + _STAND_IN_AFTER_ON_SERVER - boot_time()
+            wait = max(attempted_at, self._unanswered_since) + _STAND_IN_AFTER_ON_SERVER - boot_time()
         else:
             wait = attempted_at + _STAND_IN_AFTER - boot_time()
         if wait > 0:
             self._check_at = time.monotonic() + (min(wait, _LOOK_WHILE_LEAVING) if self._may_be_last() else wait)
             return
         try:
-            with self._store.within(self._lease.seconds_left() if self._lease else inf):
+            if (lease := self._store.hosts.lease) is None:
                 self._dispatch(for_host=True)
+            elif not self._stand_in_on_server(lease):
+                self._check_at = time.monotonic() + _ASK_FOR_PERMIT_EVERY
         except (PtaskdError, OSError) as error:
             self._retry_later(error)
-        finally:
-            self._store.hang_up()
+
+    def _stand_in_on_server(self, lease_length: float) -> bool:
+        """Renew the lease if that is overdue, dispatch, and hang up. False if another worker is standing in."""
+        lease = self._lease
+        with stand_in.permit(self._pool.paths) as is_granted:
+            try:
+                if is_granted and is_overdue(self._scoreboard.renewed_at, lease_length):
+                    # Another pool may have taken the host's name. Our results are still to be recorded.
+                    with suppress(UsageError), self._store.within(lease.seconds_left() if lease else inf):
+                        self._dispatcher.renew_lease()
+                if lease:
+                    lease.extend(self._scoreboard.renewed_at)
+                if is_granted:
+                    with self._store.within(lease.seconds_left() if lease else inf):
+                        self._dispatch(for_host=True)
+            finally:
+                self._store.hang_up()
+        return is_granted
 
     def _retry_later(self, error: Exception) -> None:
         """The disk is full, or the store is locked or away."""
@@ -381,10 +405,8 @@ class Worker:
     def _keep_lease(self, attempt: Attempt, lease: Lease) -> None:
         lease.extend(self._scoreboard.renewed_at)
         if not lease.is_lost() and lease.should_renew(attempted_at=self._scoreboard.last_attempt[1]):
-            with suppress(PtaskdError, OSError), self._store.within(lease.seconds_left()):
-                self._dispatcher.renew_lease()
-            self._store.hang_up()
-            lease.extend(self._scoreboard.renewed_at)
+            with suppress(PtaskdError, OSError):
+                self._stand_in_on_server(self._pool.settings.lease)
         if lease.is_lost():
             grace = min(self._pool.settings.grace, lease.give_up())
             attempt.end(Reason.INTERRUPTED, "its host could not renew its lease", grace)
