@@ -363,7 +363,7 @@ class Scoreboard:
         except FileNotFoundError:
             return
         try:
-            if os.fstat(descriptor).st_size != _FILE_SIZE or os.read(descriptor, 8) != struct.pack("Q", _THIS_FORMAT):
+            if os.fstat(descriptor).st_size != _FILE_SIZE or not _is_sound(os.read(descriptor, 8 * _FIRST_WORKER_WORD)):
                 return
             mapped = mmap.mmap(descriptor, _FILE_SIZE)
         finally:
@@ -397,6 +397,12 @@ def decode_entries(data: bytes, most: float = inf) -> list[Assignment]:
         offset += _ENTRY_SIZE.size + size
         entries.append(Assignment._make(marshal.loads(data[offset - size : offset])))
     return entries
+
+
+def _is_sound(header: bytes) -> bool:
+    """A file that still has its name has not been replaced."""
+    words = memoryview(header).cast("Q")
+    return words[_FORMAT] == _THIS_FORMAT and not words[_REPLACED]
 
 
 def _worker_word(worker: int) -> int:
