@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 from harness import until
-from stores import CRASH, FAILURE, add, advance, claim_next, counts, draft, only, run_next, show
+from stores import CRASH, FAILURE, SUCCESS, add, advance, claim_next, counts, dispatch, draft, only, run_next, show
 
+from ptaskd.ipc import journal
 from ptaskd.model.task import Selection
 from ptaskd.pool.supervisor.recovery import reclaim_from_silent_hosts
+from ptaskd.system.process import boot_time
 
 MANY = 300
 MOST_ROUND_TRIPS = 14
@@ -124,3 +126,19 @@ def test_reclaiming_from_a_silent_host(far, few_trips, open_store, url):
     pool = SimpleNamespace(log=SimpleNamespace(write=lambda message, level: logged.append(message)))
     few_trips(reclaim_from_silent_hosts, pool, far)
     assert (counts(far), len(logged)) == ({"queued": 40}, 40)
+
+
+def test_recording_and_refilling_a_ready_list_takes_four_round_trips(open_store, relay, url):
+    far = open_store(store=relay.reroute(url))
+    far.join()
+    far.reservations.take_over(is_in_use=False)
+    far.enqueue.submit([draft()] * 10 * MANY)
+    far.scoreboard.note_dispatch(boot_time() + 3600, rate=MANY, duration=0.5)
+    reserved = dispatch(far, own_worker=1, may_reserve=True).reserved
+    for _ in range(reserved - 1):
+        entry = far.scoreboard.report_and_take(2, None, close=False, take=True)
+        far.scoreboard.report_and_take(2, journal.encode_end(entry.id, entry.token, SUCCESS), close=False, take=False)
+    before = relay.round_trips
+    result = dispatch(far, for_host=True, may_reserve=True)
+    assert min(len(result.recording.ended), result.reserved) >= MANY
+    assert relay.round_trips - before == 4
