@@ -32,13 +32,13 @@ PRELOADED = ("ptaskd.cli", "ptaskd.daemon", "ptaskd.execution", "ptaskd.pool", "
 
 def lines_that_store():
     """The lines of the scoreboard that assign to the map or move bytes in it. Its floats only time the dispatches."""
-    lines = set()
-    for node in ast.walk(ast.parse(Path(scoreboard.__file__).read_text())):
+    lines, source = set(), Path(scoreboard.__file__).read_text()
+    for node in ast.walk(ast.parse(source)):
         assigns = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
         calls = isinstance(node, ast.Attribute) and node.attr in ("move", "write")
         if (assigns or calls) and ast.unparse(node.value).endswith(("words", "_map")):
             lines.add(node.lineno)
-    return lines
+    return lines - {number for number, line in enumerate(source.splitlines(), 1) if "_floats[" in line}
 
 
 class StepCounter:
@@ -49,6 +49,7 @@ class StepCounter:
         self._scoreboard = Paths(Path.cwd()).scoreboard
         self._lines_that_store = lines_that_store() if counts_stores else set()
         self._storing_frame = None
+        self._is_dying = False
         self._fatal_step = self._counted = self._changes = 0
         self.dormant = False
         """No step counts until the daemon changes directory, so the counter stays armed while it detaches."""
@@ -61,6 +62,8 @@ class StepCounter:
             sys.settrace(None)
 
     def arm(self):
+        if self._is_dying:  # the test must not take this process for spared
+            return
         self._fatal_step, steps, self._with_parent = json.loads((self._directory / "request").read_text())
         self._steps, self._counted = {*steps} if self._lines_that_store else {*STEPS, *steps}, 0
         sys.setprofile(None)
@@ -92,6 +95,7 @@ class StepCounter:
             return
         self._counted += 1
         if self._counted == self._fatal_step:
+            self._is_dying = True
             with suppress(FileNotFoundError):
                 shutil.copyfile(self._scoreboard, Paths(self._directory).scoreboard)
             (self._directory / "last-step").write_text(step)
