@@ -1,10 +1,12 @@
 """Reserving changes nothing that a user can count on: what starts next, and what a change holds back."""
 
+import os
+import signal
 import time
 
 import pytest
 from harness import until
-from pool_processes import context_switches, supervisor_of, until_asleep, workers_of
+from pool_processes import context_switches, freeze, supervisor_of, until_asleep, workers_of
 from short_tasks import CALL, ShortTasks
 
 
@@ -63,12 +65,17 @@ def test_an_edit_reaches_a_task_that_was_reserved(short, pool):
 def test_a_task_of_higher_priority_is_next_once_submit_has_returned(short, pool):
     short.start(workers=1)
     short.submit(["nap"] * 5000)
-    for _ in range(5):
-        until(short.reserved)
-        urgent = pool.client.submit("quick", priority=1).id
-        so_far = len(short.started())
-        pool.reach(urgent, "succeeded")
-        assert short.started().index(urgent) <= so_far + 1
+    with short.caught():
+        freeze(supervisor := supervisor_of(pool))  # or else it would close the list too, a moment later
+    try:
+        for _ in range(5):
+            until(short.reserved)
+            urgent = pool.client.submit("quick", priority=1).id
+            so_far = len(short.started())
+            pool.reach(urgent, "succeeded")
+            assert short.started().index(urgent) <= so_far + 1
+    finally:
+        os.kill(supervisor, signal.SIGCONT)
 
 
 def test_a_task_in_a_resumed_queue_goes_ahead_of_the_list(short, pool):
