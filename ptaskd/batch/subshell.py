@@ -53,7 +53,7 @@ class Subshell(Child):
         os.close(self._pidfd)
         with open(self._reply, "rb") as reply:
             if not (line := reply.readline()):
-                return Outcome(Reason.SIGNAL, f"{_GONE}, and its result with it")
+                return Outcome(Reason.SIGNAL, f"{_GONE}, and its result with it", stdout=b"", stderr=b"")
         if 128 < (status := int(line)) <= 128 + signal.SIGRTMAX:
             killed = outcome_of(128 - status)
             return killed._replace(error=f"{killed.error} (status {status})")

@@ -6,12 +6,12 @@ import os
 import select
 import signal
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from math import inf
 
 from ptaskd.execution.child import Child
-from ptaskd.execution.output import Capture
+from ptaskd.execution.output import STREAMS, Capture
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.model.units import show_duration
 from ptaskd.system import libc
@@ -30,37 +30,42 @@ class Attempt:
     """A running attempt. It registers its descriptors with its owner's `poller`, and its owner does the waiting.
 
     The owner calls `handle` whenever the poller returns, and at `due_at` at the latest. Once `ended` is true, it
-    calls `outcome`. Before that, `end` may cut the attempt short, and so may its `timeout`.
+    calls `outcome`. Before that, `end` may cut the attempt short, and so may its `timeout`. A stream gets its capture
+    from `new_capture` when it first has output.
     """
+
+    # Most attempts print nothing and end by themselves. They never change these, so `__init__` need not set them.
+    ended = _exited = _may_have_output = False
+    _spill_at = _kill_at = _recheck_at = inf
+    _end_cause: tuple[Reason, str] | None = None
+    _processes: AttemptProcesses | None = None
+    """Set once the attempt is being ended early. From then on, all of its processes must end."""
+    _survivor: int | None = None
+    """A pidfd of one process that outlasts the main one. All must end, so it is enough to wait for any."""
+    _paused: tuple[int, ...] = ()
+    """Pipes that are not read for now, because their capture is full."""
 
     def __init__(
         self,
         child: Child,
         token: str,
-        captures: Sequence[Capture],
+        new_capture: Callable[[str], Capture],
         poller: select.poll,
         timeout: float | None = None,
         grace: float = 0,
     ) -> None:
         self._child = child
         self._token = token
-        self._captures = captures
+        self._new_capture = new_capture
+        self._captures: dict[str, Capture] = {}
         self._timeout = timeout
         self._grace = grace
-        self._open = dict(zip(child.outputs, captures, strict=True))
-        self._paused: list[int] = []
-        """Pipes that are not read for now, because their capture is full."""
+        stdout, stderr = child.outputs
+        self._open = {stdout: STREAMS[0], stderr: STREAMS[1]}
         self._poller = poller
-        for descriptor in (*child.outputs, *child.ends):
-            self._poller.register(descriptor, select.POLLIN)
-        self._exited = False
-        self._processes: AttemptProcesses | None = None
-        """Set once the attempt is being ended early. From then on, all of its processes must end."""
-        self._survivor: int | None = None
-        """A pidfd of one process that outlasts the main one. All must end, so it is enough to wait for any."""
-        self._spill_at = self._kill_at = self._recheck_at = inf
-        self._end_cause: tuple[Reason, str] | None = None
-        self.ended = False
+        # A poll looks in this order. So the poll that shows the end also shows all output from before the end.
+        for descriptor in (*child.ends, stdout, stderr):
+            poller.register(descriptor, select.POLLIN)
         self._set_deadline()
         child.release()
 
@@ -73,16 +78,20 @@ class Attempt:
         """Read output, notice the end of processes, and act on timers. Other descriptors are ignored."""
         child_is_readable = False
         for descriptor in readable:
-            if descriptor in self._open:
-                self._read_or_pause(descriptor)
-            elif descriptor in self._child.ends:
+            if descriptor in self._child.ends:
                 child_is_readable = True
+            elif descriptor in self._open:
+                self._may_have_output = True
+                self._read_or_pause(descriptor)
             elif descriptor == self._survivor:
                 self._forget_survivor()
         if child_is_readable:
             self._check_child()
-        self._run_timers(time.monotonic())
-        self.ended = self._exited if self._processes is None else self._all_gone(self._processes)
+        if self._exited and self._processes is None:
+            self.ended = True
+        else:
+            self._run_timers(time.monotonic())
+            self.ended = self._processes is not None and self._all_gone(self._processes)
 
     def end(self, reason: Reason, error: str, grace: float) -> None:
         """Send TERM to all of its processes now, and KILL after `grace`. The first reason given stands."""
@@ -95,12 +104,18 @@ class Attempt:
 
     def outcome(self) -> Outcome:
         outcome = self._child.collect()
-        self._read_the_rest()
-        stdout, stderr = (capture.finish() for capture in self._captures)
+        for descriptor in self._open:
+            if descriptor not in self._paused:
+                self._poller.unregister(descriptor)
+        if self._may_have_output or self._child.owns_outputs or self._processes:
+            self._read_the_rest()
+        if self._captures:
+            stdout, stderr = (self._captures[each].finish() if each in self._captures else b"" for each in STREAMS)
+            outcome = outcome._replace(stdout=stdout, stderr=stderr)
         if self._end_cause:
             reason, error = self._end_cause
             outcome = outcome._replace(reason=reason, error=error)
-        return outcome._replace(stdout=stdout, stderr=stderr)
+        return outcome
 
     def _set_deadline(self) -> None:
         self._deadline = time.monotonic() + (IMPORT_LIMIT if self._child.importing else self._timeout or inf)
@@ -116,12 +131,13 @@ class Attempt:
     def _run_timers(self, now: float) -> None:
         if now >= self._spill_at:
             self._spill_at = inf
-            for capture in self._captures:
+            for capture in self._captures.values():
                 capture.spill()
         if now >= self._recheck_at:
             self._recheck_at = inf
-            while self._paused:
-                self._poller.register(self._paused.pop(), select.POLLIN)
+            paused, self._paused = self._paused, ()
+            for descriptor in paused:
+                self._poller.register(descriptor, select.POLLIN)
         if now >= self._deadline and self._child.importing:
             self.end(Reason.TIMEOUT, f"its import ran past the limit of {show_duration(IMPORT_LIMIT)}", self._grace)
         elif now >= self._deadline:
@@ -155,17 +171,22 @@ class Attempt:
             os.close(self._survivor)
             self._survivor = None
 
+    def _capture(self, descriptor: int) -> Capture:
+        if (stream := self._open[descriptor]) not in self._captures:
+            self._captures[stream] = self._new_capture(stream)
+        return self._captures[stream]
+
     def _read_or_pause(self, descriptor: int) -> None:
-        if self._open[descriptor].is_full():
+        if self._capture(descriptor).is_full():
             self._poller.unregister(descriptor)
-            self._paused.append(descriptor)
+            self._paused += (descriptor,)
             self._recheck_soon()
         else:
             self._read(descriptor)
 
     def _read(self, descriptor: int) -> None:
         if data := os.read(descriptor, _BLOCK):
-            self._open[descriptor].write(data)
+            self._capture(descriptor).write(data)
             self._spill_at = min(self._spill_at, time.monotonic() + _SPILL_AFTER)
         else:
             self._poller.unregister(descriptor)
@@ -173,8 +194,6 @@ class Attempt:
 
     def _read_the_rest(self) -> None:
         """Take what was written before the end. What a background process writes after that is discarded."""
-        for descriptor in self._open.keys() - self._paused:
-            self._poller.unregister(descriptor)
         self._poller = select.poll()
         for descriptor in self._open:
             self._poller.register(descriptor, select.POLLIN)
@@ -194,9 +213,9 @@ class Attempt:
             discard_rest(self._child.outputs)
 
 
-def run_to_end(child: Child, token: str, captures: Sequence[Capture]) -> Outcome:
+def run_to_end(child: Child, token: str, new_capture: Callable[[str], Capture]) -> Outcome:
     """Run an attempt in a process that has no event loop of its own."""
-    attempt = Attempt(child, token, captures, poller := select.poll())
+    attempt = Attempt(child, token, new_capture, poller := select.poll())
     while not attempt.ended:
         seconds = min(max(0.0, attempt.due_at - time.monotonic()), 3600)
         attempt.handle([descriptor for descriptor, _ in poller.poll(seconds * 1000)])

@@ -12,7 +12,7 @@ import sys
 from contextlib import ExitStack, suppress
 
 from ptaskd.execution.attempt import discard_rest
-from ptaskd.execution.child import Child, Program, open_outputs, outcome_of
+from ptaskd.execution.child import Child, Program, open_two_pipes, outcome_of
 from ptaskd.execution.environment import TaskEnvironment
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.system import libc
@@ -22,8 +22,9 @@ with open(os.path.join(os.path.dirname(__file__), "callee.py"), "rb") as _file:
     _CALLEE = _file.read()  # read now, since an upgrade may replace the file while this process lives
 _RUN_CALLEE = b"with open(4, 'rb') as file: source = file.read()\nexec(compile(source, '<ptaskd>', 'exec'))"
 _MARSHAL_VERSION = 4
-_LONGEST_REPLY = 1 << 14
+_LONGEST_REPLY = select.PIPE_BUF
 _SECONDS_TO_EXIT = 2.0
+_CLOSED = -1
 
 
 class Interpreter(Child):
@@ -37,14 +38,20 @@ class Interpreter(Child):
         encoding = b"-Xutf8=%d" % (sys.getfilesystemencoding() == "utf-8")
         argv = [python, b"-P", encoding, b"-c", _RUN_CALLEE, b"ptaskd-call"]
         environment = libc.Environment([b"%s=%s" % pair for pair in (variables | granted).items()], 0)
-        self._socket, theirs = socket.socketpair()
-        with ExitStack() as on_failure, theirs:
-            on_failure.enter_context(self._socket)
-            with open(libc.memfd_create("callee"), "w+b") as source:
-                source.write(_CALLEE)
-                source.seek(0)
-                self._program = Program(python, argv, environment, directory, (null, theirs.fileno(), source.fileno()))
-            on_failure.pop_all()
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._socket, their_socket = socket.socketpair()
+            ours.enter_context(self._socket)
+            theirs.enter_context(their_socket)
+            source = theirs.enter_context(open(libc.memfd_create("callee"), "w+b"))
+            source.write(_CALLEE)
+            source.seek(0)
+            (their_requests, self._replies), (self._requests, their_replies) = open_two_pipes()
+            ours.callback(close_all, (self._requests, self._replies))
+            theirs.callback(close_all, (their_requests, their_replies))
+            files = (null, their_socket.fileno(), source.fileno(), their_requests, their_replies)
+            self._program = Program(python, argv, environment, directory, files)
+            ours.pop_all()
+        os.set_blocking(self._replies, False)
         self._program.close_writing_ends()
         self._pidfd = self._program.ends[0]
         self._exit = select.poll()  # made once, because it is polled before every call
@@ -54,7 +61,7 @@ class Interpreter(Child):
         self._alive = self._reusable = True
         self._outcome: Outcome | None = None
         self.leader, self.outputs = self._program.leader, self._program.outputs
-        self.ends = (self._socket.fileno(), self._pidfd)
+        self.ends = (self._replies, self._pidfd)
 
     def is_usable(self) -> bool:
         """False once it has ended, or a call has left it unfit for the next."""
@@ -75,14 +82,16 @@ class Interpreter(Child):
         self._sent_environment, self._outcome = self._environment, None
         item = None if self.importing else self._item
         request = marshal.dumps((self._target, item, place, self._entries), _MARSHAL_VERSION)
+        request = len(request).to_bytes(4) + request
         try:
-            self._socket.sendall(len(request).to_bytes(4) + request)
+            while request := request[os.write(self._requests, request) :]:
+                pass
         except OSError:  # it has died, and `collect` says how
             self._reusable = False
 
     def has_ended(self) -> bool:
         try:
-            reply = marshal.loads(self._socket.recv(_LONGEST_REPLY, socket.MSG_DONTWAIT))
+            reply = marshal.loads(os.read(self._replies, _LONGEST_REPLY))
             code, error, cpu_time, peak_memory, reusable, self.owns_outputs = reply
         except (OSError, EOFError, ValueError, TypeError):
             return True
@@ -95,13 +104,15 @@ class Interpreter(Child):
         if error is None:
             self._outcome = outcome_of(code, cpu_time, peak_memory)
         else:
-            self._outcome = Outcome(Reason.EXCEPTION, error, None, None, cpu_time, peak_memory)
+            self._outcome = Outcome(Reason.EXCEPTION, error, None, None, cpu_time, peak_memory, False, b"", b"")
         return True
 
     def expect_end(self) -> None:
         """Send no more requests, so that the process exits after this call even if the module handles TERM itself."""
         self._reusable = False
-        self._socket.shutdown(socket.SHUT_WR)
+        if self._requests != _CLOSED:
+            os.close(self._requests)
+            self._requests = _CLOSED
 
     def collect(self) -> Outcome:
         if self._outcome:
@@ -111,16 +122,17 @@ class Interpreter(Child):
 
     def close(self) -> None:
         """Let it run its exit handlers, briefly, and then end it."""
-        if self._alive:
-            self._socket.shutdown(socket.SHUT_RDWR)
-            self._reap()
+        self.expect_end()
         self._socket.close()
+        if self._alive:
+            self._reap()
+        os.close(self._replies)
         if not self.owns_outputs:
             discard_rest(self.outputs)
 
     def _give_new_outputs(self) -> None:
         """The last attempt took the old pipes with it, because its call may have left a process that writes to them."""
-        readers, writers = open_outputs()
+        readers, writers = open_two_pipes()
         with suppress(OSError):  # it has died, and `collect` says how
             socket.send_fds(self._socket, [b"\0"], writers)
         close_all(writers)

@@ -1,13 +1,13 @@
 """The process that runs `--call` functions. This script imports nothing of ptaskd. Its other end is `call.py`.
 
-Descriptor 3 is a socket, on which requests and replies alternate. Both are in `marshal` form.
+Requests come through the pipe 5, and replies go through the pipe 6, in turn. Both are in `marshal` form.
 
 - A request is four bytes of length, and then `(target, item, place, entries)`. With no `item` the target is only
   imported. `place` is a directory and variables, sent when they change. `entries` are the attempt's own variables.
 - A reply is `(exit code, error, CPU time, peak memory, reusable, detached)`, in one small write. If it is `detached`,
-  this process has let go of its stdout and stderr, and one byte that carries two new pipes precedes the next request.
+  this process has let go of its stdout and stderr, and two new pipes come through the socket 3 before the next request.
 
-Workers of the first release run this file by its path, with no argument. `reply_in_json` serves them.
+Workers of the first release run this file by its path, with no argument, and talk through the socket alone.
 """
 
 import _signal  # type: ignore[import-not-found]  # the enums of `signal` would cost more than a whole call
@@ -30,6 +30,7 @@ from functools import reduce
 
 Reply = tuple[int | None, str | None, float, int, bool, bool]
 Variables = dict[bytes, bytes]
+_DETACHED = 5
 
 _C = ctypes.CDLL(None)
 _C_STDOUT = ctypes.c_void_p.in_dll(_C, "stdout")
@@ -56,10 +57,11 @@ class Environment:
         self._current = python_variables()
         self._wanted = dict(self._current)
         self._from_imports: Variables = {}
+        self._entries: list[bytes] = []
         self._buffers: dict[bytes, ctypes.Array[ctypes.c_char]] = {}
 
     def change(self, variables: Variables) -> None:
-        self._wanted = self._from_imports | variables
+        self._wanted, self._entries = self._from_imports | variables, []
 
     def enter(self, entries: list[bytes]) -> None:
         """Undo what the last call changed, and set this attempt's own variables."""
@@ -69,7 +71,9 @@ class Environment:
             for name, value in self._wanted.items() - self._current.items():
                 self._put(name + b"=" + value)
         for entry in entries:
-            self._put(entry)
+            if entry not in self._entries:
+                self._put(entry)
+        self._entries = entries
 
     def keep_changes(self) -> None:
         """What a module sets as it is imported holds for all of its calls."""
@@ -363,21 +367,24 @@ def reply_in_json() -> Callable[[Reply], bytes]:
     return lambda reply: json.dumps(reply[:-1]).encode() + b"\n"
 
 
-def serve(callee: Callee, channel: socket.socket, encode: Callable[[Reply], bytes]) -> None:
-    with open(channel.fileno(), "rb", closefd=False) as requests:
-        while size := requests.read(4):
-            reply = callee.answer(*marshal.loads(requests.read(int.from_bytes(size, "big"))))
-            os.write(channel.fileno(), encode(reply))
-            *_, detached = reply
-            if detached and (pipes := socket.recv_fds(channel, 1, 2)[1]):
+def serve(
+    callee: Callee, channel: socket.socket, requests: int, replies: int, encode: Callable[[Reply], bytes]
+) -> None:
+    with open(requests, "rb", closefd=False) as reader:
+        while size := reader.read(4):
+            reply = callee.answer(*marshal.loads(reader.read(int.from_bytes(size, "big"))))
+            os.write(replies, encode(reply))
+            if reply[_DETACHED] and (pipes := socket.recv_fds(channel, 1, 2)[1]):
                 callee.outputs.attach(pipes)
 
 
 def main() -> None:
     is_first_release = len(sys.argv) == 1
     encode = reply_in_json() if is_first_release else reply_in_marshal
-    channel = socket.socket(fileno=os.dup(3))
-    os.close(3)
+    channel = socket.socket(fileno=3)
+    requests, replies = (3, 3) if is_first_release else (5, 6)
+    for descriptor in (3, requests, replies):
+        os.set_inheritable(descriptor, False)
     sys.path.insert(0, os.getcwd())
     sys.argv = ["ptaskd"]
     for stream in (sys.stdout, sys.stderr):
@@ -385,7 +392,7 @@ def main() -> None:
     callee = Callee(may_detach=not is_first_release)
     try:
         with channel, suppress(ConnectionError):  # the worker has died
-            serve(callee, channel, encode)
+            serve(callee, channel, requests, replies, encode)
     finally:
         if callee.terminated:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -14,7 +14,7 @@ from ptaskd.execution.attempt import run_to_end
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.environment import TaskEnvironment
 from ptaskd.execution.launcher import Launcher
-from ptaskd.execution.output import STREAMS, Capture, delete
+from ptaskd.execution.output import Capture, delete
 from ptaskd.model import handler
 from ptaskd.model.task import Claim, Kind
 from ptaskd.system.attempt_processes import AttemptProcesses
@@ -93,8 +93,7 @@ def _try_import(target: str, environment: TaskEnvironment, paths: Paths, setting
     with closing(Launcher(paths, settings)) as launcher:
         child = launcher.call(target, None, environment, [f"{TOKEN_VARIABLE}={token}".encode()])
         with _killed_if_abandoned(AttemptProcesses(token, child.leader)):
-            captures = [Capture(paths.attempt_output(0, "check"), stream, 0) for stream in STREAMS]
-            return run_to_end(child, token, captures).error
+            return run_to_end(child, token, lambda stream: Capture(paths.attempt_output(0, "check"), stream, 0)).error
 
 
 @contextmanager

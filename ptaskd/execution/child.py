@@ -42,7 +42,7 @@ class Child(ABC):
 
     @abstractmethod
     def collect(self) -> Outcome:
-        """How it ended. Called once, after the end."""
+        """How it ended, with empty streams. Called once, after the end."""
 
 
 class Program(Child):
@@ -55,7 +55,7 @@ class Program(Child):
         self, program: bytes, argv: Sequence[bytes], env: libc.Environment, cwd: bytes, files: Sequence[int]
     ) -> None:
         """`files` are its stdin and then its descriptors from 3 on. After an OSError nothing has run."""
-        self.outputs, writers = open_outputs()
+        self.outputs, writers = open_two_pipes()
         self._writing_ends: Sequence[int] = writers  # closed late, or an exit would wake the worker twice
         try:
             os.close(os.dup(files[0]))  # there must be room for the pidfd
@@ -96,15 +96,17 @@ class Program(Child):
 
 def outcome_of(code: int, cpu_time: float | None = None, peak_memory: int | None = None) -> Outcome:
     """`code` is an exit code, or a signal's number negated."""
-    if code < 0:
-        return Outcome(Reason.SIGNAL, f"it was killed by {signal_name(-code)}", None, -code, cpu_time, peak_memory)
-    if code:
-        return Outcome(Reason.EXIT, f"it exited with code {code}", code, None, cpu_time, peak_memory)
-    return Outcome(None, None, 0, None, cpu_time, peak_memory)
+    if code == 0:
+        return Outcome(None, None, 0, None, cpu_time, peak_memory, False, b"", b"")
+    silent = outcome_of(0, cpu_time, peak_memory)
+    if code > 0:
+        return silent._replace(reason=Reason.EXIT, error=f"it exited with code {code}", exit_code=code)
+    error = f"it was killed by {signal_name(-code)}"
+    return silent._replace(reason=Reason.SIGNAL, error=error, exit_code=None, signal=-code)
 
 
-def open_outputs() -> tuple[tuple[int, int], tuple[int, int]]:
-    """The reading ends, and then the writing ends, of pipes for stdout and stderr."""
+def open_two_pipes() -> tuple[tuple[int, int], tuple[int, int]]:
+    """The reading ends, and then the writing ends, of two new pipes."""
     out, out_end = os.pipe()
     try:
         err, err_end = os.pipe()

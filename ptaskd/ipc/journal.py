@@ -50,8 +50,8 @@ def encode_start(task: int, token: str, attempt: int, worker: int) -> bytes:
 
 
 def encode_end(task: int, token: str, outcome: Outcome) -> bytes:
-    reason, *details = outcome
-    return marshal.dumps((_END, task, token, time.time(), reason and reason.value, *details), MARSHAL_VERSION)
+    reason = outcome.reason and outcome.reason.value
+    return marshal.dumps((_END, task, token, time.time(), reason) + outcome[1:], MARSHAL_VERSION)  # noqa: RUF005
 
 
 def encode_decline(task: int, token: str) -> bytes:
@@ -70,13 +70,13 @@ def decode(data: bytes, position: int) -> list[Record]:
         payload = data[offset + HEADER_SIZE : offset + HEADER_SIZE + size]
         if not payload or crc32(payload, (position + offset) & 0xFFFFFFFF) != checksum:
             break
-        records.append(_record(*marshal.loads(payload)))
+        records.append(_record(marshal.loads(payload)))
         offset += HEADER_SIZE + size
     return records
 
 
-def _record(kind: int, *fields: Any) -> Record:
-    if kind == _END:
-        task, token, at, reason, *details = fields
-        return End(task, token, at, Outcome(reason and Reason(reason), *details))
-    return Start(*fields) if kind == _START else Decline(*fields)
+def _record(fields: tuple[Any, ...]) -> Record:
+    if (kind := fields[0]) == _END:
+        _, task, token, at, reason = fields[:5]
+        return End(task, token, at, Outcome(reason and Reason(reason), *fields[5:]))
+    return Start(*fields[1:]) if kind == _START else Decline(*fields[1:])

@@ -27,17 +27,30 @@ class Log:
         self._second = 0
         self._stamp = ""
         self._unwritten = b""
+        self._deferred: list[str] = []
+
+    def defer(self, message: str) -> None:
+        """A plain line of level DEBUG that waits for the next `write` or `flush`, so that short tasks share one."""
+        self._deferred.append(message)
+
+    def flush(self) -> None:
+        if self._deferred:
+            messages, self._deferred = self._deferred, []
+            self._write_lines(messages, DEBUG)
 
     def write(self, message: str, level: int = INFO) -> None:
+        self.flush()
+        self._write_lines([printable(with_real_paths(message))], level)
+
+    def _write_lines(self, messages: list[str], level: int) -> None:
         if (second := int(time.time())) != self._second:
             self._second, self._stamp = second, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
             self.close()  # so that every process follows a rotation within a second
-        message = printable(with_real_paths(message))
-        line = f"{self._stamp} {message}\n".encode()
+        lines = _join(f"{self._stamp} ", messages)
         if self._echo:
             with suppress(OSError):
-                os.write(2, f"<{level}>{message}\n".encode() if self._journal else line)
-        pending = self._unwritten + line
+                os.write(2, _join(f"<{level}>", messages) if self._journal else lines)
+        pending = self._unwritten + lines
         try:
             if self._file is None:
                 self._file = open_private(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -61,3 +74,7 @@ class Log:
         if self._file is not None:
             os.close(self._file)
             self._file = None
+
+
+def _join(prefix: str, messages: list[str]) -> bytes:
+    return (prefix + f"\n{prefix}".join(messages) + "\n").encode()

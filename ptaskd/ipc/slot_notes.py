@@ -30,6 +30,8 @@ class Writer:
         me = Process.find(os.getpid())
         assert me is not None
         self._pid = me.pid
+        self._leader: Leader | None = None
+        self._rest = ""
         self._worker = (
             f'"boot": "{boot_id()}", "worker": [{me.pid}, {me.started}], '
             f'"namespace": {pid_namespace()}, "directory": {slots.directory_identity()}'
@@ -39,7 +41,9 @@ class Writer:
         self.running(token, Leader(0, self._pid, ticks_since_boot()))
 
     def running(self, token: str, leader: Leader) -> None:
-        self._slots.write_note(self._index, f'{{"token": "{token}", "leader": {list(leader)}, {self._worker}}}')
+        if leader is not self._leader:  # all calls have the same
+            self._leader, self._rest = leader, '"leader": [%d, %d, %d], ' % leader + self._worker  # noqa: UP031
+        self._slots.write_note(self._index, f'{{"token": "{token}", {self._rest}}}')
 
     def ended(self, token: str, outcome: Outcome) -> None:
         brief = outcome._replace(error=outcome.error and outcome.error[:300], stdout=None, stderr=None)

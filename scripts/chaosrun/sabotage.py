@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 
 from chaosrun.probes import Wrapper, wrap
 from ptaskd.execution.attempt import run_to_end
-from ptaskd.execution.output import STREAMS
 from ptaskd.ipc.journal import End, Start
 from ptaskd.model.task import Outcome, Reason
 
@@ -37,7 +36,7 @@ def repeat_lines(real, self, stream, position, drafts):
 @sabotage("unrecorded", "ptaskd.execution.launcher.Launcher.start")
 def run_twice(real, self, claim):
     if claim.id % 50 == 0:
-        run_to_end(real(self, claim), claim.token, [self.capture("unused", stream) for stream in STREAMS])
+        run_to_end(real(self, claim), claim.token, lambda stream: self.capture("unused", stream))
     return real(self, claim)
 
 

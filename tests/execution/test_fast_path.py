@@ -14,7 +14,7 @@ from ptaskd.config.settings import parse_settings
 from ptaskd.execution import command
 from ptaskd.execution.attempt import run_to_end
 from ptaskd.execution.launcher import Launcher
-from ptaskd.execution.output import STREAMS, Capture
+from ptaskd.execution.output import Capture
 from ptaskd.model.task import Claim, Kind
 
 BASH = command.default_shell()
@@ -67,7 +67,7 @@ def compare(place):
         stored = os.fsencode("\0".join(f"{name}={value}" for name, value in variables.items()))
         with closing(Launcher(paths, parse_settings(paths, {}, {}))) as launcher:
             child = launcher.start(Claim(1, 1, "t", 1, "default", Kind.SHELL, line.encode(), {}, stored, {}))
-            ours = run_to_end(child, "t", [InMemory(stream) for stream in STREAMS])
+            ours = run_to_end(child, "t", InMemory)
         added = {"DIR": str(place), "TASK_ID": "1", "ATTEMPT": "1", "WORKER": "1", "TOKEN": "t"}
         variables |= {f"PTASKD_{name}": value for name, value in added.items()}
         theirs = subprocess.run(

@@ -22,7 +22,7 @@ from ptaskd.execution import diagnosis
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.launcher import Launcher
-from ptaskd.execution.output import STREAMS, Capture
+from ptaskd.execution.output import Capture
 from ptaskd.model import handler
 from ptaskd.model.task import Claim, Kind, Reason
 from ptaskd.system import attempt_processes, libc, process
@@ -72,8 +72,7 @@ class PolledAttempt(Attempt):
 
 
 def begin(launcher, claim, capture=Capture, **limits):
-    captures = [capture("output", each, None) for each in STREAMS]
-    return PolledAttempt(launcher.start(claim), claim.token, captures, **limits)
+    return PolledAttempt(launcher.start(claim), claim.token, lambda stream: capture("output", stream, None), **limits)
 
 
 def finish(attempt):

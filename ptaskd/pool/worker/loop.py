@@ -15,10 +15,9 @@ from math import inf
 from ptaskd.errors import PtaskdError, StoreBusy, UsageError, describe
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
-from ptaskd.execution.output import STREAMS, save_excerpts, save_inline
+from ptaskd.execution.output import Capture, save_excerpts, save_inline
 from ptaskd.intake import Intake
 from ptaskd.ipc import journal, slot_notes
-from ptaskd.ipc.log import DEBUG
 from ptaskd.ipc.scoreboard import JournalFull, decode_entries
 from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
@@ -146,6 +145,7 @@ class Worker:
             self._journalled_at = boot_time()
         if record and not entry:
             self._notes.nothing()
+            self._pool.log.flush()
         return entry
 
     def _start_reserved(self, entry: Assignment, was_busy: bool) -> None:
@@ -164,6 +164,7 @@ class Worker:
     def _start_claimed(self, claim: Assignment) -> None:
         length = self._store.hosts.lease
         self._start(claim, Lease(claim.made_at, length) if length else None)
+        self._pool.log.flush()
 
     def _start(self, assignment: Assignment, lease: Lease | None) -> None:
         pool = self._pool
@@ -176,19 +177,22 @@ class Worker:
             self._decline(assignment)
             raise
         self._claim, self._is_plain, self._lease = claim, assignment.is_plain, lease
-        pool.log.write(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}", DEBUG)
-        self._notes.spawning(claim.token)
+        pool.log.defer(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}")
+        if "call" not in claim.options:  # a call begins only after the next note
+            self._notes.spawning(claim.token)
         try:
             child = self._launcher.start(claim)
         except CannotSpawn as failure:
             self._keep_outcome(claim, Outcome(Reason.SPAWN, str(failure), failure.exit_code, stdout=b"", stderr=b""))
             return
         self._notes.running(claim.token, child.leader)
-        directory = pool.paths.attempt_output(claim.id, claim.token)
-        captures = [self._launcher.capture(directory, stream) for stream in STREAMS]
         timeout = pool.settings.policy(claim.queue, claim.options).get("timeout")
-        self._attempt = Attempt(child, claim.token, captures, self._busy_poller, timeout, pool.settings.grace)
+        self._attempt = Attempt(child, claim.token, self._new_capture, self._busy_poller, timeout, pool.settings.grace)
         self._end_attempt_if_told(claim, self._attempt)
+
+    def _new_capture(self, stream: str) -> Capture:
+        assert self._claim
+        return self._launcher.capture(self._pool.paths.attempt_output(self._claim.id, self._claim.token), stream)
 
     def _decline(self, assignment: Assignment) -> None:
         self._scoreboard.decline(assignment.id, assignment.token)
@@ -252,6 +256,7 @@ class Worker:
 
     def _check_for_dispatch(self) -> None:
         """Stand in for the supervisor if this worker has waited for a dispatch, and nobody has tried one lately."""
+        self._pool.log.flush()
         scoreboard, self._check_at = self._scoreboard, inf
         awaited = self._journalled_at if self._leaving else max(self._journalled_at, self._asked_at)
         if scoreboard.dispatched_at >= awaited:
@@ -416,6 +421,7 @@ class Worker:
         self._supervisor_wakeup.wake(describe(error) if error and type(error) is not StoreBusy else "")
 
     def _leave(self) -> None:
+        self._pool.log.flush()
         self._launcher.close()
         self._store.close()
         self._free_poller.close()
