@@ -39,7 +39,7 @@ def dry_run(options: RunOptions, record: Record, console: Console, start_source:
                 errors.append(draft.rejection)
         return ()
 
-    with closing(start_source("")) as source:
+    with closing(start_source(resume, "")) as source:
         try:
             while not source.done and not console.write_error:
                 readable, _, _ = select.select(source.descriptors(queued=0), [], [], source.timeout)

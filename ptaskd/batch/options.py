@@ -7,10 +7,14 @@ from ptaskd.model.task import Task
 
 
 class RunOptions(NamedTuple):
-    """`flags` are settings, as for `start`. If `script` is None, the file's content decides what it is."""
+    """`flags` are settings, as for `start`, and `task_options` are the parsed options that every task gets.
+
+    `file` names the input. If `script` is None, the file's content decides what it is.
+    """
 
     file: str
     flags: Mapping[str, Any]
+    task_options: Mapping[str, Any]
     script: bool | None = None
     null: bool = False
     keep_order: bool = False

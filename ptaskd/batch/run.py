@@ -11,15 +11,13 @@ from ptaskd.batch.backpressure import Pacer
 from ptaskd.batch.console import Console, say
 from ptaskd.batch.dry_run import dry_run
 from ptaskd.batch.foreground import Foreground
-from ptaskd.batch.input import Input, open_input
-from ptaskd.batch.lines import LineSource
 from ptaskd.batch.options import Result, RunOptions
 from ptaskd.batch.output import OrderedPrinter, Printer, StreamingPrinter
 from ptaskd.batch.processes import BatchProcesses
 from ptaskd.batch.progress import Progress
 from ptaskd.batch.record import Record
-from ptaskd.batch.script import ScriptSource
-from ptaskd.batch.source import BatchDrafter, Source, StartSource
+from ptaskd.batch.resume import ResumeFilter
+from ptaskd.batch.source import BatchDrafter, OpenedInput, OpenInput, Source, SourceContext, StartSource
 from ptaskd.batch.supervisor import Shutdown, SupervisorProcess
 from ptaskd.errors import describe
 from ptaskd.execution.check import check_runners
@@ -28,7 +26,7 @@ from ptaskd.report import junit
 from ptaskd.store import Store
 
 
-def run(options: RunOptions) -> Result:
+def run(options: RunOptions, open_input: OpenInput) -> Result:
     """Run a batch to its end. None of its processes or temporary files is left when this returns or raises."""
     console = Console()
 
@@ -39,23 +37,22 @@ def run(options: RunOptions) -> Result:
     _on_interrupt(exit_at_once)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with ExitStack() as cleanup:
-        given = open_input(options, cleanup)
+        given = open_input(cleanup)
         record = Record(options, cleanup)
         cleanup.callback(console.close)
         start_source = partial(_start_source, options, given, record, console)
         if options.dry_run:
             result = dry_run(options, record, console, start_source)
         else:
-            result = _run_tasks(options, record, console, start_source, cleanup, announce=given.is_script)
+            result = _run_tasks(options, record, console, start_source, cleanup, given.announce)
         return _with_write_error(result, console.write_error)
 
 
-def _start_source(options: RunOptions, given: Input, record: Record, console: Console, token: str) -> Source:
-    """This is the only place that knows the kinds of source."""
-    drafter = BatchDrafter(record.settings, {}, record.paths.base)
-    if given.is_script:
-        return ScriptSource(given, drafter, console, record.settings.workers, record.paths.directory, token)
-    return LineSource(given, drafter, options.null)
+def _start_source(
+    options: RunOptions, given: OpenedInput, record: Record, console: Console, resume: ResumeFilter, token: str
+) -> Source:
+    drafter = BatchDrafter(record.settings, options.task_options, record.paths.base)
+    return given.start_source(SourceContext(drafter, record, console, resume, token))
 
 
 def _run_tasks(
@@ -79,7 +76,7 @@ def _run_tasks(
     _on_interrupt(foreground.interrupt)
     if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:
         signal.signal(signal.SIGTSTP, lambda *_: processes.suspend(spared_pid=supervisor.pid))
-    with closing(start_source(supervisor.source_token)) as source:
+    with closing(start_source(resume, supervisor.source_token)) as source:
         try:
             foreground.run(source)
         except BaseException:

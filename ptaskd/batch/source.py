@@ -2,8 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
+from ptaskd.batch.console import Console
+from ptaskd.batch.record import Record
+from ptaskd.batch.resume import ResumeFilter
 from ptaskd.errors import UsageError
 from ptaskd.intake.drafts import Drafter
 from ptaskd.model.task import DEFAULT_QUEUE, Draft
@@ -52,8 +56,28 @@ class Source(ABC):
         """Called once no task runs any more."""
 
 
-StartSource = Callable[[str], Source]
-"""Starts a source. Its processes must carry the given token, by which the supervisor finds and ends them."""
+class SourceContext(NamedTuple):
+    """What a batch gives its source. The source's processes must carry `token`, by which the supervisor ends them."""
+
+    drafter: Drafter
+    record: Record
+    console: Console
+    resume: ResumeFilter
+    token: str
+
+
+class OpenedInput(NamedTuple):
+    """An input that is known to be readable. If `announce` is set, each attempt gets a START and an END line."""
+
+    start_source: Callable[[SourceContext], Source]
+    announce: bool = False
+
+
+OpenInput = Callable[[ExitStack], OpenedInput]
+"""Opens the input of a command, before anything is created. The batch closes it through the given stack."""
+
+StartSource = Callable[[ResumeFilter, str], Source]
+"""Starts the source, given the last two fields of its context."""
 
 
 class BatchDrafter(Drafter):
