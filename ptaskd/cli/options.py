@@ -47,7 +47,8 @@ def _flag(name: str) -> Callable[[Any], Any]:
     option = OPTIONS[name]
     what = {"queue": "queues", "after": "ids", "after_any": "ids"}.get(name)
     return click.option(
-        f"--{name.replace('_', '-')}",
+        f"--{option.flag or name.replace('_', '-')}",
+        name,
         metavar=option.metavar,
         is_flag=None if option.metavar else True,  # with False, click would make the value optional, and refuse "-5"
         multiple=option.repeatable,

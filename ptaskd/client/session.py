@@ -15,7 +15,7 @@ from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
 from ptaskd.model import options
 from ptaskd.model.status import Status
 from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
-from ptaskd.store import Store
+from ptaskd.store import Store, stored_options
 
 _CANCEL_TIMEOUT = 10.0
 
@@ -88,6 +88,7 @@ class Session:
     def submit(self, drafts: Sequence[Draft]) -> list[int]:
         """Add the tasks, and return their ids once all are on disk."""
         self._refuse_finished_batch()
+        stored_options.require_support(self.store.migrations, (draft.options for draft in drafts))
         environment = b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
         moves_with_pool = self.settings.store is None and not (Launch.load(self.paths) or Launch()).batch
         return self.store.enqueue.submit(
@@ -147,6 +148,7 @@ class Session:
             changes["cwd"] = portable_path(changes["cwd"])
         settings, queue, command = self.settings_for_new_tasks(), changes.get("queue"), changes.get("command")
         settings.queue(queue or DEFAULT_QUEUE)
+        stored_options.require_support(self.store.migrations, [changes])
         return self.store.changes.edit(
             self._checked(selection), changes, lambda old: redraft(settings, old, queue, command), dry_run
         )

@@ -55,7 +55,7 @@ class TaskEnvironment:
     """A task's directory and variables. They are prepared once, for as long as attempts in a row have the same."""
 
     def __init__(self, paths: Paths, settings: Settings, claim: Claim) -> None:
-        self._source = (claim.environment, claim.options, claim.grants)
+        self._source = _source_of(claim)
         self.cwd = os.fsencode(os.path.normpath(os.path.join(paths.base, claim.options.get("cwd", ""))))
         if claim.environment is None:
             variables = pool_variables(paths)
@@ -74,7 +74,7 @@ class TaskEnvironment:
         self.path = self.variables.get(b"PATH", os.fsencode(os.defpath)).split(b":")
 
     def matches(self, claim: Claim) -> bool:
-        return self._source == (claim.environment, claim.options, claim.grants)
+        return self._source == _source_of(claim)
 
     @cached_property
     def c_variables(self) -> libc.Environment:
@@ -84,6 +84,11 @@ class TaskEnvironment:
     def c_variables_after_bash(self) -> libc.Environment | None:
         variables = None if b"PWD" in self.given else command.variables_after_bash(self.variables, self.cwd)
         return None if variables is None else _in_c_form(variables)
+
+
+def _source_of(claim: Claim) -> tuple[object, ...]:
+    """All that a TaskEnvironment is made from. Other options, such as params, may differ for each task."""
+    return claim.environment, claim.options.get("cwd"), claim.options.get("env"), claim.grants
 
 
 def _in_c_form(variables: dict[bytes, bytes]) -> libc.Environment:

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
+from numbers import Real
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from ptaskd.errors import UsageError, suggestion
 from ptaskd.model import units
-from ptaskd.model.task import MAX_ID, Task
+from ptaskd.model.task import MAX_ID, MAX_LINE, Task
 
 MAX_TEXT = 4096
 MAX_KEY = 512
@@ -38,6 +39,8 @@ class TaskOptions(TypedDict, total=False):
     clean_env: bool | None
     cwd: str | os.PathLike[str] | None
     on_interrupt: Literal["requeue", "fail"] | None
+    ok_exit: int | str | Collection[int] | None
+    params: Mapping[str, str | float] | None
 
 
 class Option(NamedTuple):
@@ -45,6 +48,8 @@ class Option(NamedTuple):
     metavar: str | None
     help: str
     repeatable: bool = False
+    flag: str | None = None
+    """Its name on the command line, if that is not its key."""
 
 
 def utf8(value: str) -> bytes:
@@ -143,6 +148,26 @@ def _variables(value: object) -> dict[str, str]:
     return variables
 
 
+def _params(value: object) -> dict[str, str]:
+    params = {}
+    for name, content in _pairs(value).items():
+        if not isinstance(content, str | Real):
+            raise ValueError(f"the value of {name!s:.80} must be text or a number, not {content!r:.80}")
+        params[text(name, MAX_KEY)] = str(content).lower() if isinstance(content, bool) else str(content)
+    if sum(len(utf8(name + content)) for name, content in params.items()) > MAX_LINE:
+        raise ValueError("they are longer than 1 MiB together; put the data in a file and name the file")
+    return params
+
+
+def _exit_codes(value: object) -> list[int]:
+    if isinstance(value, str):
+        value = [code.strip() for code in value.split(",")]
+    codes = value if isinstance(value, list | tuple | range | set | frozenset) else [value]
+    if not codes:
+        raise ValueError("needs at least one exit code, such as 0,1")
+    return sorted({whole(0, 255)(code) for code in codes})
+
+
 def _on_interrupt(value: object) -> str:
     if value not in ("requeue", "fail"):
         raise ValueError(f"{value!r:.80} is neither 'requeue' nor 'fail'")
@@ -166,6 +191,8 @@ OPTIONS = {
     "clean_env": Option(switch, None, "Store none of the caller's environment."),
     "cwd": Option(text, "DIR", "Run in DIR."),
     "on_interrupt": Option(_on_interrupt, "requeue|fail", "What follows a stop or a crash in mid-attempt."),
+    "ok_exit": Option(_exit_codes, "CODES", "The exit codes that count as success, such as 0,1. [default: 0]"),
+    "params": Option(_params, "K=V", "A parameter of the task, which 'ptaskd results' shows.", True, flag="param"),
 }
 PARSERS = {key: option.parse for key, option in OPTIONS.items()}
 
@@ -194,10 +221,11 @@ def parse_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge options, with `above` winning. Variables are combined, and a relative `cwd` is joined to the other."""
+    """Merge options, with `above` winning. Variables and params are combined, and a relative `cwd` is joined."""
     merged = {**below, **above}
-    if "env" in below and "env" in above:
-        merged["env"] = {**below["env"], **above["env"]}
+    for key in ("env", "params"):
+        if key in below and key in above:
+            merged[key] = {**below[key], **above[key]}
     if "cwd" in below and "cwd" in above:
         merged["cwd"] = os.path.join(below["cwd"], above["cwd"])
     if "at" in above or "delay" in above:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ptaskd.model.task import Grants, Outcome, Reason, State
+from ptaskd.model.task import Grants, Kind, Outcome, Reason, State
 
 MAX_CRASHES = 3
 RETRY_DELAY = 1.0
@@ -113,6 +113,18 @@ def grant(needs: Mapping[str, int], resources: Mapping[str, Resource], held: Hol
         if available < count:
             return None
     return grants
+
+
+def apply_ok_exit(outcome: Outcome, ok_exit: Sequence[int], kind: Kind) -> Outcome:
+    """Decide by `ok_exit` whether an attempt that exited by itself has succeeded. Its exit code stays as it is."""
+    if outcome.reason is None and 0 not in ok_exit:
+        return outcome._replace(reason=Reason.EXIT, error="it exited with code 0, which is not among those of ok_exit")
+    code = outcome.exit_code if outcome.reason is Reason.EXIT else None
+    if outcome.reason is Reason.SIGNAL and outcome.signal and kind is Kind.SCRIPT:
+        code = 128 + outcome.signal  # bash gives this status both for the signal and for the exit code
+    if code and code in ok_exit:  # a failure with code 0 is a Python function whose process left in mid-call
+        return outcome._replace(reason=None, error=None, exit_code=code, signal=None)
+    return outcome
 
 
 class Transition(NamedTuple):

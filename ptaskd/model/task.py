@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from enum import StrEnum
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 DEFAULT_QUEUE = "default"
 MAX_LINE = 1 << 20
 MAX_ID = (1 << 63) - 1
+MAX_INPUTS_TEXT = 4096
 
 Grants = Mapping[str, int | list[str]]
 """What an attempt holds of each resource: an amount, or named items."""
@@ -167,6 +168,9 @@ class Task:
     submitted_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    params: dict[str, str] = field(default_factory=dict, hash=False)
+    inputs: str | None = None
+    """The items that `ptaskd map` made it from, with spaces between them."""
 
     @property
     def command_base64(self) -> str | list[str] | None:
@@ -215,6 +219,8 @@ def _json_value(value: object) -> object:
         return value.isoformat(timespec="microseconds")
     if isinstance(value, list):
         return [_json_value(item) for item in value]
+    if isinstance(value, dict):
+        return {_json_value(key): _json_value(item) for key, item in value.items()}
     if isinstance(value, str) and not value.isascii():
         return value.encode(errors="surrogateescape").decode(errors="replace")
     return value
@@ -224,6 +230,21 @@ def decode_command(kind: str, command: bytes) -> str | list[str]:
     """A stored command as users see it: a string, or an argv."""
     text = os.fsdecode(command)
     return text.split("\0") if kind in (Kind.ARGV, Kind.SCRIPT) else text
+
+
+def join_inputs(items: Iterable[bytes]) -> str:
+    """The `inputs` option of a task that `map` makes from these items. It is only a label, so a long one is cut."""
+    joined = os.fsdecode(b" ".join(items))
+    return joined if len(joined) <= MAX_INPUTS_TEXT else joined[: MAX_INPUTS_TEXT - 1] + "…"
+
+
+def failure_cause(reason: str | None, exit_code: int | None, signal: int | None) -> str:
+    """Why a task did not succeed, in a word or two. Only a cancelled one has no reason."""
+    if reason == Reason.EXIT:
+        return f"exit {exit_code}"
+    if reason == Reason.SIGNAL and signal:
+        return f"signal {signal}"
+    return str(reason or State.CANCELLED)
 
 
 @lru_cache(maxsize=16)

@@ -19,6 +19,7 @@ def details(task: Task, attempts: Sequence[Attempt], obstacles: Sequence[str], c
         *(("Waiting", obstacle) for obstacle in obstacles),
         ("Name", task.name),
         ("Command", text.command_of(task)),
+        *(("Param", f"{name}={value}") for name, value in task.params.items()),
         ("Directory", task.cwd),
         ("Queue", task.queue),
         ("Priority", str(task.priority) if task.priority else None),
@@ -35,6 +36,8 @@ def details(task: Task, attempts: Sequence[Attempt], obstacles: Sequence[str], c
 
 def _attempt(attempt: Attempt) -> Iterator[str]:
     how = "running" if attempt.finished_at is None else attempt.error or "succeeded"
+    if attempt.exit_code and not attempt.reason:
+        how += f", with exit code {attempt.exit_code}"
     yield f"Attempt {attempt.number}: {how}"
     yield f"  {'Started':<10} {text.local(attempt.started_at)}, on worker {attempt.worker} of {printable(attempt.host)}"
     if attempt.finished_at:

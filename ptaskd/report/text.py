@@ -2,19 +2,21 @@
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import TextIO
 from unicodedata import combining, east_asian_width
 
 from ptaskd.model.escaping import printable
-from ptaskd.model.task import State, Task
+from ptaskd.model.task import State, Task, failure_cause
 from ptaskd.model.units import show_duration
 
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
 COLOURS = {State.RUNNING: CYAN, State.SUCCEEDED: GREEN, State.FAILED: RED, State.CANCELLED: YELLOW}
 MOST_NAMED = 20
 """How many failed tasks a summary names."""
+_MOST_CAUSES = 8
 
 
 def is_screen(stream: TextIO) -> bool:
@@ -44,9 +46,21 @@ def label_of(task: Task) -> str:
 
 def result_of(task: Task) -> str:
     """Why a task failed, in a word or two."""
-    if task.reason == "exit":
-        return f"exit {task.exit_code}"
-    return f"signal {task.signal}" if task.reason == "signal" else task.reason or ""
+    return cause_of(task) if task.reason else ""
+
+
+def cause_of(task: Task) -> str:
+    """Why a task failed, or that it was cancelled."""
+    return failure_cause(task.reason, task.exit_code, task.signal)
+
+
+def group_by_cause(causes: Counter[str]) -> str:
+    """Counts of `cause_of`, with the most frequent first: "12 exit 1, 1 timeout"."""
+    ordered = sorted(causes, key=lambda cause: (-causes[cause], cause))
+    groups = [f"{causes[cause]:,} {cause}" for cause in ordered[:_MOST_CAUSES]]
+    if others := sum(causes[cause] for cause in ordered[_MOST_CAUSES:]):
+        groups.append(f"{others:,} other")
+    return ", ".join(groups)
 
 
 def name_failures(first: Sequence[Task], count: int) -> Iterator[str]:

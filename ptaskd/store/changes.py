@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ptaskd.errors import UsageError
 from ptaskd.model.options import overlay
 from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selection, State
-from ptaskd.store import after, dependencies, enqueue, lanes, retention, retry
+from ptaskd.store import after, dependencies, enqueue, lanes, retention, retry, stored_options
 from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import Database
 from ptaskd.store.hosts import Hosts, check_needs
@@ -156,9 +156,10 @@ class Changes:
         columns: dict[str, object] = {key: given[key] for key in ("name", "priority") if key in given}
         columns["queue"] = options["queue"]
         wanted = given.get("needs", lanes.parse_needs(task.needs))
-        columns["lane"], columns["needs"] = lanes.columns(options["queue"], wanted)
+        fenced = stored_options.needs_newer_worker(options)
+        columns["lane"], columns["needs"] = lanes.columns(options["queue"], wanted, fenced)
         columns["kind"], columns["command"] = str(draft.kind), draft.command
-        columns["options"] = json.dumps({key: options[key] for key in enqueue.KEPT_OPTIONS if key in options})
+        columns["options"] = stored_options.encode(options)
         if "at" in given or "delay" in given:
             columns["due_at"] = enqueue.due_at(transaction, given)
         if given.get("clean_env"):

@@ -1,25 +1,21 @@
 """New tasks: from a spool, whose position is committed with them, or from `submit`."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.model.escaping import printable
-from ptaskd.model.options import POLICY
 from ptaskd.model.task import DEFAULT_QUEUE, Draft, Reason, State
-from ptaskd.store import dependencies, lanes
+from ptaskd.store import dependencies, lanes, stored_options
 from ptaskd.store.after import ParentFinder
 from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import Database
 from ptaskd.store.hosts import Hosts, check_needs
 from ptaskd.store.reservations import Reservations
 from ptaskd.store.schema import OPEN
+from ptaskd.store.stored_options import KEPT_OPTIONS
 from ptaskd.store.transaction import POOL, Row, Transaction
-
-KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", *POLICY)
-"""The options that only a worker or a batch reads. The others have columns."""
 
 _ROWS_AT_ONCE = 2000
 _HOLDER = f"SELECT id FROM tasks WHERE unique_key = ? AND {OPEN}"
@@ -178,7 +174,7 @@ class _NewTasks:
         if queue not in self._queues:
             self._queues.add(queue)
             add_queue(transaction, queue)
-        lane, amounts = lanes.columns(queue, wanted)
+        lane, amounts = lanes.columns(queue, wanted, stored_options.needs_newer_worker(options))
         return _Columns(
             queue=queue,
             lane=lane,
@@ -188,7 +184,7 @@ class _NewTasks:
             unique_key=options.get("unique"),
             due_at=due_at(transaction, options),
             environment=None if options.get("clean_env") else self._stored_environment(transaction),
-            options=json.dumps({key: options[key] for key in KEPT_OPTIONS if key in options}),
+            options=stored_options.encode(options),
         )
 
     def _stored_environment(self, transaction: Transaction) -> int | None:

@@ -21,6 +21,9 @@ from ptaskd.model.task import Grants
 from ptaskd.store.schema import READY
 from ptaskd.store.transaction import POOL, Row, Transaction
 
+FENCE = "ptaskd>0.1"
+"""A resource that no user can name. A task needs it only in the eyes of the first release, which so never runs it."""
+
 _FEW_LANES = 16
 """Up to this many lanes, each claim reads them all."""
 _LEAST_WINDOW = 4
@@ -105,14 +108,18 @@ class Next(NamedTuple):
     has_rate: bool
 
 
-def columns(queue: str, needs: Mapping[str, int]) -> tuple[str, str | None]:
+def columns(queue: str, needs: Mapping[str, int], fenced: bool) -> tuple[str, str | None]:
     """A task's `lane` and `needs`."""
+    if fenced:
+        needs = {**needs, FENCE: 1}
     names = sorted(needs)
     return " ".join([queue, *names]), " ".join(f"{name}={needs[name]}" for name in names) or None
 
 
 def parse_needs(column: str | None) -> dict[str, int]:
-    return {name: int(count) for name, count in (pair.split("=") for pair in column.split())} if column else {}
+    if not column:
+        return {}
+    return {name: int(count) for name, count in (pair.split("=") for pair in column.split()) if name != FENCE}
 
 
 def note_ready(transaction: Transaction) -> None:

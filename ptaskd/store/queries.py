@@ -2,13 +2,25 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from functools import lru_cache
 from typing import NamedTuple
 
-from ptaskd.model.task import ENDED, Attempt, Draft, Kind, Output, Reason, Selection, State, Task, decode_command
+from ptaskd.model.task import (
+    ENDED,
+    Attempt,
+    Draft,
+    Kind,
+    Output,
+    Reason,
+    Selection,
+    State,
+    Task,
+    decode_command,
+    failure_cause,
+    parse_json,
+)
 from ptaskd.store import dependencies
 from ptaskd.store.database import Database
 from ptaskd.store.lanes import parse_needs
@@ -66,6 +78,12 @@ class Queries:
     def unsuccessful(self, ids: Sequence[int]) -> list[int]:
         with self._database.read() as transaction:
             return transaction.ids_where(f"{ENDING} > 0 AND {STATE} <> 'succeeded'", ids)
+
+    def causes(self, ids: Sequence[int]) -> Counter[str]:
+        """How many of `ids`, none of which has succeeded, ended for each cause."""
+        with self._database.read() as transaction:
+            rows = transaction.rows_for_ids("SELECT reason, exit_code, signal FROM tasks WHERE id IN {ids}", ids)
+        return Counter(failure_cause(*row) for row in rows)
 
     def successes(self, ids: Sequence[int]) -> Iterator[Draft]:
         """The name, command and kept options of each of `ids` that has succeeded."""
@@ -150,12 +168,13 @@ def _ids(transaction: Transaction, statement: str, *parameters: object) -> list[
 
 
 def _task(row: _TaskRow, parents: list[int], directory: str) -> Task:
+    options = parse_json(row.options)
     return Task(
         id=row.id,
         name=row.name,
         queue=row.queue,
         command=decode_command(row.kind, row.command),
-        cwd=_cwd(row.options, directory),
+        cwd=os.path.join(directory, options["cwd"]) if options.get("cwd") else directory,
         priority=row.priority,
         after=parents,
         resources=parse_needs(row.needs),
@@ -170,6 +189,8 @@ def _task(row: _TaskRow, parents: list[int], directory: str) -> Task:
         submitted_at=datetime.fromtimestamp(row.submitted_at, UTC),
         started_at=_moment(row.started_at),
         finished_at=_moment(row.finished_at),
+        params=dict(options.get("params", ())),
+        inputs=options.get("inputs"),
     )
 
 
@@ -189,12 +210,6 @@ def _attempt(row: Row) -> Attempt:
         cpu_time,
         peak_memory,
     )
-
-
-@lru_cache(maxsize=1)
-def _cwd(options: str, directory: str) -> str:
-    cwd = json.loads(options).get("cwd")
-    return os.path.join(directory, cwd) if cwd else directory
 
 
 def _moment(unix_time: float | None) -> datetime | None:

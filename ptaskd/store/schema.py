@@ -29,6 +29,7 @@ SQLITE = {
     "clustered": "WITHOUT ROWID",
     "lead": "state, ",  # or it would prefer `by_state` to a partial index
     "trigger": "CREATE TRIGGER {name} AFTER {event} FOR EACH ROW BEGIN {action}; END",
+    "refusal": "SELECT RAISE(ABORT, '{message}') WHERE {condition}",
 }
 POSTGRES = {
     "integer": "bigint",
@@ -40,6 +41,7 @@ POSTGRES = {
     "trigger": """CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT
                       AS $$ BEGIN {action}; RETURN NULL; END $$;
                   CREATE TRIGGER {name} AFTER {event} FOR EACH ROW EXECUTE FUNCTION {name}()""",
+    "refusal": "IF {condition} THEN RAISE EXCEPTION '{message}'; END IF",
 }
 
 
@@ -51,13 +53,24 @@ class Trigger(NamedTuple):
     action: str
 
 
+class Guard(NamedTuple):
+    """Undoes a transaction of earlier code that would lose what that code does not know, and says why."""
+
+    name: str
+    event: str
+    condition: str
+    message: str
+
+
 class Migration(NamedTuple):
-    tables: str
+    tables: str = ""
     triggers: tuple[Trigger, ...] = ()
+    guards: tuple[Guard, ...] = ()
 
     def statements(self, dialect: Mapping[str, str]) -> list[str]:
-        triggers = [dialect["trigger"].format_map(trigger._asdict()) for trigger in self.triggers]
-        return ";\n".join([self.tables.format_map(dialect), *triggers]).split(";\n")
+        guards = [Trigger(each.name, each.event, dialect["refusal"].format_map(each._asdict())) for each in self.guards]
+        triggers = [dialect["trigger"].format_map(trigger._asdict()) for trigger in (*self.triggers, *guards)]
+        return ";\n".join(filter(None, [self.tables.format_map(dialect), *triggers])).split(";\n")
 
 
 _FIRST = """
@@ -194,6 +207,13 @@ CREATE TABLE reservations (                    -- a row for each host that has a
 )
 """
 
+_KEEP_NEWER_OPTIONS = Guard(  # see `stored_options`
+    "keep_newer_options",
+    "UPDATE OF options ON tasks",
+    """substr(OLD.options, 2, 7) = '"newer"' AND substr(NEW.options, 2, 7) <> '"newer"'""",
+    "a task has options that this release of ptaskd would lose; edit it with a newer release",
+)
+
 MIGRATIONS = (
     Migration(_FIRST),
     Migration(
@@ -204,8 +224,9 @@ MIGRATIONS = (
         ),
     ),
     Migration(_RESERVATIONS),
+    Migration(guards=(_KEEP_NEWER_OPTIONS,)),
 )
-HOST_CODE, RESERVATIONS = 2, 3
+HOST_CODE, RESERVATIONS, NEWER_OPTIONS = 2, 3, 4
 """A feature names the migration that it needs by its number, counted from 1."""
 
 VERSION = 1

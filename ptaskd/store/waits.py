@@ -118,7 +118,7 @@ class Waits:
         """Of the ready tasks that need resources, the first of each kind. Those of paused queues reserve nothing."""
         with self._store.snapshot() as transaction:
             paused = {name for (name,) in transaction.rows("SELECT name FROM queues WHERE paused = 1")}
-            return [job for job in self._jobs(_FIRST_WITH_NEEDS) if job.queue not in paused]
+            return [job for job in self._jobs(_FIRST_WITH_NEEDS) if job.needs and job.queue not in paused]
 
     def limits(self) -> dict[str, int]:
         with self._store.snapshot() as transaction:

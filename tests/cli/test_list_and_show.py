@@ -26,6 +26,8 @@ FIELDS = [
     "submitted_at",
     "started_at",
     "finished_at",
+    "params",
+    "inputs",
 ]
 
 

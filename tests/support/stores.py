@@ -157,3 +157,11 @@ def host(url, relay, make_pool):
         return pool
 
     return make
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def any_pool(request, pool):
+    """A pool, not yet started, on each kind of store in turn. It has two of the resource `gpu`."""
+    store = f'store = "{request.getfixturevalue("url")}"\n' if request.param == "postgres" else ""
+    pool.configure(f"{store}[resources.gpu]\namount = 2\n")
+    return pool

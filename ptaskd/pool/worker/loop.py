@@ -21,6 +21,7 @@ from ptaskd.ipc import journal, slot_notes
 from ptaskd.ipc.scoreboard import JournalFull, decode_entries
 from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
+from ptaskd.model.schedule import apply_ok_exit
 from ptaskd.model.task import Assignment, Claim, Outcome, Reason
 from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
@@ -200,6 +201,8 @@ class Worker:
         self._journalled_at, self._look_at = boot_time(), 0.0
 
     def _keep_outcome(self, claim: Claim, outcome: Outcome) -> None:
+        if "ok_exit" in claim.options:
+            outcome = apply_ok_exit(outcome, claim.options["ok_exit"], claim.kind)
         if outcome.reason:
             if outcome.reason is Reason.INTERRUPTED and self._terminated:
                 outcome = outcome._replace(crashed=True)
