@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 SAFE_FORM = """sh -c '... "$1"' _ {}"""
@@ -18,7 +18,7 @@ def _base_name(item: bytes) -> bytes:
     return os.path.basename(item.rstrip(b"/")) or item
 
 
-_PARTS: dict[bytes, Callable[[bytes], bytes]] = {
+MODIFIERS: dict[bytes, Callable[[bytes], bytes]] = {
     b"": lambda item: item,
     b".": lambda item: os.path.splitext(item)[0],
     b"/": _base_name,
@@ -44,7 +44,7 @@ def _fill_word(word: bytes, item: bytes) -> bytes:
         return item
     if b"{" not in word:
         return word
-    return _PLACEHOLDER.sub(lambda match: _PARTS[match[1]](item), word)
+    return _PLACEHOLDER.sub(lambda match: MODIFIERS[match[1]](item), word)
 
 
 def check(handler: str) -> str:
@@ -59,7 +59,7 @@ def check(handler: str) -> str:
         raise ValueError("must begin with a program; lines that are commands need no handler")
     if bare := re.search(r"[|&;<>`]+|\$\(", re.sub(_QUOTED, "", handler, flags=re.DOTALL)):
         raise ValueError(f"is not run by a shell, so {bare[0]} would be plain text; write {SAFE_FORM}")
-    if any(_PLACEHOLDER.search(script) for script in _shell_scripts(words)):
+    if any(_PLACEHOLDER.search(words[position]) for position in script_positions(words)):
         raise ValueError(f"puts the line inside a shell script, where it would run as code; write {SAFE_FORM}")
     return handler
 
@@ -75,17 +75,18 @@ def warning(handler: str) -> str | None:
     return text
 
 
-def _shell_scripts(words: tuple[bytes, ...]) -> list[bytes]:
-    """The script of each `sh -c` among `words`, also behind `env`, `sudo` or `nice`."""
+def script_positions(words: Sequence[bytes]) -> list[int]:
+    """Where the script of each `sh -c` is among `words`, also behind `env`, `sudo` or `nice`."""
     scripts = []
     for position, word in enumerate(words):
         if os.fsdecode(os.path.basename(word)) not in _SHELLS:
             continue
-        rest, has_script = iter(words[position + 1 :]), False
-        for argument in rest:
+        rest, has_script = iter(range(position + 1, len(words))), False
+        for index in rest:
+            argument = words[index]
             if not argument.startswith((b"-", b"+")):
                 if has_script:
-                    scripts.append(argument)
+                    scripts.append(index)
                 break
             if argument in (b"--rcfile", b"--init-file"):
                 next(rest, None)
