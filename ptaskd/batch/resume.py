@@ -3,6 +3,9 @@
 A task is recognized by what it does, wherever it now stands in the input: by its name, its command, what runs the
 command (a shell, a handler or a function), its directory and its own variables. Equal calls of a task script may see
 different variables, so their `variant` option numbers them.
+
+A command with several items of `ptaskd map` counts as one success for each, as if that item had run alone. Its
+`item_digests` option says which commands those would have been, so the items may be grouped differently next time.
 """
 
 import json
@@ -11,6 +14,7 @@ from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from hashlib import blake2b
 from typing import NamedTuple
 
 from ptaskd.config.paths import Paths
@@ -20,6 +24,7 @@ from ptaskd.model.task import Draft, Kind
 from ptaskd.store import Store
 from ptaskd.system.files import write_file
 
+_DIGEST_SIZE = 8
 _AFTER_BY_ID = "a resumed batch numbers its tasks anew; have it follow a name instead of an id"
 
 
@@ -34,16 +39,17 @@ class ResumeFilter:
         self._shell = shell
         self._temporary = temporary
         self._calls = Counter[int]()
-        self._keys = array("q", sorted(_identify(*each) for each in earlier))
+        self._keys = array("q", sorted(key for each in earlier for key in _identify_items(*each)))
         self._used = array("I", [0]) * len(self._keys)
         """At the first of some equal keys, how many of them have already made a task be skipped."""
         self.skipped = 0
 
     def remaining(self, drafts: list[Draft]) -> list[Draft]:
-        """The drafts that have yet to succeed."""
+        """The drafts that have yet to succeed. One with `item_digests` was made of only those items that have."""
         if self._temporary:
             return drafts
-        return [draft for draft in map(self._with_variant, drafts) if not self._already_succeeded(draft)]
+        numbered = map(self._with_variant, drafts)
+        return [draft for draft in numbered if "item_digests" in draft.options or not self.already_succeeded(draft)]
 
     def _with_variant(self, draft: Draft) -> Draft:
         if draft.kind is not Kind.SCRIPT:
@@ -52,7 +58,8 @@ class ResumeFilter:
         self._calls[key] += 1
         return draft._replace(options={**draft.options, "variant": str(self._calls[key])})
 
-    def _already_succeeded(self, draft: Draft) -> bool:
+    def already_succeeded(self, draft: Draft) -> bool:
+        """If so, the draft counts as skipped, and that success is used up."""
         key = _identify(draft, self._shell)
         first = bisect_left(self._keys, key)
         if draft.rejection or first == len(self._keys):
@@ -74,12 +81,27 @@ def reject_after_by_id(draft: Draft) -> Draft:
     return draft._replace(options=kept, rejection=f"line {draft.line}: {_AFTER_BY_ID}")
 
 
-def _identify(draft: Draft, shell: str | None) -> int:
+def with_item_digests(draft: Draft, commands: Iterable[bytes]) -> Draft:
+    """Note in a draft of several items the command that each of them would have alone."""
+    return draft._replace(options={**draft.options, "item_digests": b"".join(map(_digest, commands)).hex()})
+
+
+def _digest(command: bytes) -> bytes:
+    return blake2b(command, digest_size=_DIGEST_SIZE).digest()
+
+
+def _identify_items(draft: Draft, shell: str | None) -> list[int]:
+    digests = bytes.fromhex(draft.options.get("item_digests", "")) or _digest(draft.command)
+    starts = range(0, len(digests), _DIGEST_SIZE)
+    return [_identify(draft, shell, digests[start : start + _DIGEST_SIZE]) for start in starts]
+
+
+def _identify(draft: Draft, shell: str | None, command_digest: bytes | None = None) -> int:
     options = draft.options
     return hash(
         (
             draft.kind,
-            draft.command,
+            command_digest or _digest(draft.command),
             *map(options.get, ("name", "handler", "call", "cwd")),
             frozenset(options.get("env", {}).items()),
             shell if draft.kind is Kind.SHELL else None,

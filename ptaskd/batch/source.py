@@ -1,4 +1,4 @@
-"""The interface of a source of a batch's tasks. lines.py and script.py implement it."""
+"""The interface of a source of a batch's tasks. lines.py, script.py and map_source.py implement it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence

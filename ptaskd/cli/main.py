@@ -19,7 +19,7 @@ SECTIONS = {
     "The pool": ("start", "status", "stop", "restart", "reload", "scale"),
     "Tasks": ("submit", "list", "show", "logs", "wait"),
     "Changing tasks": ("cancel", "retry", "edit", "pause", "resume", "prune"),
-    "Without a daemon": ("run",),
+    "Without a daemon": ("map", "run"),
     "Watching": ("top", "metrics"),
     "Setting up": ("completion", "units"),
 }

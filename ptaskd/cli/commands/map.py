@@ -1,0 +1,151 @@
+"""ptaskd map"""
+
+import os
+import time
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from ptaskd.cli.batch import batch_options, end_on_interrupt, make_options, run_batch
+from ptaskd.cli.options import given_flags, task_options
+from ptaskd.cli.output import say
+from ptaskd.errors import UsageError
+from ptaskd.model.options import OPTIONS, PARSERS, parse_keys, whole
+
+if TYPE_CHECKING:
+    from ptaskd.mapping.drafts import MapOptions
+
+_BATCH_SETTINGS = ("timeout", "retries", "retry_delay")
+"""A batch takes these task options as settings, as `run` does."""
+_ONLY_FOR_A_POOL = {
+    "queue": "a batch has no queues",
+    "priority": "all tasks of a batch would have the same",
+    "after": "a batch has no earlier tasks to wait for",
+    "after_any": "a batch has no earlier tasks to wait for",
+    "unique": "a batch shares its tasks with no other",
+    "needs": "a batch has no resources (but see --gpus and -j)",
+    "clean_env": "a batch stores no environment",
+}
+_INSTEAD_FOR_A_POOL = {
+    "workers": "the pool has its own workers (see 'ptaskd scale')",
+    "shell": "the pool has its own shell",
+    "gpus": "the pool hands out its own (see --needs)",
+    "rate": "a pool's rates belong to its queues",
+    "tag": "the output stays in the pool (see 'ptaskd logs --tag')",
+}
+
+
+class MapCommand(click.Command):
+    """Click gives the values of each option apart. The sources also need their order among each other."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, order = self.make_parser(ctx).parse_args(list(args))
+        ctx.obj = [parameter.name for parameter in order]
+        return super().parse_args(ctx, args)
+
+
+def _refuse_n(_context: click.Context, _parameter: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        raise UsageError(
+            f"-n means workers in ptaskd but items in xargs, so map does not guess; "
+            f"write -j {value} for the workers, or --max-args {value} for the items in one command"
+        )
+
+
+@click.command("map", cls=MapCommand, context_settings={"allow_interspersed_args": False})
+@click.argument(
+    "words",
+    metavar="TEMPLATE... [::: ITEM... | :::+ ITEM... | :::: FILE]...",
+    nargs=-1,
+    type=click.Path(readable=False),  # so that the shell completes file names
+)
+@click.option("-j", "-P", "--workers", metavar="N", help="How many tasks run at once. [default: the CPUs]")
+@click.option("-n", hidden=True, is_eager=True, expose_value=False, callback=_refuse_n)
+@click.option("-0", "--null", is_flag=True, help="The items of stdin or of a file end in NUL, and are kept exactly.")
+@click.option("--grid", metavar="NAME=VALUES", multiple=True, help="A named source: lr=0.1,0.2 or n=1..9. Repeatable.")
+@click.option(
+    "--csv", metavar="FILE", multiple=True, type=click.Path(readable=False), help="Rows, named by their header."
+)
+@click.option("--colsep", metavar="SEP", help="Split each line into {1}, {2}, ...")
+@click.option("--max-args", metavar="N", help="Put N items in one command.")
+@click.option("-X", "fills_commands", is_flag=True, help="Put as many items in one command as fit.")
+@click.option("--shell", metavar="SH", help="The shell for a template of one word. [default: bash]")
+@batch_options
+@click.option("--submit", is_flag=True, help="Add the tasks to the pool, all or none, and print their ids.")
+@task_options()
+def map_command(submit: bool, **flags: Any) -> None:
+    """Run one command over many inputs, N at a time.
+
+    Options come first. A TEMPLATE of one word is shell text, and several words are a program and its arguments.
+    The items are the lines of stdin, or follow :::, and are never read as code. They go at the end of the command,
+    or in place of these:
+
+    \b
+      {}  the item         {.}  without its extension   {/.}  both
+      {/} its file name    {//} its directory           {#}   the input's number
+      {1}, {name}, {2/.}   of one source or column      {%}   the worker's number
+
+    \b
+    Examples:
+      ptaskd map gzip -9 ::: *.log
+      find . -name '*.jpg' | ptaskd map 'convert {} -resize 64x64 thumbs/{/.}.png'
+      find . -type f -print0 | ptaskd map -0 -X sha256sum --
+      ptaskd map --csv samples.csv --record run1 --resume 'bwa mem ref.fa {r1} {r2} > {sample}.sam'
+      ptaskd map --submit --grid lr=0.1,0.01 --grid seed=1..3 python train.py --lr {lr} --seed {seed}
+    """
+    if not submit or flags["dry_run"]:
+        end_on_interrupt()
+    options = _pop_map_options(flags)
+    given = given_flags({name: flags.pop(name) for name in OPTIONS})
+    parsed = parse_keys(given, PARSERS, "--")
+    if submit:
+        _refuse(given_flags(flags).keys() - {"dry_run"}, _INSTEAD_FOR_A_POOL, "leave out {flag} or --submit")
+    else:
+        _refuse(given.keys() & _ONLY_FOR_A_POOL.keys(), _ONLY_FOR_A_POOL, "leave out {flag}, or add --submit")
+    if not options.sources and os.isatty(0):
+        say("reading the items from the terminal, one a line, until Ctrl-D; 'ptaskd map --help' shows other ways")
+    if not submit:
+        _run(options, flags | {name: given.get(name) for name in _BATCH_SETTINGS}, _for_batch(parsed))
+    elif flags["dry_run"]:
+        _run(options, flags, {})
+    else:
+        from ptaskd.cli.map_submission import submit_map
+
+        submit_map(options, given)
+
+
+def _pop_map_options(flags: dict[str, Any]) -> "MapOptions":
+    from ptaskd.mapping import sources
+    from ptaskd.mapping.drafts import MapOptions
+
+    named = {"grid": map(sources.grid, flags.pop("grid")), "csv": map(sources.sheet, flags.pop("csv"))}
+    specs = [next(named[name]) for name in click.get_current_context().obj if name in named]
+    words, listed = sources.split_arguments(flags.pop("words"))
+    max_args = parse_keys({"max_args": flags.pop("max_args")}, {"max_args": whole(1)}, "--").get("max_args")
+    return MapOptions(
+        words, [*specs, *listed], flags.pop("null"), flags.pop("colsep"), max_args, flags.pop("fills_commands")
+    )
+
+
+def _refuse(names: Collection[str], reasons: Mapping[str, str], remedy: str) -> None:
+    for name in sorted(names):
+        flag = "-j" if name == "workers" else f"--{name.replace('_', '-')}"
+        reason = reasons.get(name, "it is for a batch in the foreground")
+        raise UsageError(f"{flag} has no meaning here, since {reason}; {remedy.format(flag=flag)}")
+
+
+def _for_batch(parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch adds its tasks little by little, and `--delay` counts from its start for all of them."""
+    kept = {name: value for name, value in parsed.items() if name not in _BATCH_SETTINGS}
+    if "delay" in kept:
+        kept["at"] = time.time() + kept.pop("delay")
+    return kept
+
+
+def _run(options: "MapOptions", flags: Mapping[str, Any], for_each_task: Mapping[str, Any]) -> NoReturn:
+    from ptaskd.batch.map_source import open_map
+
+    run_options = make_options({**flags, "file": "map"}, for_each_task)
+    run_batch(run_options, partial(open_map, options, flags["shell"]))

@@ -1,0 +1,62 @@
+"""`ptaskd map --submit`: the same tasks as in a batch, added to the pool in one transaction."""
+
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from hashlib import blake2b
+from typing import Any
+
+from ptaskd.cli.commands.submit import _explain_delay
+from ptaskd.cli.output import say, write_lines
+from ptaskd.cli.pool import open_session
+from ptaskd.client import make_drafter
+from ptaskd.client.submission import collect
+from ptaskd.errors import UsageError
+from ptaskd.mapping.drafts import MapDrafter, MapOptions
+from ptaskd.mapping.sources import Inputs
+from ptaskd.model.task import Draft
+
+MAX_INPUTS = 1_000_000
+
+
+def submit_map(options: MapOptions, given: Mapping[str, Any]) -> None:
+    """`given` are the task options, as the user wrote them."""
+    with open_session(strict=True) as session, ExitStack() as cleanup:
+        shared, settings = make_drafter(session, given), session.settings
+        if shared.queue.runner:
+            raise UsageError(
+                f"queue {shared.queue.name!r} takes data, and map makes commands; choose another with --queue, "
+                "or give it the items with 'ptaskd submit --file -'"
+            )
+        inputs = options.open_inputs(cleanup, MAX_INPUTS)
+        template = options.parse_template(inputs.names, settings.shell)
+        if settings.store:
+            _refuse_function(options.find_function(template), "on PostgreSQL a task gets the environment of its host")
+        if shared.options.get("clean_env"):
+            _refuse_function(options.find_function(template), "--clean-env keeps your environment from the tasks")
+        for note in inputs.notes:
+            say(note)
+        gc.disable()  # the collector would scan all the drafts again and again, and find no garbage
+        drafts = collect(_drafts(inputs, MapDrafter(options, template, inputs.names, shared.options, settings.workers)))
+        if drafts:
+            write_lines(map(str, session.submit(drafts)))
+            _explain_delay(session, drafts)
+
+
+def _refuse_function(name: str | None, cause: str) -> None:
+    if name:
+        raise UsageError(f"the template calls the exported function {name}, but {cause}; put it in a script")
+
+
+def _drafts(inputs: Inputs, drafter: MapDrafter) -> Iterator[Draft]:
+    while not inputs.done:
+        for draft in map(drafter.draft, drafter.group(inputs.take(), are_last=inputs.done)):
+            if draft.rejection:
+                raise UsageError(f"nothing was added, since {draft.rejection}")
+            yield _with_own_key(draft) if "unique" in draft.options else draft
+
+
+def _with_own_key(draft: Draft) -> Draft:
+    """With one key for all, only the first input would become a task. So the key also tells the commands apart."""
+    key = f"{draft.options['unique']}:{blake2b(draft.command, digest_size=8).hexdigest()}"
+    return draft._replace(options={**draft.options, "unique": key})
