@@ -44,6 +44,8 @@ class _Layout(NamedTuple):
     width: int
     delimiter: str
     header: _Record
+    is_spaced: bool
+    """Whether it was typed as `a, b`, with a space after the delimiter in the header and in every row."""
 
 
 class Sheet:
@@ -56,7 +58,7 @@ class Sheet:
         layouts = [_find_layout(head, delimiter, wanted) for delimiter in _choose_delimiters(colsep)]
         if not (layout := max(filter(None, layouts), default=None)):
             raise UsageError(f"{label} has no header; begin it with a row that names the columns")
-        self._delimiter, self._header_line = layout.delimiter, layout.header.line
+        self._delimiter, self._is_spaced, self._header_line = layout.delimiter, layout.is_spaced, layout.header.line
         self._lines = chain(head[self._header_line - 1 :], lines)
         self.names = [_normalize(cell) or None for cell in layout.header.cells[: layout.width]]
         """The columns' names in lower case. A column whose header cell is empty has None."""
@@ -85,13 +87,13 @@ class Sheet:
         with TextIOWrapper(BufferedReader(file), "utf-8-sig", "surrogateescape") as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
                 if _NOT_TEXT.search(line):
-                    raise self._error(number, "it is not UTF-8 text; save the sheet as 'CSV UTF-8'")
+                    raise self._error(number, "it is not UTF-8 text, or has a NUL; save the sheet as 'CSV UTF-8'")
                 if len(line.removesuffix("\n")) > MAX_LINE:
                     raise self._error(number, "it is longer than 1 MiB; put the data in a file and name the file")
                 yield line
 
     def _read_records(self) -> Iterator[_Record]:
-        reader = csv.reader(self._lines, delimiter=self._delimiter, strict=True)
+        reader = csv.reader(self._lines, delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True)
         line = self._header_line
         try:
             for cells in reader:
@@ -129,12 +131,16 @@ def _find_layout(head: list[str], delimiter: str, wanted: set[str]) -> _Layout |
     if not records:
         return None
     found = [len(wanted.intersection(map(_normalize, record.cells))) for record in records]
-    position = found.index(max(found)) if any(found) else _count_titles(records)
+    if any(found):
+        position = max(range(len(records)), key=lambda each: (found[each], _width(records[each].cells) > 1))
+    else:
+        position = _count_titles(records)
     header, rows = records[position], records[position + 1 :]
     width = _width(header.cells)
     is_plain = set(_DELIMITERS).isdisjoint("".join(header.cells))
     fit = sum(1 if _fits(row.cells, width) else -1 for row in rows)
-    return _Layout(found[position], width > 1, is_plain, fit, -position, width, delimiter, header)
+    is_spaced = all(len(cells) > 1 and cells[1].startswith(" ") for _, cells in records[position:])
+    return _Layout(found[position], width > 1, is_plain, fit, -position, width, delimiter, header, is_spaced)
 
 
 def _skim(lines: Iterable[str], delimiter: str) -> Iterator[_Record]:

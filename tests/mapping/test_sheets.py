@@ -45,6 +45,7 @@ WAYS = {
     "empty columns at the end": lambda by: saved([[*row, "", ""] for row in (HEADER, *ROWS)], by),
     "title": lambda by: saved([["Samples, March; final"], HEADER, *ROWS], by),
     "padded titles": lambda by: saved([["Samples", "", ""], ["2027", "", ""], ["", "", ""], HEADER, *ROWS], by),
+    "a title that is a name": lambda by: saved([["Sample"], HEADER, *ROWS], by),
     "sep line": lambda by: f"sep={by}\n" + saved([HEADER, *ROWS], by),
     "untidy header": lambda by: saved([[" Sample", "DOSE\N{NO-BREAK SPACE}", " Note "], *ROWS], by),
 }
@@ -80,6 +81,12 @@ def test_a_header_that_was_guessed_below_a_title_is_pointed_out(read):
 @pytest.mark.parametrize("template", ["{dose}", "{}"])
 def test_one_column_keeps_its_decimal_commas(read, template):
     assert read("dose\n1,5\n2\n2,5\n", template) == (["dose"], [["1,5"], ["2"], ["2,5"]], [])
+
+
+def test_a_space_after_the_delimiter_is_dropped_only_if_every_row_has_one(read):
+    assert read('a, b\n1, 2\n3, " 4,5"\n')[1] == [["1", "2"], ["3", " 4,5"]]
+    assert read("a, b\n1, 2\n3,4\n")[1] == [["1", " 2"], ["3", "4"]]
+    assert read("a,b\n1, 2\n")[1] == [["1", " 2"]]
 
 
 def test_a_column_needs_no_name(read):
