@@ -12,7 +12,7 @@ from ptaskd.model.handler import MODIFIERS
 
 _BRACES = re.compile(rb"\{\{([^{}]*)\}\}|\{([^{}]*)\}")
 _POSITION = re.compile(rb"\d{1,9}")
-_WORD = re.compile(r"\w[\w-]*(?: [\w-]+)*")
+_WORD = re.compile(r"\w+(?:[ .-]\w+)*")
 
 
 class Meaning(Enum):

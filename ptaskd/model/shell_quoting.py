@@ -12,7 +12,7 @@ from ptaskd.model.shell_scanner import PLAIN, Hazard, Place, Quoting
 
 Quote = Callable[[bytes], bytes]
 
-_is_plain = re.compile(rb"[%b]+" % PLAIN).fullmatch
+_is_plain = re.compile(rb"(?!=)[%b]+" % PLAIN).fullmatch  # zsh expands =name
 # In Shift JIS and GBK, a last byte above 127 could form one character with a backslash that follows it.
 _is_plain_in_double_quotes = re.compile(rb"[%b \x80-\xff]*(?<![\x80-\xff])" % PLAIN).fullmatch
 

@@ -125,6 +125,7 @@ class Scan:
     places: dict[int, Place]
     """By the position of their marks, in order."""
     is_simple_command: bool
+    command_names: set[bytes]
 
 
 @dataclass
@@ -143,7 +144,7 @@ def scan(text: bytes) -> Scan:
     """Raises Unreadable."""
     scanner = _Scanner(text)
     commands = scanner.read_commands(is_nested=False)
-    return Scan(scanner.places, commands.is_simple)
+    return Scan(scanner.places, commands.is_simple, scanner.command_names)
 
 
 class _Scanner:
@@ -151,6 +152,7 @@ class _Scanner:
 
     def __init__(self, text: bytes) -> None:
         self.places = {match.start(): Place() for match in re.finditer(MARK, text)}
+        self.command_names: set[bytes] = set()
         self._text = text
         self._at = 0
         self._depth = 0
@@ -217,6 +219,7 @@ class _Scanner:
 
     def _end_command(self, commands: _CommandList) -> None:
         texts = [_without_quotes(self._text[word.start : word.end]) for word in commands.words]
+        self.command_names.update(texts[:1])
         for position in script_positions([b"sh" if text in (b"$SHELL", b"$BASH") else text for text in texts]):
             script = commands.words[position]
             for place in self._places_in(script.start, script.end):

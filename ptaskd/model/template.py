@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from ptaskd.errors import UsageError
@@ -91,6 +92,7 @@ class Template:
             raise UsageError(f"the template has {text}, but --pipe gives blocks on stdin; write {{{text}}} for text")
 
         self.kind, self._pieces = _compile(parsed, functions, appends=appends_items and not placeholders)
+        self.functions_called = _command_names(parsed).intersection(functions) if functions else set()
         self._separator = b"\0" if self.kind is Kind.ARGV else b" "
         self._whole = _Piece([part for piece in self._pieces for part in piece.parts])
         self._width = max((each.column + 1 for each in placeholders if each.meaning is Meaning.ONE_ITEM), default=0)
@@ -253,6 +255,13 @@ def _filler(placeholder: Placeholder, quote: Quote = bytes) -> _Filler:
     if placeholder.meaning is Meaning.ONE_ITEM:
         return lambda input, _: quote(modify(input.values[column]))
     return lambda _, item: quote(modify(item))
+
+
+def _command_names(words: list[_Parts]) -> set[bytes]:
+    if len(words) == 1:
+        with suppress(Unreadable):  # text with no placeholder may be anything
+            return scan(_marked(words[0])).command_names
+    return {_marked(parts) for parts in words[:1]}
 
 
 def _scan(text: bytes) -> Scan:
