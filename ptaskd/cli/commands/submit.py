@@ -70,14 +70,14 @@ def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait:
             gc.enable()
         if not wait:
             write_lines(map(str, session.submit(drafts)))
-            _explain_delay(session, drafts)
+            explain_delay(session, drafts)
             return
         from ptaskd.store.waits import Waits
 
         totals = Waits(session.store).totals()
         ids = session.submit(drafts)
         try:
-            _explain_delay(session, drafts)
+            explain_delay(session, drafts)
             if file is None and _has_input():
                 say("stdin is not passed on to the task; put the data in a file, and redirect it in the command")
             sys.exit(_follow(session, sorted(set(ids)), totals))
@@ -90,7 +90,7 @@ def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait:
             raise
 
 
-def _explain_delay(session: Session, drafts: Sequence[Draft]) -> None:
+def explain_delay(session: Session, drafts: Sequence[Draft]) -> None:
     """The tasks are stored by now, so a store that has gone away is no failure."""
     with suppress(StoreAway):
         if not session.is_up():
