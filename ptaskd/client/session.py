@@ -172,7 +172,9 @@ class Session:
         """No pool ever starts on a batch's record, so a task that is queued there would never run."""
         if self.slots.holder(SUPERVISOR) is None and (launch := Launch.load(self.paths)) and launch.batch:
             record = self.paths.directory
-            raise UsageError(f"{record} is the record of a batch; run the batch again with '--record {record} --resume'")
+            raise UsageError(
+                f"{record} is the record of a batch; run the batch again with '--record {record} --resume'"
+            )
 
     def _checked(self, selection: Selection) -> Selection:
         self._check_queue(selection.queue, "to select a task by its id, leave out --queue")

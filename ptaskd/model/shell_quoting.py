@@ -37,6 +37,7 @@ _REFUSALS = {
         "in an array's subscript, where an item would run as code",
         "use an associative array: declare -A array; key={}; array[$key]=...",
     ),
+    Hazard.RANGE: ("in a range of braces, where an item cannot be quoted", "count with a program: $(seq 1 {})"),
     Hazard.COMMENT: ("in a comment, which a newline in an item would end", "remove it, or write {{}} for the text {}"),
     Hazard.DESCRIPTOR: ("after >& or <&, where an item would run as code", "write > {} 2>&1"),
     Hazard.BACKSLASH: (

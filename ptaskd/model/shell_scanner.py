@@ -58,6 +58,7 @@ class Hazard(Enum):
     PARAMETER = auto()
     ARITHMETIC = auto()
     SUBSCRIPT = auto()
+    RANGE = auto()
     COMMENT = auto()
     DESCRIPTOR = auto()
     BACKSLASH = auto()
@@ -221,9 +222,7 @@ class _Scanner:
         texts = [_without_quotes(self._text[word.start : word.end]) for word in commands.words]
         self.command_names.update(texts[:1])
         for position in script_positions([b"sh" if text in (b"$SHELL", b"$BASH") else text for text in texts]):
-            script = commands.words[position]
-            for place in self._places_in(script.start, script.end):
-                place.hazard = place.hazard or Hazard.SCRIPT
+            self._mark(commands.words[position].start, commands.words[position].end, Hazard.SCRIPT)
         commands.words.clear()
 
     def _read_target(self, operator: bytes | None, commands: _CommandList) -> None:
@@ -259,8 +258,14 @@ class _Scanner:
         start = self._at
         is_plain = role in (Role.ARGUMENT, Role.TARGET) and bool(_PLAIN_WORD.match(self._text, start))
         self._read_subscript(role)
+        open_braces = []
         while not _END_OF_WORD.match(self._text, self._at):
-            if self._sees(b"<(", b">("):
+            if self._sees(b"{"):
+                open_braces.append(self._at)
+                self._at += 1
+            elif self._sees(b"}") and open_braces:
+                self._close_brace(open_braces.pop())
+            elif self._sees(b"<(", b">("):
                 self._read_substitution()
             elif self._sees(b"=(") and _ASSIGNMENT.fullmatch(self._text, start, self._at + 1):
                 self._read_array()
@@ -273,6 +278,13 @@ class _Scanner:
         for place in self._places_in(start, self._at):
             place.word = place.word or word
         return word
+
+    def _close_brace(self, start: int) -> None:
+        """Bash expands no range with a quoted end, and drops its braces if there is a comma within the quotes."""
+        inside = self._text[start : self._at]
+        if b".." in inside and b"," not in inside:
+            self._mark(start, self._at, Hazard.RANGE)
+        self._at += 1
 
     def _read_subscript(self, role: Role) -> None:
         """Reads the `name[...]` that may begin a word."""
@@ -315,7 +327,7 @@ class _Scanner:
             self._at += 1
             with self._hazard(Hazard.TRANSLATION):
                 self._read_double_quotes()
-        elif self._sees(b"\\\n") and not _END_OF_WORD.match(self._text, self._at + 2):
+        elif self._sees(b"\\\n") and not self._sees(b"\\\n ", b"\\\n\t"):
             raise Unreadable("a word that goes on after a backslash and a newline; join its two lines")
         else:
             self._read_expandable(Quoting.BARE, is_plain)
@@ -403,7 +415,10 @@ class _Scanner:
         """Gives `hazard` to all places that the block reads."""
         start = self._at
         yield
-        for place in self._places_in(start, self._at):
+        self._mark(start, self._at, hazard)
+
+    def _mark(self, start: int, end: int, hazard: Hazard) -> None:
+        for place in self._places_in(start, end):
             place.hazard = place.hazard or hazard
 
     @contextmanager
