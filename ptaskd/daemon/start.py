@@ -8,9 +8,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from math import inf
 from types import FrameType
-
-from filelock import FileLock
 
 from ptaskd.config.paths import Paths
 from ptaskd.daemon import preflight
@@ -24,6 +23,7 @@ from ptaskd.ipc.slots import STARTER, SUPERVISOR, Slots
 from ptaskd.pool import ingest
 from ptaskd.pool.supervisor.recovery import refuse_unseen_attempts
 from ptaskd.system.descriptors import close_all_but
+from ptaskd.system.flock import acquire
 from ptaskd.system.fork import Report
 
 OnReady = Callable[[list[str]], None]
@@ -58,16 +58,16 @@ def start(paths: Paths, start_options: StartOptions, foreground: bool, report: O
     return notices is not None
 
 
-def start_lock(paths: Paths, timeout: float = -1) -> AbstractContextManager[object]:
+def start_lock(paths: Paths, timeout: float = inf) -> AbstractContextManager[object]:
     """Held by a new supervisor until its pool is ready, and by `stop` for each step that it takes itself.
 
     It is taken by this call, which raises TimeoutError after `timeout` seconds.
     """
-    return FileLock(paths.start_lock, mode=0o600).acquire(timeout, poll_interval=0.01)
+    return acquire(paths.start_lock, timeout)
 
 
 def supervisor_lock(paths: Paths) -> AbstractContextManager[object]:
-    return FileLock(paths.supervisor_lock, mode=0o600).acquire(poll_interval=0.01)
+    return acquire(paths.supervisor_lock, inf)
 
 
 def activated_fifos() -> list[int]:

@@ -98,6 +98,9 @@ class Intake:
             results = [self.pipes[descriptor].drain() for descriptor in descriptors or self.pipes]
         return any(each.grew for each in results), any(each.fifo is FifoState.NOT_EMPTY for each in results)
 
+    def is_empty(self) -> bool:
+        return not any(spool.has_content() for name in self._drafters for spool in self._spools(name))
+
     def arrivals(self, committed: Positions) -> Iterator[Arrival]:
         """Some of the lines of each spool that are not tasks yet."""
         for name, drafter in self._drafters.items():

@@ -86,9 +86,9 @@ class Scoreboard:
             raise PtaskdError(f"{self._paths.scoreboard} is missing or damaged; run 'ptaskd restart'")
 
     def create(self) -> None:
-        """Make the file, unless a sound one is there. All of it is written, so that a full disk is no matter."""
+        """Make the file, unless a sound one is there. All of it is allocated, so that a full disk is no matter."""
         if not self.open():
-            write_file(self._paths.scoreboard, struct.pack("Q", _THIS_FORMAT).ljust(_FILE_SIZE, b"\0"))
+            write_file(self._paths.scoreboard, struct.pack("Q", _THIS_FORMAT), size=_FILE_SIZE)
             self.open()
             self.reset()
 
@@ -370,6 +370,7 @@ class Scoreboard:
             os.close(descriptor)
         self._unmap()
         self._map = mapped
+        mapped.madvise(mmap.MADV_RANDOM)  # most of it is never used, and should take no memory
         with memoryview(self._map) as view:
             self._words, self._floats = view[:_LIST_START].cast("Q"), view[:_LIST_START].cast("d")
         self._opened_in, self._is_open = self._origin(), True

@@ -13,13 +13,18 @@ def is_deleted(descriptor: int) -> bool:
     return os.fstat(descriptor).st_nlink == 0
 
 
-def write_file(path: str, content: bytes, *, durable: bool = False) -> None:
-    """Replace a file in one step: a reader or a crash sees all of the old or all of the new."""
+def write_file(path: str, content: bytes, *, durable: bool = False, size: int = 0) -> None:
+    """Replace a file in one step: a reader or a crash sees all of the old or all of the new.
+
+    With a `size`, room is allocated for that many bytes, and zeros follow the content.
+    """
     temporary = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(temporary, "xb", opener=open_private) as file:
             file.write(content)
             file.flush()
+            if size:
+                os.posix_fallocate(file.fileno(), 0, size)
             if durable:
                 os.fsync(file.fileno())
         os.rename(temporary, path)

@@ -4,7 +4,7 @@ import fcntl
 import os
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import NamedTuple
 
@@ -105,6 +105,20 @@ class Flock:
             self._check_at = now + _CHECK_INTERVAL
         if self._idle_checks >= (1 if self._holder.suspended else _IDLE_CHECKS):
             raise StoreHeld(self._holder.complaint(self._path))
+
+
+def acquire(path: str, timeout: float) -> ExitStack:
+    """Take a lock whose holder may well be idle. Closing the result releases it. Raises TimeoutError."""
+    deadline = time.monotonic() + timeout
+    while True:
+        with ExitStack() as held:
+            held.callback(os.close, descriptor := open_private(path, os.O_RDWR | os.O_CREAT))
+            if try_lock(descriptor) and not is_deleted(descriptor):
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                return held.pop_all()
+        if time.monotonic() >= deadline:
+            raise TimeoutError(f"another process holds {path}")
+        time.sleep(0.01)
 
 
 def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:

@@ -273,7 +273,11 @@ class Supervisor:
         scoreboard, lease = self.store.scoreboard, self.store.hosts.lease
         may_reserve = lease is None or is_fresh(scoreboard.renewed_at, lease)
         request = Request(for_host=True, may_start=not self.stopping, may_reserve=may_reserve)
-        result = self._dispatcher.dispatch(request, with_lines=True)
+        try:
+            result = self._dispatcher.dispatch(request, with_lines=True)
+        except PtaskdError:
+            self.caught_up = self._fifos_are_empty and self._intake.is_empty()
+            raise
         self.caught_up = self._fifos_are_empty and not result.more_lines
         if result.more_lines or (result.promised and result.more_ready and scoreboard.waiting_workers()):
             return 0
