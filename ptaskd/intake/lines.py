@@ -56,12 +56,12 @@ def read(drafter: Drafter, file: BufferedIOBase, null: bool = False) -> Iterator
     """The drafts of a file or a pipe, some at a time as they arrive. With `null`, items end in NUL."""
     to_draft = _parse_item if null else parse
     count = 0
-    for items in _split(file, b"\0" if null else b"\n"):
+    for items in split_items(file, b"\0" if null else b"\n"):
         yield [draft for number, item in enumerate(items, count + 1) if (draft := to_draft(drafter, item, number))]
         count += len(items)
 
 
-def _split(file: BufferedIOBase, terminator: bytes) -> Iterator[list[bytes]]:
+def split_items(file: BufferedIOBase, terminator: bytes) -> Iterator[list[bytes]]:
     """Yields the whole items after each read. An overlong item is cut short, but stays long enough to be rejected."""
     tail, skipping = bytearray(), False
     while block := file.read1(1 << 16):

@@ -11,7 +11,7 @@ from tempfile import SpooledTemporaryFile, gettempdir
 
 from ptaskd.errors import UsageError
 from ptaskd.intake.drafts import TOO_LONG
-from ptaskd.intake.lines import _split as split_items
+from ptaskd.intake.lines import split_items
 from ptaskd.model.task import MAX_LINE
 from ptaskd.system.descriptors import is_readable
 
