@@ -1,12 +1,13 @@
 """`ptaskd map --submit`: the same tasks as in a batch, added to the pool in one transaction."""
 
 import gc
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from hashlib import blake2b
 from typing import Any
 
-from ptaskd.cli.commands.submit import _explain_delay
+from ptaskd.cli.commands.submit import explain_delay
 from ptaskd.cli.output import say, write_lines
 from ptaskd.cli.pool import open_session
 from ptaskd.client import make_drafter
@@ -15,6 +16,7 @@ from ptaskd.errors import UsageError
 from ptaskd.mapping.drafts import MapDrafter, MapOptions
 from ptaskd.mapping.sources import Inputs
 from ptaskd.model.task import Draft
+from ptaskd.model.template import Template
 
 MAX_INPUTS = 1_000_000
 
@@ -31,20 +33,21 @@ def submit_map(options: MapOptions, given: Mapping[str, Any]) -> None:
         inputs = options.open_inputs(cleanup, MAX_INPUTS)
         template = options.parse_template(inputs.names, settings.shell)
         if settings.store:
-            _refuse_function(options.find_function(template), "on PostgreSQL a task gets the environment of its host")
+            _refuse_functions(template, "on PostgreSQL a task gets the environment of its host")
         if shared.options.get("clean_env"):
-            _refuse_function(options.find_function(template), "--clean-env keeps your environment from the tasks")
+            _refuse_functions(template, "--clean-env keeps your environment from the tasks")
         for note in inputs.notes:
             say(note)
         gc.disable()  # the collector would scan all the drafts again and again, and find no garbage
         drafts = collect(_drafts(inputs, MapDrafter(options, template, inputs.names, shared.options, settings.workers)))
         if drafts:
             write_lines(map(str, session.submit(drafts)))
-            _explain_delay(session, drafts)
+            explain_delay(session, drafts)
 
 
-def _refuse_function(name: str | None, cause: str) -> None:
-    if name:
+def _refuse_functions(template: Template, cause: str) -> None:
+    if template.functions_called:
+        name = os.fsdecode(min(template.functions_called))
         raise UsageError(f"the template calls the exported function {name}, but {cause}; put it in a script")
 
 

@@ -1,7 +1,6 @@
 """From the command line of `ptaskd map` to drafts, in the same way for a batch and for a pool."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -38,14 +37,8 @@ class MapOptions(NamedTuple):
         words = [os.fsencode(word) for word in self.words]
         template = Template(words, names, _exported_functions(), has_items, self.is_grouped)
         if shell and words and template.kind is Kind.SHELL:
-            _check_shell(shell, self.find_function(template))
+            _check_shell(shell, template)
         return template
-
-    def find_function(self, template: Template) -> str | None:
-        """An exported function that the template names, if there is one."""
-        first = os.fsencode(self.words[0]) if self.words and template.kind is Kind.SHELL else b""
-        named = _exported_functions().intersection(re.split(rb"[\s;|&()`]", first))
-        return os.fsdecode(min(named)) if named else None
 
 
 class MapDrafter:
@@ -103,7 +96,7 @@ def _exported_functions() -> set[bytes]:
     return {name.removeprefix(b"BASH_FUNC_").removesuffix(b"%%") for name in variables}
 
 
-def _check_shell(shell: str, function: str | None) -> None:
+def _check_shell(shell: str, template: Template) -> None:
     """Items are quoted as sh reads them. Any other language could take one for code."""
     name = os.path.basename(shell)
     if name not in _BOURNE_SHELLS:
@@ -111,5 +104,5 @@ def _check_shell(shell: str, function: str | None) -> None:
             f"map quotes items for bash and its relatives ({', '.join(_BOURNE_SHELLS)}), and the shell is {shell}; "
             "write the template as several words, a program and its arguments"
         )
-    if function and name != "bash":
+    if template.functions_called and name != "bash":
         raise UsageError(f"only bash can call an exported function, and the shell is {shell}; put it in a script")

@@ -83,9 +83,10 @@ def map_command(submit: bool, **flags: Any) -> None:
     or in place of these:
 
     \b
-      {}  the item         {.}  without its extension   {/.}  both
-      {/} its file name    {//} its directory           {#}   the input's number
-      {1}, {name}, {2/.}   of one source or column      {%}   the worker's number
+      {}    the item            {.}   the item without its extension
+      {/}   its file name       {/.}  its file name without the extension
+      {//}  its directory       {1}, {name}, {2/.}  one source or column
+      {#}   the input's number  {%}   the worker's number
 
     \b
     Examples:
@@ -130,7 +131,8 @@ def _pop_map_options(flags: dict[str, Any]) -> "MapOptions":
 
 
 def _refuse(names: Collection[str], reasons: Mapping[str, str], remedy: str) -> None:
-    for name in sorted(names):
+    if names:
+        name = min(names)
         flag = "-j" if name == "workers" else f"--{name.replace('_', '-')}"
         reason = reasons.get(name, "it is for a batch in the foreground")
         raise UsageError(f"{flag} has no meaning here, since {reason}; {remedy.format(flag=flag)}")
