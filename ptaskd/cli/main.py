@@ -17,7 +17,7 @@ from ptaskd.system.descriptors import redirect_to_null
 
 SECTIONS = {
     "The pool": ("start", "status", "stop", "restart", "reload", "scale"),
-    "Tasks": ("submit", "list", "show", "logs", "wait"),
+    "Tasks": ("submit", "list", "show", "logs", "wait", "results"),
     "Changing tasks": ("cancel", "retry", "edit", "pause", "resume", "prune"),
     "Without a daemon": ("map", "run"),
     "Watching": ("top", "metrics"),

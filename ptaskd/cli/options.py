@@ -8,7 +8,7 @@ import click
 
 from ptaskd.model import units
 from ptaskd.model.options import OPTIONS
-from ptaskd.model.task import Selection, State
+from ptaskd.model.task import Reason, Selection, State
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,7 +24,7 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
 
 
 def complete(what: str) -> Callable[[click.Context, click.Parameter, str], list[Any]]:
-    """A callback that completes "ids", "queues" or "states" in the shell."""
+    """A callback that completes "ids", "queues", "states" or "reasons" in the shell."""
 
     def candidates(context: click.Context, _parameter: click.Parameter, incomplete: str) -> list[Any]:
         from ptaskd.cli.commands import completion
@@ -71,6 +71,13 @@ selection_options = stack(
         shell_complete=complete("states"),
         help=f"One of {', '.join(State)}.",
     ),
+    click.option(
+        "--reason",
+        metavar="R",
+        multiple=True,
+        shell_complete=complete("reasons"),
+        help=f"Only tasks that failed for this reason: {', '.join(Reason)}.",
+    ),
     click.option("--queue", metavar="Q", shell_complete=complete("queues"), help="Only tasks of this queue."),
     click.option("--name", metavar="GLOB", help="Only tasks whose name matches."),
     click.option("--all", is_flag=True, help="Every task."),
@@ -91,5 +98,5 @@ def pop_selection(flags: dict[str, Any], older_than: float | None = None) -> Sel
     """Remove the flags of `selection_options` from `flags`, and return what they select."""
     from ptaskd.client.selection import parse_selection
 
-    filters: Any = {name: flags.pop(name) for name in ("state", "queue", "name", "all")}
+    filters: Any = {name: flags.pop(name) for name in ("state", "reason", "queue", "name", "all")}
     return parse_selection(flags.pop("which"), filters, older_than)

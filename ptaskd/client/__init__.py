@@ -30,8 +30,8 @@ class Client:
     """A pool, running or not. One client serves any number of threads, and survives a fork.
 
     Tasks are selected by ids, ranges such as `"3-9"` or Task objects, and by the keywords `state`,
-    `queue` and `name` (a glob), which narrow each other; or by `all=True`. Errors are subclasses of
-    PtaskdError. A failed task is a result, not an error.
+    `reason`, `queue` and `name` (a glob), which narrow each other; or by `all=True`. Errors are subclasses
+    of PtaskdError. A failed task is a result, not an error.
     """
 
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
@@ -92,16 +92,43 @@ class Client:
             return session.obstacles(session.task(parse_id(task)))
 
     def logs(
-        self, *which: Which, attempt: int | None = None, tail: int | None = None, **filters: Unpack[Filters]
+        self,
+        *which: Which,
+        attempt: int | None = None,
+        tail: int | None = None,
+        tag: bool = False,
+        **filters: Unpack[Filters],
     ) -> Logs:
-        """What the selected tasks have printed so far, joined in order of id."""
+        """What the selected tasks have printed so far, joined in order of id. `tag` labels each line."""
         from ptaskd.client.logs import read_output
+        from ptaskd.client.tagged_logs import read_tagged
 
         options.parse_keys({"attempt": attempt, "tail": tail}, {"attempt": options.whole(1), "tail": options.whole(0)})
         with Session(self._paths) as session:
             ids = session.select(require_selection(parse_selection(which, filters), "read"))
-            found = [*read_output(session, ids, attempt, tail)]
+            found = [*(read_tagged if tag else read_output)(session, ids, attempt, tail)]
         return Logs(*(b"".join(data for stream, data in found if stream == each) for each in Logs._fields))
+
+    def results(
+        self, *which: Which, sort: str | Sequence[str] | None = None, **filters: Unpack[Filters]
+    ) -> builtins.list[dict[str, Any]]:
+        """A flat dict for each selected task, or for all: its params, and the JSON object that it printed last.
+
+        `sort` is a key or several, each with `-` before it for the highest first. A line that is too large to be
+        read gives a warning.
+        """
+        import warnings
+
+        from ptaskd.client.results import read_results
+
+        keys = options.parse_keys({"sort": sort}, {"sort": _sort_keys}).get("sort", [])
+        notes: builtins.list[str] = []
+        with Session(self._paths) as session:
+            ids = session.select(parse_selection(which, filters) or Selection())
+            found = read_results(session, ids, keys, notes.append)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return [*found.whole_rows()]
 
     def wait(self, *which: Which, timeout: Duration | None = None, **filters: Unpack[Filters]) -> builtins.list[Task]:
         """Return the selected tasks once they have ended. Raises WaitTimeout, or NotRunning if they cannot.
@@ -177,6 +204,10 @@ def make_drafter(session: Session, given: Mapping[str, Any]) -> Drafter:
     from ptaskd.intake.drafts import Drafter
 
     return Drafter(session.settings_for_new_tasks(), options.parse_options(given), os.getcwd())
+
+
+def _sort_keys(value: object) -> list[str]:
+    return [options.text(key) for key in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _ended(result: WaitResult) -> list[Task]:

@@ -1,6 +1,7 @@
 """Reading what tasks have printed, from the store or from files, and following it as it comes."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from io import BytesIO
 
@@ -11,7 +12,10 @@ from ptaskd.execution.output import STREAMS, Reader
 from ptaskd.model.task import Output
 
 Chunk = tuple[str, bytes]
-"""The name of a stream, `stdout` or `stderr`, and some of its bytes."""
+"""The name of a stream, `stdout` or `stderr`, and some of its bytes. No bytes mean that an attempt's stream ends."""
+
+_REST_AFTER_SEARCH = 4
+"""Looking for the tasks that have started takes at most one part of the time for this many parts of rest."""
 
 
 def read_output(
@@ -22,36 +26,93 @@ def read_output(
     waiter: Waiter | None = None,
 ) -> Iterator[Chunk]:
     """The output of each task in order. With a `waiter` that tracks them, each is read until it has ended."""
+    for _, chunks in read_each(session, ids, attempt, tail, waiter):
+        yield from chunks
+
+
+def read_each(
+    session: Session, ids: Sequence[int], attempt: int | None, tail: int | None, waiter: Waiter | None = None
+) -> Iterator[tuple[int, Iterable[Chunk]]]:
+    """As `read_output`, but task by task. A task that has printed nothing is there too."""
     for output in session.store.queries.outputs(ids, attempt):
         if waiter and output.task_open:
-            yield from _follow(session, waiter, output.task, attempt, tail)
+            yield output.task, _follow(waiter, _Follower(session, output.task, output.attempt, attempt, tail))
         elif output.token:
-            yield from _AttemptOutput(session, output, tail).read(output)
+            yield output.task, _AttemptOutput(session, output, tail).read(output)
         elif attempt is not None and len(ids) == 1:
             raise NoSuchTask(f"task {output.task} has no attempt {attempt}; 'ptaskd show {output.task}' lists them")
+        else:
+            yield output.task, ()
 
 
-def _follow(session: Session, waiter: Waiter, task: int, only: int | None, tail: int | None) -> Iterator[Chunk]:
-    """Follow the current attempt, or the first if none has begun, and each later one. `only` names a single attempt."""
-    number, current, up = only, None, True
+def follow_all(
+    session: Session, ids: Sequence[int], attempt: int | None, tail: int | None, waiter: Waiter
+) -> Iterator[tuple[int, Chunk]]:
+    """The output of all tasks as it comes, each chunk with its task, until all have ended."""
+    queries = session.store.queries
+    waiting = queries.never_started(ids)
+    followers = {
+        output.task: _Follower(session, output.task, output.attempt, attempt, tail)
+        for output in queries.outputs(sorted(set(ids).difference(waiting)), attempt)
+    }
+    search_at, up = 0.0, True
     while True:
         with suppress(StoreAway):
-            output = next(session.store.queries.outputs([task], number), None)
-            if output is None:
+            began = time.monotonic()
+            if waiting and (began >= search_at or not up):
+                still_waiting = queries.never_started(waiting)
+                for task in sorted(set(waiting).difference(still_waiting)):
+                    followers[task] = _Follower(session, task, 1, attempt, tail)
+                waiting, search_at = still_waiting, began + (1 + _REST_AFTER_SEARCH) * (time.monotonic() - began)
+            for task, follower in list(followers.items()):
+                yield from ((task, chunk) for chunk in follower.read())
+                if follower.has_ended:
+                    del followers[task]
+            if not (waiting or followers):
                 return
-            if output.token:
-                if current is None or current.token != output.token:  # a claim that is given back gets a new token
-                    current, number = _AttemptOutput(session, output, tail), output.attempt
-                yield from current.read(output)
-            if output.attempt_ended and only is None:
-                number, current, tail = output.attempt + 1, None, None
-                continue
-            if output.attempt_ended or not output.task_open:
+            if not up:
+                raise waiter.not_running(len(waiting) + len(followers))
+        up = waiter.sleep(0, 1)
+        waiter.refresh()
+
+
+def _follow(waiter: Waiter, follower: "_Follower") -> Iterator[Chunk]:
+    up = True
+    while True:
+        with suppress(StoreAway):
+            yield from follower.read()
+            if follower.has_ended:
                 return
             if not up:
                 raise waiter.not_running(1)
         up = waiter.sleep(0, 1)
         waiter.refresh()
+
+
+class _Follower:
+    """Follows the `latest` attempt of a task, or the first if none has begun, and each later one; or `only` one."""
+
+    def __init__(self, session: Session, task: int, latest: int, only: int | None, tail: int | None) -> None:
+        self._session = session
+        self._task = task
+        self._number = only or max(latest, 1)
+        self._goes_on = only is None
+        self._tail = tail
+        self._current: _AttemptOutput | None = None
+        self.has_ended = False
+
+    def read(self) -> Iterator[Chunk]:
+        """What has come since the last call."""
+        while output := next(self._session.store.queries.outputs([self._task], self._number), None):
+            if output.token:
+                if self._current is None or self._current.token != output.token:  # a claim may be given back
+                    self._current = _AttemptOutput(self._session, output, self._tail)
+                yield from self._current.read(output)
+            if not (output.attempt_ended and self._goes_on):
+                self.has_ended = output.attempt_ended or not output.task_open
+                return
+            self._number, self._current, self._tail = self._number + 1, None, None
+        self.has_ended = True
 
 
 class _AttemptOutput:
@@ -87,6 +148,8 @@ class _AttemptOutput:
                     lines = BytesIO(whole).readlines()
                     reader.position = sum(map(len, lines[: max(0, len(lines) - tail)]))
                 yield from ((stream, block) for block in reader.read_from(whole))
+            if output.attempt_ended:
+                yield stream, b""
 
     def _look_again(self, output: Output) -> Output:
         """The attempt may have been recorded since `output` was read, and its pending files removed."""

@@ -1,11 +1,13 @@
 """Turning the ids and filters that a user gives into a Selection."""
 
 from collections.abc import Iterable
+from enum import StrEnum
+from functools import partial
 from typing import TypedDict
 
 from ptaskd.errors import UsageError, suggestion
 from ptaskd.model import options, units
-from ptaskd.model.task import Selection, State, Task
+from ptaskd.model.task import Reason, Selection, State, Task
 
 Which = int | str | range | Task | Iterable[int | str | Task]
 """An id, text such as `3-9`, a range, a Task, or several of these."""
@@ -15,6 +17,7 @@ class Filters(TypedDict, total=False):
     """These narrow a selection. `all=True` selects every task."""
 
     state: State | str | Iterable[State | str] | None
+    reason: Reason | str | Iterable[Reason | str] | None
     queue: str | None
     name: str | None
     all: bool
@@ -22,8 +25,15 @@ class Filters(TypedDict, total=False):
 
 def parse_selection(which: Iterable[Which], filters: Filters, older_than: object = None) -> Selection | None:
     """Returns None if the user gave neither ids nor filters."""
-    parsers = {"state": _states, "queue": options.word, "name": options.label, "all": options.switch}
-    given = options.parse_keys({**filters, "older_than": older_than}, parsers | {"older_than": units.duration})
+    parsers: dict[str, options.Parser] = {
+        "state": partial(_members, State),
+        "reason": partial(_members, Reason),
+        "queue": options.word,
+        "name": options.label,
+        "all": options.switch,
+        "older_than": units.duration,
+    }
+    given = options.parse_keys({**filters, "older_than": older_than}, parsers)
     named, spans = False, list[tuple[int, int]]()
     for each in which:
         named = True
@@ -34,6 +44,7 @@ def parse_selection(which: Iterable[Which], filters: Filters, older_than: object
         ids=tuple(first for first, last in spans if first == last),
         ranges=tuple((first, last) for first, last in spans if first < last),
         states=given.get("state", ()),
+        reasons=given.get("reason", ()),
         queue=given.get("queue"),
         name=given.get("name"),
         older_than=given.get("older_than"),
@@ -43,7 +54,9 @@ def parse_selection(which: Iterable[Which], filters: Filters, older_than: object
 
 def require_selection(chosen: Selection | None, verb: str) -> Selection:
     if chosen is None:
-        raise UsageError(f"say which tasks to {verb}: ids such as 7 or 3-9, --state, --queue, --name, or --all")
+        raise UsageError(
+            f"say which tasks to {verb}: ids such as 7 or 3-9, --state, --reason, --queue, --name, or --all"
+        )
     return chosen
 
 
@@ -66,12 +79,13 @@ def _span(which: object, advice: str = "to select by name or by queue, use --nam
     return span
 
 
-def _states(value: object) -> tuple[State, ...]:
+def _members(kind: type[StrEnum], value: object) -> tuple[StrEnum, ...]:
+    """The states or the reasons that one or several words name. A word may list some, with commas."""
     words = (
         [str(each) for each in value] if isinstance(value, Iterable) and not isinstance(value, str) else [str(value)]
     )
-    states = [state for word in words for state in word.split(",")]
-    for state in states:
-        if state not in list(State):
-            raise ValueError(f"{state!r} is not a state; {suggestion(state, map(str, State))}")
-    return tuple(map(State, states))
+    names = [name for word in words for name in word.split(",")]
+    for name in names:
+        if name not in list(kind):
+            raise ValueError(f"{name!r:.80} is not a {kind.__name__.lower()}; {suggestion(name[:80], map(str, kind))}")
+    return tuple(map(kind, names))

@@ -135,7 +135,7 @@ class Waiter:
 
     def _result(self, ended: Sequence[int], unsuccessful: Sequence[int], pruned: int) -> WaitResult:
         wanted = ended if self._most_failures is None else unsuccessful[: self._most_failures]
-        return WaitResult([*self._session.tasks(wanted)], len(unsuccessful), pruned)
+        return WaitResult([*self._session.tasks(wanted)], self._store.queries.causes(unsuccessful), pruned)
 
     def _until_pool_is_empty(self) -> WaitResult:
         """A task may write a line as its last act, so the pool is empty only if it stays so across a sync."""

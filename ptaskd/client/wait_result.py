@@ -1,5 +1,6 @@
 """Working out the result of a wait, although other commands may retry and prune its tasks meanwhile."""
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,12 +14,16 @@ from ptaskd.system.files import write_file
 class WaitResult(NamedTuple):
     """The result of a wait, read at a moment when none of its tasks was open.
 
-    `failed` counts the stored tasks that did not succeed. `pruned` counts those that are gone and may have failed.
+    `causes` counts the stored tasks that did not succeed. `pruned` counts those that are gone and may have failed.
     """
 
     tasks: list[Task]
-    failed: int
+    causes: Counter[str]
     pruned: int
+
+    @property
+    def failed(self) -> int:
+        return self.causes.total()
 
     @property
     def pruned_message(self) -> str:

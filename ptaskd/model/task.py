@@ -121,6 +121,7 @@ class Selection(NamedTuple):
     queue: str | None = None
     name: str | None = None
     older_than: float | None = None
+    reasons: tuple[Reason, ...] = ()
     nothing: bool = False
     """An empty list of ids was given, which must not mean all tasks."""
 

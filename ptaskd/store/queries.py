@@ -75,6 +75,11 @@ class Queries:
         with self._database.read() as transaction:
             return transaction.ids_where(f"{ENDING} = 0", ids)
 
+    def never_started(self, ids: Sequence[int]) -> list[int]:
+        """Those of `ids` that still wait for their first attempt."""
+        with self._database.read() as transaction:
+            return transaction.ids_where(f"{ENDING} = 0 AND attempts = 0", ids)
+
     def unsuccessful(self, ids: Sequence[int]) -> list[int]:
         with self._database.read() as transaction:
             return transaction.ids_where(f"{ENDING} > 0 AND {STATE} <> 'succeeded'", ids)

@@ -1,11 +1,11 @@
-"""Finding the tasks that a selection stands for: by ids, ranges, state, queue, name or age."""
+"""Finding the tasks that a selection stands for: by ids, ranges, state, reason, queue, name or age."""
 
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ptaskd.errors import NoSuchTask
-from ptaskd.model.task import Selection, State
+from ptaskd.model.task import Reason, Selection, State
 from ptaskd.store.schema import NAME, STATE
 from ptaskd.store.transaction import Transaction, id_lists
 
@@ -48,8 +48,10 @@ def _conditions(transaction: Transaction, selection: Selection, by_id: bool) -> 
     by_name = not by_id and bool(name_start)
     state, name = STATE if by_id or by_name else "state", "name" if by_name else NAME
     conditions: dict[str, Sequence[object]] = {}
-    if selection.states:
-        conditions[f"{state} IN ({', '.join(repr(State(each).value) for each in selection.states)})"] = ()
+    if states := selection.states or ([State.FAILED] if selection.reasons else []):  # only a failed task has a reason
+        conditions[f"{state} IN ({', '.join(repr(State(each).value) for each in states)})"] = ()
+    if selection.reasons:
+        conditions[f"reason IN ({', '.join(repr(Reason(each).value) for each in selection.reasons)})"] = ()
     if selection.queue is not None:
         conditions["queue = ?"] = [selection.queue]
     if selection.name is not None:

@@ -1,8 +1,9 @@
 """ptaskd logs"""
 
+import json
 import subprocess
 
-from harness import WAIT_LIMIT
+from harness import WAIT_LIMIT, on_terminal
 
 
 def test_logs_keeps_streams_bytes_and_order(pool):
@@ -26,3 +27,59 @@ def test_follow_covers_every_attempt(pool, gate):
         assert follow.stdout.readline() == b"try 1\n"
         gate.open()
         assert (follow.stdout.read(), follow.wait(WAIT_LIMIT)) == (b"try 2\n", 0)
+
+
+def test_tag_labels_each_line_with_inputs_name_or_id(any_pool):
+    pool = any_pool
+    pool.start()
+    pool.run("map", "--submit", "--name", "unused", "printf", "1\\n\\n2", ":::", "a\tb", ":::", "c")
+    pool.run("submit", "--name", "named", "seq 30000; printf oops >&2")
+    pool.finish("true", "printf '\\351\\n'")
+    done = pool.run("logs", "--all", "--tag", text=False)
+    first = b"a\\tb c\t1\na\\tb c\t\na\\tb c\t2\n"
+    assert done.stdout == first + b"".join(b"named\t%d\n" % n for n in range(1, 30001)) + b"4\t\xe9\n"
+    assert done.stderr.endswith(b"named\toops\n")
+    assert pool.client.logs(2, 4, tail=1, tag=True) == (b"named\t30000\n4\t\xe9\n", b"named\toops\n")
+
+
+def test_json_has_an_object_for_each_task(any_pool):
+    pool = any_pool
+    pool.start()
+    pool.finish("printf 'é\\351'; echo oops >&2", "seq 30000")
+    pool.client.submit("echo later", delay="1h")
+    done = pool.run("logs", "--all", "--json")
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [
+        {"id": 1, "stdout": "é\ufffd", "stderr": "oops\n"},
+        {"id": 2, "stdout": subprocess.check_output(["seq", "30000"], text=True), "stderr": ""},
+        {"id": 3, "stdout": "", "stderr": ""},
+    ]
+    assert done.stderr == ""
+    assert "give one of them" in pool.run("logs", 1, "--json", "--tag", code=2).stderr
+
+
+def test_several_tasks_have_headers_on_a_terminal(pool):
+    pool.start()
+    pool.finish("printf a", "true", "echo b >&2")
+    shown = on_terminal(pool, "logs", "--all", env={"NO_COLOR": "1"})
+    assert shown == "==> task 1: printf a <==\na\n==> task 2: true <==\n==> task 3: echo b >&2 <==\nb\n"
+    assert on_terminal(pool, "logs", 1) == "a"
+
+
+def test_follow_with_tag_reads_all_tasks_at_once_in_whole_lines(any_pool, gate):
+    pool = any_pool
+    pool.start()
+    pool.client.submit(f"printf 'first\\nhalf'; {gate.command}; printf ' done'")
+    pool.client.submit("printf try$PTASKD_ATTEMPT; false", retries=1, retry_delay=0, delay="1h")
+    pool.client.submit("echo never", after=2)
+    with pool.spawn("logs", "-f", "--tag", "--all") as follow:
+        assert follow.stdout.readline() == b"1\tfirst\n"
+        pool.client.edit(2, delay=0)
+        assert [follow.stdout.readline() for _ in range(2)] == [b"2\ttry1\n", b"2\ttry2\n"]
+        gate.open()
+        assert (follow.stdout.read(), follow.wait(WAIT_LIMIT)) == (b"1\thalf done\n", 0)
+
+
+def test_follow_with_tag_gives_up_when_the_pool_is_down(pool):
+    pool.configure("")
+    pool.client.submit_many(["true"] * 2)
+    assert "2 tasks cannot end" in pool.run("logs", "-f", "--tag", "--all", code=3).stderr

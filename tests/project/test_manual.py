@@ -48,6 +48,7 @@ def follow(pool, page):
         ("docs/scheduling.md", ["on GPU 0", "later"]),
         ("docs/batches.md", ["a\nb\nc\n", "c.tgz\n", "one\n", "three\n"]),
         ("docs/python.md", []),
+        ("docs/results.md", ["0.01 1\t{"]),
     ],
 )
 def test_the_examples_run(pool, page, expected):

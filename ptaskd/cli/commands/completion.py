@@ -1,4 +1,4 @@
-"""ptaskd completion, and the ids, queues and states that the shell offers."""
+"""ptaskd completion, and the ids, queues, states and reasons that the shell offers."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -10,13 +10,14 @@ from click.shell_completion import CompletionItem, get_completion_class
 
 from ptaskd.cli.pool import pool_paths
 from ptaskd.errors import PtaskdError
-from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, State
+from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Reason, State
 from ptaskd.report import text
 
 if TYPE_CHECKING:
     from ptaskd.store import Store
 
 _MOST_IDS = 50
+_WORDS: dict[str, Collection[str]] = {"states": list(State), "reasons": list(Reason)}
 _STATES_FOR: dict[str, Collection[State]] = {"cancel": OPEN, "retry": UNSUCCESSFUL, "prune": ENDED}
 
 
@@ -41,7 +42,7 @@ def candidates(what: str, context: click.Context, incomplete: str) -> list[Compl
     """If there is no pool, or it cannot be read, nothing is offered: an error would spoil the prompt."""
     from ptaskd.client.session import Session
 
-    found: Mapping[str, str | None] = dict.fromkeys(map(str, State)) if what == "states" else {}
+    found: Mapping[str, str | None] = dict.fromkeys(map(str, _WORDS.get(what, ())))
     named = context.find_root().params
     if named.get("directory"):
         named["directory"] = os.path.expanduser(named["directory"])

@@ -1,24 +1,31 @@
 """ptaskd logs"""
 
+import json
 import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import click
 
 from ptaskd.cli.options import (
+    json_option,
     pop_selection,
     selection_options,
 )
 from ptaskd.cli.pool import open_session, pool_paths
-from ptaskd.client.logs import Chunk, read_output
+from ptaskd.client.logs import Chunk, read_each, read_output
 from ptaskd.client.selection import require_selection
+from ptaskd.client.tagged_logs import follow_tagged, read_tagged
 from ptaskd.client.wait import Waiter
 from ptaskd.errors import UsageError
+from ptaskd.execution.output import STREAMS
+from ptaskd.model.escaping import printable
+from ptaskd.model.task import Task
+from ptaskd.report import text
 from ptaskd.store.waits import Waits
 
 
@@ -27,17 +34,26 @@ from ptaskd.store.waits import Waits
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until the tasks have ended.")
 @click.option("--tail", metavar="N", type=click.IntRange(0, 2**62), help="Only the last N lines of each stream.")
 @click.option("--attempt", metavar="K", type=click.IntRange(1, 2**31), help="Attempt K, not the latest.")
+@click.option("--tag", is_flag=True, help="Begin each line with its task's inputs, name or id, and a tab.")
+@json_option
 @click.option("--pool", "of_pool", is_flag=True, help="The pool's own log instead.")
-def logs(follow: bool, tail: int | None, attempt: int | None, of_pool: bool, **flags: Any) -> None:
+def logs(
+    follow: bool, tail: int | None, attempt: int | None, tag: bool, as_json: bool, of_pool: bool, **flags: Any
+) -> None:
     """Print what tasks printed: stdout to stdout, stderr to stderr.
+
+    With -f and --tag it follows all of the tasks at once. With --json it prints one object for each task.
 
     \b
     Examples:
       ptaskd logs -f 7
       ptaskd logs --state failed --tail 5
+      ptaskd logs -f --tag --name sweep
       ptaskd logs --pool
     """
     chosen = pop_selection(flags)
+    if sum((tag, as_json, of_pool)) > 1:
+        raise UsageError("--tag, --json and --pool do not go together; give one of them")
     if of_pool and (chosen or attempt):
         raise UsageError("--pool prints the pool's own log; leave out the tasks, or --pool")
     if of_pool:
@@ -51,16 +67,55 @@ def logs(follow: bool, tail: int | None, attempt: int | None, of_pool: bool, **f
         ids = session.select(chosen)
         if follow:
             waiter.track(ids, Waits(session.store).totals())
-        write_output(read_output(session, ids, attempt, tail, waiter if follow else None), flush=follow)
+        follower = waiter if follow else None
+        if tag and follow:
+            chunks = follow_tagged(session, ids, attempt, tail, waiter)
+        elif tag:
+            chunks = read_tagged(session, ids, attempt, tail)
+        elif as_json:
+            chunks = _as_json(read_each(session, ids, attempt, tail, follower))
+        elif len(ids) > 1 and sys.stdout.isatty():
+            headers = {task.id: _header(task) for task in session.tasks(ids)}
+            chunks = _with_headers(read_each(session, list(headers), attempt, tail, follower), headers)
+        else:
+            chunks = read_output(session, ids, attempt, tail, follower)
+        write_output(chunks, flush=follow)
 
 
 def write_output(found: Iterable[Chunk], flush: bool) -> None:
     for stream, data in found:
+        if not data:
+            continue
         if stream == "stderr":
             sys.stdout.buffer.flush()
         (target := getattr(sys, stream).buffer).write(data)
         if flush or stream == "stderr":
             target.flush()
+
+
+def _as_json(tasks: Iterable[tuple[int, Iterable[Chunk]]]) -> Iterator[Chunk]:
+    for task, chunks in tasks:
+        streams = {stream: bytearray() for stream in STREAMS}
+        for stream, data in chunks:
+            streams[stream] += data
+        texts = {stream: data.decode(errors="replace") for stream, data in streams.items()}
+        yield "stdout", f"{json.dumps({'id': task, **texts})}\n".encode()
+
+
+def _header(task: Task) -> bytes:
+    label = printable(f"{task.name} {task.inputs}") if task.name and task.inputs else text.label_of(task)
+    title = f"==> task {task.id}: {text.clip(label, 60)} <=="
+    return f"{text.paint(title, text.BOLD if text.wants_colour(sys.stdout) else None)}\n".encode()
+
+
+def _with_headers(tasks: Iterable[tuple[int, Iterable[Chunk]]], headers: Mapping[int, bytes]) -> Iterator[Chunk]:
+    for task, chunks in tasks:
+        yield "stdout", (latest := headers[task])
+        for stream, data in chunks:
+            yield stream, data
+            latest = data or latest
+        if not latest.endswith(b"\n"):
+            yield "stdout", b"\n"
 
 
 def _write_pool_log(path: str, tail: int | None, follow: bool) -> None:

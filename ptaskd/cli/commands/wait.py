@@ -41,6 +41,8 @@ def wait(timeout: float | None, **flags: Any) -> None:
         finally:
             bar.clear()
         report_failures(result)
+        if result.failed:
+            say(f"{text.plural(result.failed, 'task')} did not succeed: {text.group_by_cause(result.causes)}")
         if chosen and chosen.name and not result.pruned and not session.select(Selection(name=chosen.name)):
             say(f"no task is named {chosen.name!r}, so there was nothing to wait for")
     sys.exit(1 if result.failed or result.pruned else 0)
