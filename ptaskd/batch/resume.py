@@ -1,8 +1,8 @@
 """`--resume`: deciding which tasks to skip, because they have succeeded in an earlier run.
 
 A task is recognized by what it does, wherever it now stands in the input: by its name, its command, what runs the
-command (a shell, a handler or a function), its directory and its own variables. Equal calls of a task script may see
-different variables, so their `variant` option numbers them.
+command (a shell, a handler or a function), its directory, its own variables and the digest of its stdin. Equal calls of
+a task script may see different variables, so their `variant` option numbers them.
 
 A command with several items of `ptaskd map` counts as one success for each, as if that item had run alone. Its
 `item_digests` option says which commands those would have been, so the items may be grouped differently next time.
@@ -106,6 +106,7 @@ def _identify(draft: Draft, shell: str | None, command_digest: bytes | None = No
             frozenset(options.get("env", {}).items()),
             shell if draft.kind is Kind.SHELL else None,
             options.get("variant") if draft.kind is Kind.SCRIPT else None,
+            options["block"]["digest"] if "block" in options else None,
         )
     )
 

@@ -46,7 +46,7 @@ class Child(ABC):
 
 
 class Program(Child):
-    """A program in a process group of its own, with /dev/null for stdin and pipes for its output."""
+    """A program in a process group of its own, with pipes for its output."""
 
     diagnose: Callable[[], str | None] | None = None
     """Looks for a cause that the program itself would not name, if it exits with an error."""
@@ -60,10 +60,11 @@ class Program(Child):
         try:
             os.close(os.dup(files[0]))  # there must be room for the pidfd
             self.pid = libc.spawn(program, argv, env, cwd, (files[0], *writers, *files[1:]))
-            self.ends = (self._open_pidfd(),)
+            self.pidfd = self._open_pidfd()
         except (OSError, CannotSpawn):
             close_all((*self.outputs, *writers))
             raise
+        self.ends = (self.pidfd,)
         self.leader = Leader(self.pid, os.getsid(0), ticks_since_boot())
 
     def close_writing_ends(self) -> None:
@@ -76,7 +77,7 @@ class Program(Child):
 
     def collect(self) -> Outcome:
         _, status, usage = os.wait4(self.pid, 0)
-        close_all((*self.ends, *self._writing_ends))
+        close_all((self.pidfd, *self._writing_ends))
         outcome = outcome_of(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
         if outcome.exit_code and self.diagnose and (cause := self.diagnose()):
             return outcome._replace(error=f"{outcome.error}: {cause}")

@@ -11,8 +11,10 @@ from ptaskd.execution.call import Interpreter
 from ptaskd.execution.child import CannotSpawn, Child, Program
 from ptaskd.execution.environment import TaskEnvironment, attempt_variables, pool_variables
 from ptaskd.execution.output import Capture
+from ptaskd.execution.stdin import BLOCK_OPTION, Block, FedProgram
 from ptaskd.model import handler
 from ptaskd.model.task import Claim, Kind
+from ptaskd.system import libc
 
 _REMEDIES: dict[int | None, str] = {
     errno.E2BIG: "the kernel takes 128 KiB for one argument or variable, so use a file",
@@ -34,6 +36,8 @@ class Launcher:
         self._null = os.open(os.devnull, os.O_RDWR)
         self._environment: TaskEnvironment | None = None
         self._interpreter: Interpreter | None = None
+        self._block: Block | None = None
+        """The stdin of the attempt that is being started. Without one it has /dev/null."""
 
     def start(self, claim: Claim) -> Child:
         """Raises CannotSpawn."""
@@ -57,6 +61,7 @@ class Launcher:
         if self._environment is None or not self._environment.matches(claim):
             self._environment = TaskEnvironment(self._paths, self._settings, claim)
         environment, entries = self._environment, attempt_variables(claim)
+        self._block = Block(**claim.options[BLOCK_OPTION]) if BLOCK_OPTION in claim.options else None
         try:
             if claim.kind is Kind.SHELL:
                 return self._start_shell_line(claim.command, environment, entries)
@@ -114,7 +119,7 @@ class Launcher:
         if variables and (program := command.find_program(words[0], environment.path, environment.cwd)):
             variables.change([*entries, b"_=" + program])
             try:
-                return Program(program, words, variables, environment.cwd, (self._null,))
+                return self._spawn(program, words, variables, environment.cwd)
             except OSError:
                 pass  # the shell runs a script that has no #! line, and reports any other error itself
         return None
@@ -129,16 +134,21 @@ class Launcher:
             program = os.path.join(relative_to, program)
         environment.c_variables.change(entries)
         try:
-            child = Program(program, words, environment.c_variables, environment.cwd, (self._null,))
+            child = self._spawn(program, words, environment.c_variables, environment.cwd)
         except OSError as error:
             if cause := diagnosis.explain_exec_error(error, program, environment.path, environment.cwd):
                 raise OSError(error.errno, cause, error.filename) from None
             if error.errno != errno.ENOEXEC:
                 raise
             script = [b"/bin/sh", program, *words[1:]]  # as execvp does with a script that has no #! line
-            return Program(script[0], script, environment.c_variables, environment.cwd, (self._null,))
+            return self._spawn(script[0], script, environment.c_variables, environment.cwd)
         child.diagnose = partial(diagnosis.explain_failure, [program, *words[1:]], environment.path, environment.cwd)
         return child
+
+    def _spawn(self, program: bytes, argv: list[bytes], variables: libc.Environment, cwd: bytes) -> Program:
+        if self._block is None:
+            return Program(program, argv, variables, cwd, (self._null,))
+        return FedProgram(program, argv, variables, cwd, self._block)
 
 
 def _explain(error: OSError, cwd: bytes) -> CannotSpawn:
