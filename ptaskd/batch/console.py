@@ -9,7 +9,11 @@ from typing import BinaryIO
 from ptaskd.execution.output import STREAMS
 from ptaskd.model.escaping import printable
 from ptaskd.report.progress import Bar
+from ptaskd.report.tags import LineTagger
 from ptaskd.system.descriptors import redirect_to_null
+
+_MOST_TAG_BYTES = 4 << 20
+"""Output is tagged in parts so small that their tags take at most this much memory."""
 
 
 def say(message: str) -> None:
@@ -33,8 +37,11 @@ class Console:
         """The streams and authors whose last write ended in CR, so that an LF may be still to come."""
         self._last_stream = "stdout"
 
-    def write(self, stream: str, data: bytes, author: object = None) -> None:
-        """A write that has an `author` never continues a line that another author began."""
+    def write(self, stream: str, data: bytes, author: object = None, tag: bytes = b"") -> None:
+        """A write that has an `author` never continues a line that another author began.
+
+        Each line that it begins gets the `tag`.
+        """
         destination = self._destinations[stream]
         if data and (stream, author) in self._after_cr:
             self._after_cr.remove((stream, author))
@@ -45,22 +52,20 @@ class Console:
         if author is not None and data.endswith(b"\r"):
             self._after_cr.add((stream, author))
         if author is not None and self._open_line_authors.get(destination, author) != author:
-            data = b"\n" + data
-        self._open_line_authors[destination] = author
-        if data.endswith(b"\n"):
-            del self._open_line_authors[destination]
-        if stream != self._last_stream:
-            self.flush()
-            self._last_stream = stream
-        self.bar.clear()
-        try:
-            self._files[stream].write(data)
-        except OSError as error:
-            self._handle_write_error(stream, error)
+            self._put(stream, b"\n")
+        if not tag:
+            self._put(stream, data, author)
+            return
+        step = _MOST_TAG_BYTES // len(tag)
+        for start in range(0, len(data), step):
+            tagged = LineTagger(tag).add(data[start : start + step])
+            self._put(stream, tagged.removeprefix(tag) if destination in self._open_line_authors else tagged, author)
 
-    def forget_author(self, stream: str, author: object) -> None:
-        """Called when `author` will write no more to this stream."""
+    def end_output(self, stream: str, author: object, end_line: bool) -> None:
+        """Called when `author` will write no more to this stream. `end_line` adds a line end if that is missing."""
         self._after_cr.discard((stream, author))
+        if end_line and self._open_line_authors.get(self._destinations[stream]) == author:
+            self._put(stream, b"\n")
 
     def flush(self) -> None:
         try:
@@ -85,6 +90,20 @@ class Console:
         if self.bar.shown and not self.can_draw:
             self.write("stderr", b"\n")
         self.flush()
+
+    def _put(self, stream: str, data: bytes, author: object = None) -> None:
+        destination = self._destinations[stream]
+        self._open_line_authors[destination] = author
+        if data.endswith(b"\n"):
+            del self._open_line_authors[destination]
+        if stream != self._last_stream:
+            self.flush()
+            self._last_stream = stream
+        self.bar.clear()
+        try:
+            self._files[stream].write(data)
+        except OSError as error:
+            self._handle_write_error(stream, error)
 
     def _handle_write_error(self, stream: str, error: OSError) -> None:
         self.write_error = self.write_error or OSError(error.errno, error.strerror, stream)

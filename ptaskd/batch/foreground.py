@@ -36,6 +36,7 @@ class Foreground:
         processes: BatchProcesses,
         progress: Progress,
         resume: ResumeFilter,
+        fail_fast_now: bool,
     ) -> None:
         self._record = record
         self._store = store
@@ -44,6 +45,7 @@ class Foreground:
         self._processes = processes
         self._progress = progress
         self._resume = resume
+        self._shutdown_after_failure = Shutdown.STOP if fail_fast_now else Shutdown.DRAIN
         self._has_earlier_tasks = bool(store.queries.last_id())
         self._refreshed_at = 0.0
         self._pause = _SHORTEST_PAUSE
@@ -71,6 +73,7 @@ class Foreground:
                 self.shut_down(shutdown)
             if self.shutdown is not None:
                 source.stop()
+            source.any_task_failed = bool(self._progress.failed)
             source.tasks_ended(ended)
             if self._console.can_draw:
                 self._progress.draw(source.estimate_unread())
@@ -95,7 +98,7 @@ class Foreground:
         if self._console.write_error or self.stdout_closed:
             return Shutdown.STOP
         if self._is_paused_by_failure():
-            return Shutdown.DRAIN
+            return self._shutdown_after_failure
         return None
 
     def _is_paused_by_failure(self) -> bool:

@@ -7,6 +7,7 @@ from ptaskd.batch.subshell import start_subshell
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.execution.child import CannotSpawn, Child
+from ptaskd.execution.environment import granted_variables
 from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import Capture
 from ptaskd.model.task import Claim, Kind
@@ -22,7 +23,7 @@ class BatchLauncher(Launcher):
 
     def start(self, claim: Claim) -> Child:
         if claim.kind is Kind.SCRIPT:
-            return start_subshell(claim)
+            return start_subshell(claim, granted_variables(self._settings, claim))
         try:
             return super().start(claim)
         except CannotSpawn:

@@ -9,6 +9,7 @@ from ptaskd.execution import output
 from ptaskd.execution.output import STREAMS, Reader
 from ptaskd.model.task import Output, Reason, Task
 from ptaskd.report import junit
+from ptaskd.report.tags import tag_of
 from ptaskd.store import Store
 
 LONGEST_LINE = 16 << 20
@@ -26,10 +27,11 @@ class Printer:
     interval: float | None = None
     """How often `print_running` must be called. None means that it prints nothing."""
 
-    def __init__(self, record: Record, store: Store, console: Console) -> None:
+    def __init__(self, record: Record, store: Store, console: Console, tagging: bool) -> None:
         self._record = record
         self._store = store
         self._console = console
+        self._tagging = tagging
         self.lost_output = False
         """Whether some output was deleted, or could not be written for lack of room."""
 
@@ -52,12 +54,19 @@ class Printer:
 
     def _print(self, ids: Sequence[int]) -> None:
         printed = []
+        tags = {task.id: tag_of(task) for task in self._store.queries.tasks(ids)} if self._tagging else {}
         for stored in self._store.queries.outputs(ids):
             if not stored.token or stored.stdout == stored.stderr == b"":
                 continue
             for stream, reader, inline in self._open_streams(stored):
-                for block in self._read_blocks(stored, reader, inline):
-                    self._console.write(stream, block)
+                blocks = self._read_blocks(stored, reader, inline)
+                if self._tagging:
+                    for block in blocks:
+                        self._console.write(stream, block, stored.token, tags[stored.task])
+                    self._console.end_output(stream, stored.token, end_line=True)
+                else:
+                    for block in blocks:
+                        self._console.write(stream, block)
             if stored.stdout is None or stored.stderr is None or len(stored.stdout + stored.stderr) > _MOST_BYTES_KEPT:
                 printed.append(stored.task)
         self._delete_output(printed)
@@ -94,8 +103,8 @@ class Printer:
 class OrderedPrinter(Printer):
     """`--keep-order`: holds a task's output back until that of all earlier tasks has been printed."""
 
-    def __init__(self, record: Record, store: Store, console: Console) -> None:
-        super().__init__(record, store, console)
+    def __init__(self, record: Record, store: Store, console: Console, tagging: bool) -> None:
+        super().__init__(record, store, console, tagging)
         self._next_id = store.queries.last_id() + 1
         self._ended = bytearray()
         """One byte for each task from `_next_id` on, which is 1 if the task has ended."""
@@ -124,8 +133,8 @@ class StreamingPrinter(Printer):
 
     interval = 0.05
 
-    def __init__(self, record: Record, store: Store, console: Console, pacer: Pacer) -> None:
-        super().__init__(record, store, console)
+    def __init__(self, record: Record, store: Store, console: Console, tagging: bool, pacer: Pacer) -> None:
+        super().__init__(record, store, console, tagging)
         self._pacer = pacer
         self._attempts_printed: dict[int, int] = {}
         """For each open task, how many of its attempts have been printed in full."""
@@ -137,11 +146,12 @@ class StreamingPrinter(Printer):
 
     def print_running(self, running: Sequence[Task]) -> None:
         for task in running:
+            tag = tag_of(task) if self._tagging else b""
             for number in range(self._attempts_printed.get(task.id, 0) + 1, task.attempts + 1):
                 [stored] = self._store.queries.outputs([task.id], number)
                 for stream, reader, inline in self._open_streams(stored):
                     if stored.attempt_ended or inline is None:
-                        self._print_lines(stored, stream, reader, inline)
+                        self._print_lines(stored, stream, reader, inline, tag)
                 if stored.attempt_ended:
                     self._attempts_printed[task.id] = number
 
@@ -152,18 +162,18 @@ class StreamingPrinter(Printer):
     def close(self) -> None:
         self.print_running(list(self._store.queries.tasks(sorted({task for task, _ in self._partial}))))
 
-    def _print_lines(self, stored: Output, stream: str, new_reader: Reader, inline: bytes | None) -> None:
+    def _print_lines(self, stored: Output, stream: str, new_reader: Reader, inline: bytes | None, tag: bytes) -> None:
         reader, line = self._partial.pop((stored.task, stream), (new_reader, bytearray()))
         for block in self._read_blocks(stored, reader, inline):
             line += block
             if b"\n" in block or b"\r" in block or len(line) > LONGEST_LINE:
                 end = max(line.rfind(b"\n"), line.rfind(b"\r")) + 1 or len(line)
-                self._console.write(stream, bytes(line[:end]), author=stored.token)
+                self._console.write(stream, bytes(line[:end]), stored.token, tag)
                 del line[:end]
         if self._record.temporary and inline is None:
             reader.free(spared=junit.MOST_OUTPUT // 2)
         if stored.attempt_ended:
-            self._console.write(stream, bytes(line), author=stored.token)
-            self._console.forget_author(stream, author=stored.token)
+            self._console.write(stream, bytes(line), stored.token, tag)
+            self._console.end_output(stream, stored.token, end_line=self._tagging)
         else:
             self._partial[stored.task, stream] = reader, line

@@ -5,7 +5,7 @@
 #
 # To make a request of the foreground, a shell first reads a permit. There is one permit at a time. The requests are:
 #   call PID CALLERS NAME CMD...   a subshell has been parked for this command
-#   wait                           close my order pipe when no task is open
+#   wait                           close my order pipe when no task is open, after `succeeded` if all tasks have
 #   leave                          the same, and the script has come to its end
 #   pass                           nothing; the shell only wanted to read the permit
 #
@@ -41,6 +41,11 @@ wait() {
     { builtin local -; builtin set +x; } 2>/dev/null
     (( $# )) || { builtin wait; __ptaskd_await_tasks; builtin return 0; }
     builtin wait "$@" && builtin :
+}
+
+wait_ok() {
+    { builtin local -; builtin set +x; } 2>/dev/null
+    builtin wait "$@" && __ptaskd_await_success && builtin :
 }
 
 exit() {
@@ -81,11 +86,16 @@ __ptaskd_send_request() {
 }
 
 # A waiting shell takes an order pipe too. The foreground closes it when no task is open, or when the batch ends.
-__ptaskd_await_tasks() {
+__ptaskd_await_success() {
     [[ -z $__ptaskd_permits ]] || (
         builtin trap '' TERM
-        __ptaskd_take_permit && { __ptaskd_send_request "${1-wait}" && builtin mapfile; } <"$__ptaskd_next_order_pipe"
-    ) 2>/dev/null || builtin :
+        __ptaskd_take_permit && { __ptaskd_send_request "${1-wait}" && builtin mapfile; } <"$__ptaskd_next_order_pipe" &&
+            [[ ${MAPFILE-} == succeeded ]]
+    ) 2>/dev/null
+}
+
+__ptaskd_await_tasks() {
+    __ptaskd_await_success "$@" || builtin :
 }
 
 # Whether the script has called register_tasks itself, maybe in a subshell. Each permit tells this.
@@ -130,12 +140,12 @@ __ptaskd_park() {
     __ptaskd_send_request call "$!" "${FUNCNAME[*]}" "$@"
 }
 
-# An order has eight words: the paths of the worker's reply, release, stdout and stderr pipes, and then the attempt's
-# four variables. The order pipe closes when the task has ended.
+# An order has nine words: the paths of the worker's reply, release, stdout and stderr pipes, the attempt's four
+# variables, and the variable of its GPU or an empty word. The order pipe closes when the task has ended.
 # The pipe for replies is opened for reading too, so that this subshell gets no SIGPIPE if the worker dies.
 __ptaskd_serve_orders() {
     builtin local __ptaskd_order __ptaskd_reply __ptaskd_status
-    while builtin mapfile -d '' -n 8 -u "$__ptaskd_orders" __ptaskd_order && (( ${#__ptaskd_order[@]} == 8 )); do
+    while builtin mapfile -d '' -n 9 -u "$__ptaskd_orders" __ptaskd_order && (( ${#__ptaskd_order[@]} == 9 )); do
         if ! { command exec {__ptaskd_reply}<>"${__ptaskd_order[0]}"; } 2>/dev/null; then
             if [[ -e ${__ptaskd_order[0]} ]]; then builtin exit 1; fi
             builtin continue
@@ -160,7 +170,8 @@ __ptaskd_run_attempt() {
     builtin printf 'pid %s\n' "$BASHPID" >&"$__ptaskd_reply"
     builtin mapfile -d '' -n 1 -u "$__ptaskd_release" __ptaskd_permit && [[ ${__ptaskd_permit-} ]] || builtin exit 1
     command exec {__ptaskd_reply}>&- {__ptaskd_release}<&-
-    builtin export "PTASKD_DIR=$__ptaskd_directory" "${__ptaskd_order[@]:4}"
+    builtin export "PTASKD_DIR=$__ptaskd_directory" "${__ptaskd_order[@]:4:4}"
+    [[ -z ${__ptaskd_order[8]} ]] || builtin export "${__ptaskd_order[8]}"
     __ptaskd_permits=
     run_task() { ( builtin shift; "$@" ) }
     builtin shift 2

@@ -1,5 +1,6 @@
 """Reading from the store what has changed, and passing that on to the output, the counts, the bar and the report."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from ptaskd.batch.announcements import Announcement, Announcer
@@ -29,6 +30,7 @@ class Progress:
         self._running: list[Task] = []
         self.queued = self.open = self.succeeded = self.failed = 0
         self.failures: list[Task] = []
+        self.causes = Counter[str]()
 
     @property
     def interval(self) -> float | None:
@@ -100,6 +102,7 @@ class Progress:
                 self.succeeded += 1
             else:
                 self.failed += 1
+                self.causes[text.cause_of(task)] += 1
                 if len(self.failures) < text.MOST_NAMED:
                     self.failures.append(task)
             if self._report:

@@ -71,7 +71,7 @@ def _run_tasks(
     resume = record.load_filter(store, options.resume)
     printer = _make_printer(options, record, store, console, pacer)
     progress = Progress(store, console, printer, announce, report)
-    foreground = Foreground(record, store, console, supervisor, processes, progress, resume)
+    foreground = Foreground(record, store, console, supervisor, processes, progress, resume, options.fail_fast_now)
 
     _on_interrupt(foreground.interrupt)
     if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:
@@ -99,15 +99,16 @@ def _run_tasks(
         failures=progress.failures,
         complaints=errors,
         signal=_find_ending_signal(foreground),
+        causes=progress.causes,
     )
 
 
 def _make_printer(options: RunOptions, record: Record, store: Store, console: Console, pacer: Pacer | None) -> Printer:
     if pacer:
-        return StreamingPrinter(record, store, console, pacer)
+        return StreamingPrinter(record, store, console, options.tag, pacer)
     if options.keep_order:
-        return OrderedPrinter(record, store, console)
-    return Printer(record, store, console)
+        return OrderedPrinter(record, store, console, options.tag)
+    return Printer(record, store, console, options.tag)
 
 
 def _find_ending_signal(foreground: Foreground) -> int | None:

@@ -192,7 +192,11 @@ class ScriptSource(Source):
 
     def _release_waiters(self) -> None:
         while self._waiters:
-            os.close(self._waiters.pop())
+            waiter = self._waiters.pop()
+            if not (self.any_task_failed or self._stopped):
+                with suppress(BrokenPipeError):
+                    os.write(waiter, b"succeeded")
+            os.close(waiter)
 
     def _make_draft(self, words: list[bytes], order_pipe: int) -> Draft:
         name, *command = words or [b""]

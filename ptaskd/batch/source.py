@@ -26,6 +26,8 @@ class Source(ABC):
     """Whether the source has given its last task."""
     error: str | None = None
     """What went wrong with the source itself. It makes the batch fail."""
+    any_task_failed = False
+    """The foreground sets this before it calls `tasks_ended`."""
     timeout: float | None = None
     process_groups: Collection[int] = ()
     """The process groups that `terminate` signals."""

@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ptaskd.execution.child import CannotSpawn, Child, outcome_of
+from ptaskd.execution.command import Variables
 from ptaskd.execution.environment import attempt_variables
 from ptaskd.model.task import Claim, Outcome, Reason
 from ptaskd.system import libc
@@ -18,9 +19,10 @@ ORDER_PIPE_OPTION = "berth"
 _GONE = "the subshell that run_task made for it is gone"
 
 
-def start_subshell(claim: Claim) -> Child:
+def start_subshell(claim: Claim, granted: Variables) -> Child:
+    """`granted` has the variable of the batch's one resource, if it has any."""
     try:
-        return Subshell(claim)
+        return Subshell(claim, next(map(b"=".join, granted.items()), b""))
     except OSError:
         raise CannotSpawn(_GONE) from None
 
@@ -28,13 +30,13 @@ def start_subshell(claim: Claim) -> Child:
 class Subshell(Child):
     """A fork of bash shows no token in /proc. So the attempt waits for `release`, when its PID is noted."""
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, grant: bytes) -> None:
         with ExitStack() as ours, ExitStack() as theirs:
             reply, stdout, stderr = (_open_pipe(ours, theirs) for _ in range(3))
             release = _open_pipe(theirs, ours)
             paths = [b"/proc/%d/fd/%d" % (os.getpid(), pipe.reader) for pipe in (reply, release, stdout, stderr)]
             order_pipe = _open_order_pipe(claim, theirs)
-            os.write(order_pipe, b"\0".join([*paths, *attempt_variables(claim), b""]))
+            os.write(order_pipe, b"\0".join([*paths, *attempt_variables(claim), grant, b""]))
             pid = _read_pid(reply.reader, order_pipe)
             self.leader = Leader(pid, os.getsid(pid), ticks_since_boot())
             self._pidfd = libc.pidfd_open(pid)

@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -19,11 +20,16 @@ if TYPE_CHECKING:
     from ptaskd.batch.source import OpenInput
 
 _SETTINGS = ("workers", "shell", "handler", "call", "timeout", "retries", "retry_delay", "grace")
+_POOL_SETTINGS = ("gpus", "rate")
 
 batch_options = stack(
     click.option("-k", "--keep-order", is_flag=True, help="Print output in the order of the input."),
     click.option("--stream", is_flag=True, help="Print whole lines as they come."),
+    click.option("--tag", is_flag=True, help="Put the task's inputs, name or id and a tab before each line."),
     click.option("--fail-fast", is_flag=True, help="After a failure, start no more."),
+    click.option("--fail-fast-now", is_flag=True, help="After a failure, also end the running tasks."),
+    click.option("--gpus", metavar="0,1", help="Give each task one of these in CUDA_VISIBLE_DEVICES."),
+    click.option("--rate", metavar="N/s", help="Start at most N tasks a second (or /m, /h)."),
     click.option("--dry-run", is_flag=True, help="Print the tasks, and run none."),
     click.option("--grace", metavar="D", type=Duration(), help="The time between TERM and KILL. [default: 10s]"),
     click.option("--junit", metavar="FILE", type=click.Path(readable=False), help="Write a JUnit report."),
@@ -41,14 +47,16 @@ def end_on_interrupt() -> None:
 def make_options(flags: Mapping[str, Any], task_options: Mapping[str, Any]) -> "RunOptions":
     """Check a command's flags. Each is a setting or a field of `RunOptions`. `task_options` are already parsed."""
     from ptaskd.batch import RunOptions
+    from ptaskd.batch.pool_settings import make_pool_settings
 
     if flags["resume"] and not flags["record"]:
         raise UsageError("--resume needs the record of the earlier run; add --record DIR")
     if flags["keep_order"] and flags["stream"]:
         raise UsageError("--keep-order holds output back and --stream does not; give one of them")
     settings = given_flags({name: value for name, value in flags.items() if name in _SETTINGS})
-    fields = {name: value for name, value in flags.items() if name not in _SETTINGS}
-    return RunOptions(flags=settings, task_options=task_options, **fields)
+    fields = {name: value for name, value in flags.items() if name not in _SETTINGS + _POOL_SETTINGS}
+    fields["fail_fast"] = flags["fail_fast"] or flags["fail_fast_now"]
+    return RunOptions(flags=settings, task_options=task_options, pool_settings=make_pool_settings(flags), **fields)
 
 
 def run_batch(options: "RunOptions", open_input: "OpenInput") -> NoReturn:
@@ -74,4 +82,6 @@ def _summary(result: "Result", seconds: float) -> str:
     others = {"failed": result.failed, "did not finish": result.unfinished, "succeeded before": result.skipped}
     counts = [f"{result.succeeded:,} succeeded", *(f"{count:,} {what}" for what, count in others.items() if count)]
     summary = f"{', '.join(counts)}, in {show_duration(seconds)}"
+    if result.causes:
+        summary += f"; failures: {text.group_by_cause(Counter(result.causes))}"
     return f"interrupted: {summary}" if result.signal else summary

@@ -8,26 +8,28 @@ from typing import Any
 import click
 
 from ptaskd.cli.batch import batch_options, end_on_interrupt, make_options, run_batch
-from ptaskd.cli.options import runner_options
+from ptaskd.cli.options import given_flags, runner_options, task_options
 from ptaskd.errors import UsageError
+from ptaskd.model.options import PARSERS, parse_keys
 
 
 @click.command(context_settings={"allow_extra_args": True})
-@click.argument("file", type=click.Path(allow_dash=True, readable=False))
+@click.argument("file", required=False, type=click.Path(allow_dash=True, readable=False))
 @runner_options
+@task_options("ok_exit")
 @click.option("-0", "--null", is_flag=True, help="The items of FILE end in NUL, and are kept exactly.")
 @click.option("--script/--lines", default=None, help="What FILE is. [default: a script if it defines register_tasks]")
 @batch_options
 def run(**flags: Any) -> None:
     """Run a list of lines or a task script, N at a time, with no daemon.
 
-    FILE is - for stdin. A task script is bash that defines register_tasks, which calls
-    run_task NAME CMD ARG... Exits 0 only if every task succeeded.
+    FILE is - for stdin, which is the default with --handler or --call. A task script is bash
+    that defines register_tasks, which calls run_task NAME CMD ARG... Exits 0 only if every task succeeded.
 
     \b
     Examples:
       ptaskd run tasks.sh -n 4
-      find . -name '*.log' -print0 | ptaskd run -0 --handler 'gzip --' -
+      find . -name '*.log' -print0 | ptaskd run -0 --handler 'gzip --'
       ptaskd run commands.txt --record run1 --resume
     """
     end_on_interrupt()
@@ -35,7 +37,12 @@ def run(**flags: Any) -> None:
 
     if others := click.get_current_context().args:
         raise UsageError(_advice_for_several([flags["file"], *others], flags))
-    options = make_options(flags, task_options={})
+    if flags["file"] is None:
+        if flags["handler"] is None and flags["call"] is None:
+            raise UsageError("run needs a FILE of tasks; name one, or - for stdin")
+        flags["file"] = "-"
+    for_tasks = parse_keys(given_flags({"ok_exit": flags.pop("ok_exit")}), PARSERS, "--")
+    options = make_options(flags, for_tasks)
     run_batch(options, partial(open_file, options))
 
 
