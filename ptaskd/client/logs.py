@@ -27,13 +27,13 @@ def read_output(
 ) -> Iterator[Chunk]:
     """The output of each task in order. With a `waiter` that tracks them, each is read until it has ended."""
     for _, chunks in read_each(session, ids, attempt, tail, waiter):
-        yield from chunks
+        yield from ((stream, data) for stream, data in chunks if data)
 
 
 def read_each(
     session: Session, ids: Sequence[int], attempt: int | None, tail: int | None, waiter: Waiter | None = None
 ) -> Iterator[tuple[int, Iterable[Chunk]]]:
-    """As `read_output`, but task by task. A task that has printed nothing is there too."""
+    """As `read_output`, but task by task, and with the ends of streams. A task that printed nothing is there too."""
     for output in session.store.queries.outputs(ids, attempt):
         if waiter and output.task_open:
             yield output.task, _follow(waiter, _Follower(session, output.task, output.attempt, attempt, tail))

@@ -15,7 +15,7 @@ from ptaskd.store.migrations import Migrations
 
 _NEWER = {"ok_exit": "--ok-exit", "inputs": "'ptaskd map'", "params": "--param"}
 """The options that the first release does not know, and what a user calls each."""
-KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", "item_digests", *POLICY, *_NEWER)
+KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", "block", "item_digests", *POLICY, *_NEWER)
 """The options that no statement looks at. The others have columns of their own."""
 
 
@@ -25,7 +25,7 @@ def encode(options: Mapping[str, Any]) -> str:
 
 
 def needs_newer_worker(options: Mapping[str, Any]) -> bool:
-    return any(options.get("ok_exit", ()))
+    return "block" in options or any(options.get("ok_exit", ()))
 
 
 def require_support(migrations: Migrations, each_task: Iterable[Mapping[str, Any]]) -> None:

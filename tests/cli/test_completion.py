@@ -71,4 +71,4 @@ def test_every_help_has_an_example_that_parses(name):
     assert calls
     for called, arguments in calls:
         command = ptaskd.get_command(click.Context(ptaskd), called)
-        command.make_parser(click.Context(command)).parse_args(shlex.split(arguments))
+        command.make_parser(click.Context(command, **command.context_settings)).parse_args(shlex.split(arguments))

@@ -84,8 +84,6 @@ def logs(
 
 def write_output(found: Iterable[Chunk], flush: bool) -> None:
     for stream, data in found:
-        if not data:
-            continue
         if stream == "stderr":
             sys.stdout.buffer.flush()
         (target := getattr(sys, stream).buffer).write(data)

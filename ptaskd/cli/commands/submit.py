@@ -100,9 +100,6 @@ def explain_delay(session: Session, drafts: Sequence[Draft]) -> None:
                 say(f"queue {queue} is paused; the work is queued, and runs after 'ptaskd resume {queue}'")
 
 
-_explain_delay = explain_delay
-
-
 def _has_input() -> bool:
     """Whether stdin is a pipe or a file, and not a terminal or /dev/null."""
     mode = os.fstat(0).st_mode
