@@ -5,24 +5,35 @@ from contextlib import ExitStack
 from functools import partial
 
 from ptaskd.batch.console import say
+from ptaskd.batch.pipe import PipeSource
 from ptaskd.batch.resume import with_item_digests
 from ptaskd.batch.source import READ_AHEAD, Enqueue, OpenedInput, Source, SourceContext
 from ptaskd.mapping.drafts import MapDrafter, MapOptions
 from ptaskd.mapping.grouping import Group
 from ptaskd.mapping.sources import Inputs
 from ptaskd.model.task import Draft
-from ptaskd.model.template import Template
+from ptaskd.model.template import MapInput, Template
 
 _BYTES_AHEAD = 16 << 20
 """Large commands, as from `-X`, are read ahead only until they take about this much room in the store."""
 
 
 def open_map(options: MapOptions, shell: str | None, cleanup: ExitStack) -> OpenedInput:
+    if options.block_size:
+        return OpenedInput(partial(_start_pipe, options.parse_template((), shell), options.block_size, options.null))
     inputs = options.open_inputs(cleanup)
     template = options.parse_template(inputs.names, shell)
     for note in inputs.notes:
         say(note)
     return OpenedInput(partial(MapSource, options, inputs, template))
+
+
+def _start_pipe(template: Template, block_size: int, null: bool, context: SourceContext) -> Source:
+    def draft(number: int) -> Draft:
+        options = {**context.drafter.options, "inputs": f"block {number}"}
+        return Draft(template.kind, template.fill([MapInput(number, ())]), options)
+
+    return PipeSource(context, draft, block_size, null)
 
 
 class MapSource(Source):

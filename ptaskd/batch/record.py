@@ -30,7 +30,7 @@ class Record:
             raise UsageError("the working directory has been deleted; change to one that exists") from None
         self.paths = paths = Paths(options.record or tempfile.mkdtemp(prefix="ptaskd-"), base=base)
         cleanup.callback(self.discard)
-        self._launch = Launch(options.flags, batch={"fail_fast": options.fail_fast})
+        self._launch = Launch(options.flags, options.pool_settings, batch={"fail_fast": options.fail_fast})
         self.settings = self._launch.settings(paths)._replace(max_output=None)
         earlier = Launch.load(paths)
         if os.path.exists(paths.database) and not (earlier and earlier.batch):

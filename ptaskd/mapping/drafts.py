@@ -16,7 +16,7 @@ _BOURNE_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "mksh", "zsh")
 
 
 class MapOptions(NamedTuple):
-    """`words` are the template. `fills_commands` is `-X`."""
+    """`words` are the template. `fills_commands` is `-X`. `block_size` is None without `--pipe`."""
 
     words: Sequence[str]
     sources: Sequence[SourceSpec]
@@ -24,6 +24,7 @@ class MapOptions(NamedTuple):
     colsep: str | None
     max_args: int | None
     fills_commands: bool
+    block_size: int | None
 
     @property
     def is_grouped(self) -> bool:
@@ -32,10 +33,12 @@ class MapOptions(NamedTuple):
     def open_inputs(self, cleanup: ExitStack, most: int | None = None) -> Inputs:
         return Inputs(self.sources, cleanup, template=self.words, null=self.null, colsep=self.colsep, most=most)
 
-    def parse_template(self, names: Sequence[str | None] | None, shell: str | None, has_items: bool = True) -> Template:
+    def parse_template(self, names: Sequence[str | None] | None, shell: str | None) -> Template:
         """`shell` is the one that will run the commands, or None for the default."""
         words = [os.fsencode(word) for word in self.words]
-        template = Template(words, names, _exported_functions(), has_items, self.is_grouped)
+        template = Template(
+            words, names, _exported_functions(), appends_items=self.block_size is None, is_grouped=self.is_grouped
+        )
         if shell and words and template.kind is Kind.SHELL:
             _check_shell(shell, template)
         return template

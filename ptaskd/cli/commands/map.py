@@ -12,11 +12,13 @@ from ptaskd.cli.batch import batch_options, end_on_interrupt, make_options, run_
 from ptaskd.cli.options import given_flags, task_options
 from ptaskd.cli.output import say
 from ptaskd.errors import UsageError
+from ptaskd.model import units
 from ptaskd.model.options import OPTIONS, PARSERS, parse_keys, whole
 
 if TYPE_CHECKING:
     from ptaskd.mapping.drafts import MapOptions
 
+_DEFAULT_BLOCK_SIZE = 1 << 20
 _BATCH_SETTINGS = ("timeout", "retries", "retry_delay")
 """A batch takes these task options as settings, as `run` does."""
 _ONLY_FOR_A_POOL = {
@@ -71,6 +73,8 @@ def _refuse_n(_context: click.Context, _parameter: click.Parameter, value: str |
 @click.option("--colsep", metavar="SEP", help="Split each line into {1}, {2}, ...")
 @click.option("--max-args", metavar="N", help="Put N items in one command.")
 @click.option("-X", "fills_commands", is_flag=True, help="Put as many items in one command as fit.")
+@click.option("--pipe", is_flag=True, help="Cut stdin at line ends into blocks, each the stdin of one task.")
+@click.option("--block", metavar="SIZE", help="The size of a block for --pipe. [default: 1M]")
 @click.option("--shell", metavar="SH", help="The shell for a template of one word. [default: bash]")
 @batch_options
 @click.option("--submit", is_flag=True, help="Add the tasks to the pool, all or none, and print their ids.")
@@ -94,10 +98,13 @@ def map_command(submit: bool, **flags: Any) -> None:
       find . -name '*.jpg' | ptaskd map 'convert {} -resize 64x64 thumbs/{/.}.png'
       find . -type f -print0 | ptaskd map -0 -X sha256sum --
       ptaskd map --csv samples.csv --record run1 --resume 'bwa mem ref.fa {r1} {r2} > {sample}.sam'
+      ptaskd map --pipe --block 10M -k --ok-exit 0,1 grep -c ERROR < big.log
       ptaskd map --submit --grid lr=0.1,0.01 --grid seed=1..3 python train.py --lr {lr} --seed {seed}
     """
     if not submit or flags["dry_run"]:
         end_on_interrupt()
+    if submit and flags["pipe"]:
+        raise UsageError("a pool cannot keep the blocks of --pipe; leave out --submit, or split the input into files")
     options = _pop_map_options(flags)
     given = given_flags({name: flags.pop(name) for name in OPTIONS})
     parsed = parse_keys(given, PARSERS, "--")
@@ -106,7 +113,7 @@ def map_command(submit: bool, **flags: Any) -> None:
     else:
         _refuse(given.keys() & _ONLY_FOR_A_POOL.keys(), _ONLY_FOR_A_POOL, "leave out {flag}, or add --submit")
     if not options.sources and os.isatty(0):
-        say("reading the items from the terminal, one a line, until Ctrl-D; 'ptaskd map --help' shows other ways")
+        say("reading the input from the terminal until Ctrl-D; 'ptaskd map --help' shows other ways")
     if not submit:
         _run(options, flags | {name: given.get(name) for name in _BATCH_SETTINGS}, _for_batch(parsed))
     elif flags["dry_run"]:
@@ -124,10 +131,35 @@ def _pop_map_options(flags: dict[str, Any]) -> "MapOptions":
     named = {"grid": map(sources.grid, flags.pop("grid")), "csv": map(sources.sheet, flags.pop("csv"))}
     specs = [next(named[name]) for name in click.get_current_context().obj if name in named]
     words, listed = sources.split_arguments(flags.pop("words"))
-    max_args = parse_keys({"max_args": flags.pop("max_args")}, {"max_args": whole(1)}, "--").get("max_args")
-    return MapOptions(
-        words, [*specs, *listed], flags.pop("null"), flags.pop("colsep"), max_args, flags.pop("fills_commands")
+    parsers = {"max_args": whole(1), "block": _block_size}
+    sizes = parse_keys({name: flags.pop(name) for name in parsers}, parsers, "--")
+    options = MapOptions(
+        words=words,
+        sources=[*specs, *listed],
+        null=flags.pop("null"),
+        colsep=flags.pop("colsep"),
+        max_args=sizes.get("max_args"),
+        fills_commands=flags.pop("fills_commands"),
+        block_size=sizes.get("block", _DEFAULT_BLOCK_SIZE) if flags.pop("pipe") else None,
     )
+    if options.block_size:
+        _check_pipe(options)
+    elif "block" in sizes:
+        raise UsageError("--block is the size of the blocks of --pipe; add --pipe")
+    return options
+
+
+def _block_size(value: object) -> int:
+    if not (size := units.size(value)):
+        raise ValueError("a block needs at least one byte; give a size such as 10M")
+    return size
+
+
+def _check_pipe(options: "MapOptions") -> None:
+    if options.sources:
+        raise UsageError(f"--pipe reads only stdin; leave out {options.sources[0].kind}, and give a file with < FILE")
+    if options.max_args or options.fills_commands or options.colsep is not None:
+        raise UsageError("--pipe gives blocks and no items; leave out --max-args, -X and --colsep, and use --block")
 
 
 def _refuse(names: Collection[str], reasons: Mapping[str, str], remedy: str) -> None:
