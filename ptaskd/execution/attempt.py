@@ -121,11 +121,12 @@ class Attempt:
         self._deadline = time.monotonic() + (IMPORT_LIMIT if self._child.importing else self._timeout or inf)
 
     def _check_child(self) -> None:
+        was_importing = self._child.importing
         if self._child.has_ended():
             self._exited, self._deadline = True, inf
             for descriptor in self._child.ends:
                 self._poller.unregister(descriptor)
-        elif self._processes is None:
+        elif was_importing and self._processes is None:
             self._set_deadline()
 
     def _run_timers(self, now: float) -> None:
