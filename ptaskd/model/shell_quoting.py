@@ -1,6 +1,7 @@
 """Writing an item into shell text so that the shell reads exactly its bytes, or saying why that cannot be done.
 
-Single quotes are the only quoting used. Within them no byte but the quote itself has a meaning, in any locale.
+An item goes in single quotes, within which no other byte has a meaning, in any locale. Its own single quotes go in
+double quotes, and never after a backslash: bash 5.2 overlooks a backslash in an array within `$(...)`.
 """
 
 import re
@@ -86,7 +87,7 @@ def _quote_always(item: bytes) -> bytes:
 
 
 def _within_single_quotes(item: bytes) -> bytes:
-    return item.replace(b"'", b"'\\''")
+    return item.replace(b"'", b"'\"'\"'")
 
 
 def _within_double_quotes(item: bytes) -> bytes:

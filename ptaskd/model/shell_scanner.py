@@ -262,6 +262,7 @@ class _Scanner:
         while not _END_OF_WORD.match(self._text, self._at):
             if self._sees(b"{"):
                 open_braces.append(self._at)
+                _check_depth(len(open_braces))
                 self._at += 1
             elif self._sees(b"}") and open_braces:
                 self._close_brace(open_braces.pop())
@@ -296,6 +297,7 @@ class _Scanner:
             self._read_until(b"]", opener=b"[")
 
     def _read_array(self) -> None:
+        start = self._at
         self._at += len(b"=(")
         with self._nested():
             while self._skip_blanks() and not self._sees(b")"):
@@ -309,6 +311,8 @@ class _Scanner:
                     self._read_word(Role.ELEMENT)
         if not self._sees(b")"):
             raise Unreadable("an array that is never closed; add the )")
+        if self._depth and b"\\" in self._text[start : self._at]:
+            raise Unreadable("a backslash in an array within $(...), which bash 5.2 misreads; put it in a variable")
         self._at += 1
 
     def _read_unquoted(self, is_plain: bool = False) -> None:
@@ -343,8 +347,10 @@ class _Scanner:
     def _read_expandable(self, quoting: Quoting, is_plain: bool) -> None:
         """Reads one byte or construct of those that are alike outside quotes and within double quotes."""
         if self._sees(b"\\"):
+            if self._at + 1 == len(self._text):  # bash keeps it, unless an item before it has a newline
+                raise Unreadable("a backslash at its end; double it or remove it")
             with self._hazard(Hazard.BACKSLASH):
-                self._at = min(self._at + 2, len(self._text))
+                self._at += 2
         elif self._sees(b"`"):
             with self._hazard(Hazard.BACKTICKS):
                 self._take_closed(_BACKTICKS, "`")
@@ -424,8 +430,7 @@ class _Scanner:
     @contextmanager
     def _nested(self) -> Iterator[None]:
         self._depth += 1
-        if self._depth > MAX_NESTING:
-            raise Unreadable(f"more than {MAX_NESTING} levels of nesting; move it into a script")
+        _check_depth(self._depth)
         yield
         self._depth -= 1
 
@@ -452,6 +457,11 @@ class _Scanner:
     def _take_closed(self, pattern: re.Pattern[bytes], quote: str) -> None:
         if not self._take(pattern):
             raise Unreadable(f"a {quote} that is never closed; add the other one")
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise Unreadable(f"more than {MAX_NESTING} levels of nesting; move it into a script")
 
 
 def _without_quotes(word: bytes) -> bytes:

@@ -185,6 +185,7 @@ def every_context():
     for word in ("{}", '"{}"', "'{}'"):
         for command in POSIX_COMMANDS + BASH_COMMANDS:
             yield command.replace("WORD", word), ["@"]
+            yield ': "$( ' + command.replace("WORD", word) + '\n)"', ["@"]
         for substitution in POSIX_SUBSTITUTIONS:
             yield "report " + substitution.replace("WORD", word), ["@."]
 
