@@ -107,6 +107,12 @@ check_a_task_runs_on_through_a_reload_and_again_after_a_restart() {
     gives $'began\nbegan' cat attempts
 }
 
+check_a_sweep_and_its_results() {
+    gives $'10\n11' ptaskd map --submit --name sweep --grid n=2,3 'echo "{\"square\": $(expr {n} \* {n})}"'
+    ptaskd wait 10-11
+    mentions '"n": "3", "square": 9' ptaskd results --name sweep --json
+}
+
 check_reports_and_pruning() {
     mentions 'OK: 3/3' ptaskd top
     mentions 'ptaskd_workers_live 3' ptaskd metrics
@@ -122,6 +128,10 @@ check_batches() {
     echo 'register_tasks() { run_task greet echo from a script; }' >tasks.sh
     mentions 'from a script' ptaskd run tasks.sh
     exits 1 ptaskd run - <<<false
+    gives $'A B\nC' ptaskd map -k 'echo {} | tr a-z A-Z' ::: 'a b' c
+    gives 'a b' ptaskd map --max-args 2 --record mapped echo ::: a b
+    gives c ptaskd map --max-args 2 --record mapped --resume echo ::: a b c
+    gives $'a\nb' ptaskd map -k --pipe --block 2 cat <<<$'a\nb'
 }
 
 check_setting_up() {
@@ -151,6 +161,7 @@ check_the_version_of_sqlite() {
 check_lines_and_submitted_tasks
 check_changes_to_tasks
 check_a_task_runs_on_through_a_reload_and_again_after_a_restart
+check_a_sweep_and_its_results
 check_reports_and_pruning
 check_batches
 check_setting_up
