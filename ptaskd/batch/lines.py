@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from functools import cached_property
+from io import BufferedIOBase
 
 from ptaskd.batch.input import DEFINITION, Input
 from ptaskd.batch.source import READ_AHEAD, Enqueue, Source
@@ -16,8 +17,9 @@ _BLOCK_SIZE = 1 << 20
 class LineSource(Source):
     def __init__(self, given: Input, drafter: Drafter, null: bool) -> None:
         self._file = file = given.file
+        self._watched = _WatchedFile(file)
         self._may_be_script = given.may_be_script
-        self._blocks = lines.read(drafter, file, null)
+        self._blocks = lines.read(drafter, self._watched, null)
         self._terminator = b"\0" if null else b"\n"
         self._start_offset = file.tell() if file.seekable() else None
         self._lines_read = 0
@@ -28,10 +30,9 @@ class LineSource(Source):
     def read(self, readable: Collection[int], enqueue: Enqueue) -> None:
         if self.done or self._file.fileno() not in readable:
             return
-        drafts = next(self._blocks, None)
-        if drafts is None:
-            self.done = True
-        elif self._may_be_script and (definition := _find_definition(drafts)):
+        drafts = next(self._blocks)
+        self.done = self._watched.has_ended
+        if self._may_be_script and (definition := _find_definition(drafts)):
             self.done = True
             self.error = (
                 f"line {definition.line} defines register_tasks, but the lines before line {drafts[0].line} were "
@@ -54,6 +55,19 @@ class LineSource(Source):
         descriptor = self._file.fileno()
         offsets = range(self._start_offset or 0, os.fstat(descriptor).st_size, _BLOCK_SIZE)
         return sum(os.pread(descriptor, _BLOCK_SIZE, offset).count(self._terminator) for offset in offsets)
+
+
+class _WatchedFile(BufferedIOBase):
+    """Remembers the end of a file, which a terminal reports only once."""
+
+    def __init__(self, file: BufferedIOBase) -> None:
+        self._file = file
+        self.has_ended = False
+
+    def read1(self, size: int = -1, /) -> bytes:
+        block = self._file.read1(size)
+        self.has_ended = not block
+        return block
 
 
 def _find_definition(drafts: list[Draft]) -> Draft | None:

@@ -142,6 +142,15 @@ def test_a_handler_or_a_call_without_a_file_reads_stdin(batch):
     assert batch.run("run", "--call", "builtins:print", input="a\n").stdout == "a\n"
 
 
+def test_one_ctrl_d_ends_the_lines_that_are_typed(batch):
+    keyboard, terminal = os.openpty()
+    with batch.spawn("run", "--handler", "echo got", stdin=terminal) as run:
+        os.write(keyboard, b"a\n\x04")
+        assert run.communicate(timeout=WAIT_LIMIT) == (b"got a\n", b"")
+    os.close(keyboard)
+    os.close(terminal)
+
+
 def test_the_summary_groups_all_failures_by_cause(batch):
     tasks = lines("true", {"command": "sleep 100", "timeout": 0.05}, *["exit 1"] * 25, "exit 2", "exit 2")
     summary = batch.run("run", "-", input=tasks, code=1).stderr.splitlines()[-1]
