@@ -87,7 +87,7 @@ def test_gpus_are_spread_evenly_over_the_running_tasks(batch, gate, flags, each)
         gate.wait_until_reached(3 * each)
         assert Counter((batch / "seen").read_text().split()) == dict.fromkeys(["0", "3", "GPU-a1"], each)
         gate.open()
-    assert run.returncode == 0
+        assert run.wait(WAIT_LIMIT) == 0
 
 
 def test_no_two_tasks_of_a_map_hold_one_gpu(batch):
