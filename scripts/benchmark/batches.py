@@ -2,9 +2,10 @@
 
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import psutil
 
@@ -62,17 +63,23 @@ def stream(workspace: Workspace) -> Iterator[Figure]:
     write_empty_function(directory)
     (directory / "lines").write_bytes(numbered("item {}", count))
     command = [*_RUN, "--call", EMPTY_FUNCTION, "--record", "record", "lines"]
+    peak = peak_memory(command, workspace.size(500, 20) / 1000, cwd=directory)
+    expect(Pool(directory / "record").counts()["succeeded"], count, "tasks that succeeded")
+    yield Figure(f"Peak PSS of all processes of a batch of {count:,} lines", peak / 2**20, " MiB", at_most(100))
+
+
+def peak_memory(command: Sequence[str], interval: float, **options: Any) -> int:
+    """Run a batch that must succeed, and return the highest PSS of all its processes, sampled at this interval."""
     peak = 0
-    with subprocess.Popen(command, cwd=directory, stderr=subprocess.DEVNULL) as foreground:
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as foreground:
         try:
             while foreground.poll() is None:
                 peak = max(peak, _memory_of_tree(foreground.pid))
-                time.sleep(workspace.size(500, 20) / 1000)
+                time.sleep(interval)
         finally:
             foreground.terminate()
     expect(foreground.returncode, 0, "the exit code of the batch")
-    expect(Pool(directory / "record").counts()["succeeded"], count, "tasks that succeeded")
-    yield Figure(f"Peak PSS of all processes of a batch of {count:,} lines", peak / 2**20, " MiB", at_most(100))
+    return peak
 
 
 def _memory_of_tree(pid: int) -> int:

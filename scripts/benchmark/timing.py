@@ -29,7 +29,7 @@ def until(condition: Callable[[], object], what: str, pause: float = 0.01) -> No
         time.sleep(pause)
 
 
-def run(argv: Sequence[str], input: bytes = b"", **options: Any) -> bytes:
+def run(argv: Sequence[str], input: bytes | None = b"", **options: Any) -> bytes:
     """The stdout of a program that must succeed."""
     done = subprocess.run(argv, input=input, capture_output=True, **options)
     if done.returncode:

@@ -1,11 +1,12 @@
 """The benchmark runs, and notices work that was not done. No figure is judged here."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import WAIT_LIMIT, until
+from harness import WAIT_LIMIT, require, until
 
 SCRIPT = Path(__file__).parents[2] / "scripts/bench.py"
 
@@ -28,6 +29,7 @@ def bench(pool, *arguments, **variables):
         ("latency delay startup", 3),
         ("idle submit", 4),
         ("batch script stream", 4),
+        ("items results", 2),
         ("soak", 3),
         ("million", 14),
         ("disk", 2),
@@ -45,6 +47,11 @@ def test_measures_print_their_rows_and_leave_nothing(pool, measures, rows):
 @pytest.mark.parametrize(("measures", "rows"), [("connections distant", 2), ("fleet", 3)])
 def test_measures_on_postgres_print_their_rows_and_leave_nothing(pool, measures, rows):
     test_measures_print_their_rows_and_leave_nothing(pool, measures, rows)
+
+
+def test_measures_against_gnu_parallel_print_their_rows_and_leave_nothing(pool):
+    require(shutil.which("parallel"), "GNU parallel")
+    test_measures_print_their_rows_and_leave_nothing(pool, "grouped pipe", 4)
 
 
 def test_a_peer_that_skips_its_work_gets_no_figure(pool, tmp_path):
