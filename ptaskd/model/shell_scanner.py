@@ -166,7 +166,10 @@ class _Scanner:
                     raise Unreadable("a # inside [[ ]] that may begin a comment; quote it")
                 self._read_comment()
             elif self._sees(b"((") and commands.next_role in (Role.COMMAND, Role.LOOP_VARIABLE):
+                start = self._at
                 self._read_arithmetic()
+                if is_nested and b"<<" in self._text[start : self._at]:
+                    raise Unreadable("(( with << within $(...), which bash before 5.2 misreads; write $(( ))")
                 commands.next_role, commands.is_simple = Role.COMMAND, False
             elif commands.next_role is not Role.TEST and (redirection := self._take(_REDIRECTION)):
                 self._read_target(redirection[1], commands)
@@ -232,6 +235,8 @@ class _Scanner:
                 delimiter = self._take(_DELIMITER)
             if not delimiter or not _END_OF_WORD.match(self._text, self._at):
                 raise Unreadable("a here-document whose delimiter is not a plain word; use one such as EOF")
+            if self._depth and commands.here_documents:
+                raise Unreadable("two here-documents on a line within $(...), which bash before 5.2 misreads; use one")
             commands.here_documents.append((_without_quotes(delimiter[0]), operator == b"<<-"))
         elif operator in (b">&", b"<&"):
             with self._hazard(Hazard.DESCRIPTOR):  # bash expands this word twice

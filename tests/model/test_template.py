@@ -274,6 +274,8 @@ def test_a_placeholder_that_cannot_be_quoted_is_refused_showing_the_safe_form(wo
         ("echo {}\\", "backslash at its end"),
         ("{a," * 10_000 + "{}", "nesting"),
         ("echo $(a=(\\'{}))", "misreads"),
+        ("echo $( ((1 << 2))\nx {})", "misreads"),
+        ("echo $(cat <<A <<B\nA\nB\n) {}", "misreads"),
         ("coproc x {}", "coproc"),
         ("$(" * 10_000 + "{}", "nesting"),
     ],

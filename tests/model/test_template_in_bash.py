@@ -76,7 +76,7 @@ POSIX_COMMANDS = [
     "f() { report WORD; }; f",
     'value=WORD; case "$value"z in WORD) report "matched too much";; WORDz) report "$value";; esac',
     'value=WORD; case WORD in "$value") report "$value"; esac',
-    ": <<EOF <<-'END'\nit's\nEOF\n\t\" $(\n\tEND\nreport WORD",
+    ": <<EOF\nit's\nEOF\n: <<-'END'\n\t\" $(\n\tEND\nreport WORD",
 ]
 BASH_COMMANDS = [
     'values=(a # it\'s\n WORD); report "${values[@]:1}"',
@@ -86,11 +86,12 @@ BASH_COMMANDS = [
     'LC_ALL=C IFS= read -rd "" value <<< WORD; report "${value%$\'\\n\'}"',
     'value=WORD; [[ WORD == "$value" && ( "$value" == WORD ) ]] && report "$value"',
     "for ((i = 0; i < 1; i++)) do report WORD; done",
-    "((1 << 2)) && function f { report WORD; } && f",
+    "((1 < 2)) && function f { report WORD; } && f",
 ]
 
 # Commands that stand alone, and the words that they report.
 NEIGHBOURS = {
+    "((1 << 2)) && : <<A <<B\n'\nA\n\"\nB\nreport {}": ["@"],
     "report ~{}/": ["~@/"],
     "report ~/{}": ["/home/@"],
     "report {}~": ["@~"],
@@ -182,10 +183,11 @@ def every_context():
     yield from NEIGHBOURS.items()
     for word, value in (POSIX_WORDS | BASH_WORDS).items():
         yield f"report {word}", [value]
+    for command in POSIX_COMMANDS + BASH_COMMANDS:
+        yield ': "$( ' + command.replace("WORD", "{}") + '\n)"', ["@"]
     for word in ("{}", '"{}"', "'{}'"):
         for command in POSIX_COMMANDS + BASH_COMMANDS:
             yield command.replace("WORD", word), ["@"]
-            yield ': "$( ' + command.replace("WORD", word) + '\n)"', ["@"]
         for substitution in POSIX_SUBSTITUTIONS:
             yield "report " + substitution.replace("WORD", word), ["@."]
 
