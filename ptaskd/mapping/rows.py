@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -70,9 +71,10 @@ def copy_rows(blocks: Iterator[list[Row]], cleanup: ExitStack, most: int | None)
 def parse_separator(colsep: str) -> re.Pattern[bytes]:
     """One character stands for itself, and anything longer is a regular expression."""
     try:
-        pattern = re.compile(os.fsencode(re.escape(colsep) if len(colsep) == 1 else colsep))
-    except re.error as error:
-        cause = f"is not a regular expression ({error})"
+        with warnings.catch_warnings(action="error"):  # Python only warns about [[:space:]], which it misreads
+            pattern = re.compile(os.fsencode(re.escape(colsep) if len(colsep) == 1 else colsep))
+    except (re.error, Warning, OverflowError, RecursionError) as error:
+        cause = f"is not a regular expression as Python reads them ({error})"
     else:
         if not pattern.fullmatch(b""):
             return pattern

@@ -14,7 +14,6 @@ from math import prod
 from typing import NamedTuple
 
 from ptaskd.errors import UsageError
-from ptaskd.mapping import sheets
 from ptaskd.mapping.grid import GridValues
 from ptaskd.mapping.rows import LineReader, Row, Rows, copy_rows, open_file, parse_separator, split_columns
 from ptaskd.model.template import MapInput
@@ -145,7 +144,9 @@ class Inputs:
             return Rows([values.name], values.count, values.__iter__)
         file, label = open_file(spec.words[0], self._cleanup)
         if spec.kind is SourceKind.SHEET:
-            found = sheets.Sheet(file, label, self._template, self._colsep)
+            from ptaskd.mapping.sheets import Sheet
+
+            found = Sheet(file, label, self._template, self._colsep)
             if found.note:
                 self.notes.append(found.note)
             return replace(self._copy(found.blocks()), names=found.names)

@@ -117,3 +117,9 @@ def test_a_bad_sheet_is_refused_before_any_input(tmp_path, content, message, tem
     (tmp_path / "s.csv").write_bytes(content)
     with ExitStack() as cleanup, pytest.raises(UsageError, match=message):
         Inputs([sheet(str(tmp_path / "s.csv"))], cleanup, template=[template])
+
+
+def test_no_task_runs_if_the_last_row_is_bad(batch):
+    (batch / "s.csv").write_text("name,size\n" + "a,1\n" * 20_000 + "b\n")
+    assert "s.csv, line 20002: " in batch.run("map", "--csv", "s.csv", "touch {name}", code=2).stderr
+    assert not (batch / "a").exists()

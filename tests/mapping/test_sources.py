@@ -186,6 +186,8 @@ def test_columns_are_counted_only_if_all_lines_agree(inputs_of):
         ("", {"grids": ["x=1", "X=2"]}, "two sources are named 'x'"),
         ("::: a", {"colsep": "||"}, "matches the empty text"),
         ("::: a", {"colsep": "(("}, "not a regular expression"),
+        ("::: a", {"colsep": "[[:space:]]"}, "not a regular expression"),
+        ("::: a", {"colsep": "a{99999999999}"}, "not a regular expression"),
         ("::: a,b c", {"colsep": ",", "grids": ["n=1"]}, "the same number of columns"),
         ("::: a b ::: c d", {"most": 3}, "more than 3 inputs"),
         ("", {"grids": ["n=1..1000000000"], "most": 5_000_000}, "more than 5,000,000 inputs"),
