@@ -154,10 +154,19 @@ def _check_words(words: Sequence[bytes], needs_command: bool) -> None:
             )
     if re.match(rb"[A-Za-z_]\w*=", words[0]):
         raise UsageError(f"{cause}, so it cannot set a variable; put env before it, or write {_as_one_word(words)}")
+    if re.fullmatch(rb"[^/{ ]+ [^/]*", words[0]):
+        text = f"{os.fsdecode(words[0])} {_as_typed(words[1:])}"
+        raise UsageError(
+            f"{cause}, so its first word would be one program's name; write {printable(shlex.quote(text))}"
+        )
 
 
 def _as_one_word(words: Sequence[bytes], keeps_operators: bool = False) -> str:
     """What a user types to give `words` as shell text."""
+    return printable(shlex.quote(_as_typed(words, keeps_operators)))
+
+
+def _as_typed(words: Sequence[bytes], keeps_operators: bool = False) -> str:
     shown = []
     for word in words:
         text = os.fsdecode(word)
@@ -165,7 +174,7 @@ def _as_one_word(words: Sequence[bytes], keeps_operators: bool = False) -> str:
             shown.append(text)
         else:
             shown.append('"' + re.sub(r'[$`"\\]', r"\\\g<0>", text) + '"')
-    return printable(shlex.quote(" ".join(shown)))
+    return " ".join(shown)
 
 
 def _compile(words: list[_Parts], functions: Collection[bytes], appends: bool) -> tuple[Kind, list[_Piece]]:

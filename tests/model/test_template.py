@@ -104,6 +104,11 @@ def test_the_semicolon_of_find_is_an_argument():
     assert filled(["find", "{}", "-exec", "rm", "{{}}", ";"], "d") == ["find", "d", "-exec", "rm", "{}", ";"]
 
 
+def test_a_command_line_as_the_first_of_several_words_is_refused():
+    assert "write 'wc -l {}'" in refusal(["wc -l", "{}"])
+    assert filled(["./my tool", "{}"], "a") == ["./my tool", "a"]
+
+
 def test_an_assignment_before_several_words_is_refused():
     assert "'GPU={%} train {}'" in refusal(["GPU={%}", "train", "{}"])
 
