@@ -12,9 +12,11 @@ import json
 import os
 from array import array
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from hashlib import blake2b
+from itertools import chain
 from typing import NamedTuple
 
 from ptaskd.config.paths import Paths
@@ -39,7 +41,7 @@ class ResumeFilter:
         self._shell = shell
         self._temporary = temporary
         self._calls = Counter[int]()
-        self._keys = array("q", sorted(key for each in earlier for key in _identify_items(*each)))
+        self._keys = _sort_compactly(key for each in earlier for key in _identify_items(*each))
         self._used = array("I", [0]) * len(self._keys)
         """At the first of some equal keys, how many of them have already made a task be skipped."""
         self.skipped = 0
@@ -84,6 +86,14 @@ def reject_after_by_id(draft: Draft) -> Draft:
 def with_item_digests(draft: Draft, commands: Iterable[bytes]) -> Draft:
     """Note in a draft of several items the command that each of them would have alone."""
     return draft._replace(options={**draft.options, "item_digests": b"".join(map(_digest, commands)).hex()})
+
+
+def _sort_compactly(hashes: Iterable[int]) -> "array[int]":
+    """A list takes five times the memory of an array, so only the hashes with the same top byte are sorted at once."""
+    parts = defaultdict[int, "array[int]"](partial(array, "q"))
+    for each in hashes:
+        parts[each >> 56].append(each)
+    return array("q", chain.from_iterable(sorted(parts.pop(top)) for top in sorted(parts)))
 
 
 def _digest(command: bytes) -> bytes:

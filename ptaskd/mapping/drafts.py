@@ -67,14 +67,15 @@ class MapDrafter:
         """The groups that are complete. An input that the template refuses comes alone, so that it fails alone."""
         if self._grouper is None:
             return [[each] for each in inputs]
-        groups = []
+        groups, accepted = [], []
         for each in inputs:
             try:
                 self._template.check(each)
             except UsageError:
                 groups.append([each])
             else:
-                groups += self._grouper.add([each])
+                accepted.append(each)
+        groups += self._grouper.add(accepted)
         return groups + self._grouper.finish() if are_last else groups
 
     def draft(self, group: Group) -> Draft:

@@ -1,9 +1,10 @@
 """`ptaskd map` in the foreground, as a user runs it."""
 
 import signal
+import sqlite3
 import subprocess
+import time
 from contextlib import closing
-from datetime import timedelta
 
 import pytest
 from harness import until
@@ -27,6 +28,10 @@ ONLY_FOR_A_POOL = {
 
 def recorded(batch):
     return ptaskd.Client(batch / "record").list()
+
+
+def wait_until_recorded(batch, task):
+    until(lambda: batch.run("-C", "record", "show", task, code=None).returncode == 0, f"task {task}")
 
 
 def refusal(batch, *arguments, **options):
@@ -107,7 +112,7 @@ def test_a_billion_inputs_are_read_only_a_little_ahead(batch, gate):
     arguments = ("-j1", "--record", "record", "--grid", "n=1..1000000000", gate.command + "; : {n}")
     with batch.spawn("map", *arguments) as process:
         gate.wait_until_reached()
-        until(lambda: batch.run("-C", "record", "show", READ_AHEAD, code=None).returncode == 0)
+        wait_until_recorded(batch, READ_AHEAD)
         gate.let_through(20)
         gate.wait_until_reached(21)
         process.send_signal(signal.SIGINT)
@@ -178,13 +183,15 @@ def test_task_options_apply_in_the_foreground(batch):
 
 
 def test_a_delay_counts_from_the_start_of_the_batch(batch):
-    with batch.spawn("map", "--record", "record", "--delay", "2s", "echo", stdin=subprocess.PIPE, bufsize=0) as process:
-        for line in (b"first\n", b"second\n"):
-            process.stdin.write(line)
-            assert process.stdout.readline() == line
-    first, second = recorded(batch)
-    assert second.started_at - second.submitted_at < timedelta(seconds=2)
-    assert first.started_at - first.submitted_at > second.started_at - second.submitted_at
+    began = time.time()
+    with batch.spawn("map", "--record", "record", "--delay", "1h", "echo", stdin=subprocess.PIPE, bufsize=0) as process:
+        for task in (1, 2):
+            process.stdin.write(b"item\n")
+            wait_until_recorded(batch, task)
+        process.terminate()
+    with closing(sqlite3.connect(batch / "record/.ptaskd/tasks.db")) as store:
+        [(due,)] = store.execute("SELECT DISTINCT due_at FROM tasks")
+    assert began + 3600 < due < time.time() + 3600
 
 
 @pytest.mark.parametrize("name", ONLY_FOR_A_POOL)
@@ -207,6 +214,7 @@ def test_every_task_option_is_a_flag(batch):
         (["--retries", "x", "echo"], "--retries"),
         (["--resume", "echo"], "add --record"),
         (["echo", "{}", "|", "cat"], "one word"),
+        (["-I{}", "echo", "{}"], "needs no -I"),
         (["--block", "1M", "cat"], "add --pipe"),
         (["--pipe", "--block", "0", "cat"], "at least one byte"),
         (["--pipe", "cat", "::::", "file"], "< FILE"),

@@ -56,6 +56,11 @@ def _refuse_n(_context: click.Context, _parameter: click.Parameter, value: str |
         )
 
 
+def _refuse_replace_string(_context: click.Context, _parameter: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        raise UsageError("map needs no -I, since its placeholder is always {}; leave it out, and write {} for the item")
+
+
 @click.command("map", cls=MapCommand, context_settings={"allow_interspersed_args": False})
 @click.argument(
     "words",
@@ -65,6 +70,7 @@ def _refuse_n(_context: click.Context, _parameter: click.Parameter, value: str |
 )
 @click.option("-j", "-P", "--workers", metavar="N", help="How many tasks run at once. [default: the CPUs]")
 @click.option("-n", hidden=True, is_eager=True, expose_value=False, callback=_refuse_n)
+@click.option("-I", hidden=True, is_eager=True, expose_value=False, callback=_refuse_replace_string)
 @click.option("-0", "--null", is_flag=True, help="The items of stdin or of a file end in NUL, and are kept exactly.")
 @click.option("--grid", metavar="NAME=VALUES", multiple=True, help="A named source: lr=0.1,0.2 or n=1..9. Repeatable.")
 @click.option(
@@ -113,7 +119,8 @@ def map_command(submit: bool, **flags: Any) -> None:
     else:
         _refuse(given.keys() & _ONLY_FOR_A_POOL.keys(), _ONLY_FOR_A_POOL, "leave out {flag}, or add --submit")
     if not options.sources and os.isatty(0):
-        say("reading the input from the terminal until Ctrl-D; 'ptaskd map --help' shows other ways")
+        instead = "give a file with < FILE" if options.block_size else "put ::: before the items"
+        say(f"reading the terminal until Ctrl-D; you can also {instead}")
     if not submit:
         _run(options, flags | {name: given.get(name) for name in _BATCH_SETTINGS}, _for_batch(parsed))
     elif flags["dry_run"]:
