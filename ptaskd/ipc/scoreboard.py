@@ -33,6 +33,8 @@ from ptaskd.system.process import boot_id
 # The header is an array of 64-bit words, each an integer or a float.
 _FORMAT, _STREAM, _BOOT, _DIRECTORY, _REPLACED, _CURSOR, _LIST_END, _JOURNAL_BASE, _GENERATION, _DISPATCHER = range(10)
 _RENEWED_AT, _ATTEMPTED_AT, _DISPATCHED_AT, _RATE, _DURATION = range(10, 15)
+_LAST_WAITER = 15
+"""The highest number of a worker that has ever waited for a claim. On SQLite none does."""
 _THIS_FORMAT = int.from_bytes(b"ptaskd\0\1")
 _LIST_BITS = 20
 """The cursor has the journal's end in its high bits, and the offset of the list's next entry in these low ones."""
@@ -181,6 +183,7 @@ class Scoreboard:
                 words[word + _STATE] = _BUSY
                 return self._claim_of(worker)
             if words[word + _STATE] == _BUSY:
+                words[_LAST_WAITER] = max(words[_LAST_WAITER], worker)
                 words[word + _STATE] = _WAITING
         return None
 
@@ -346,13 +349,8 @@ class Scoreboard:
         return self._words[word + _TASK], f"{self._words[word + _TOKEN]:016x}"
 
     def _workers_in(self, states: Sequence[int]) -> list[int]:
-        """A state fits in the low byte of its word, so that byte of every worker is searched as one string."""
-        found, low_bytes = [], self._map[8 * _FIRST_WORKER_WORD + _LOW_BYTE : _LIST_START : 32]
-        for state in states:
-            worker = -1
-            while (worker := low_bytes.find(state, worker + 1)) >= 0:
-                found.append(worker)
-        return found
+        words = self._words
+        return [each for each in range(1, words[_LAST_WAITER] + 1) if words[_worker_word(each) + _STATE] in states]
 
     def _origin(self) -> tuple[int, int]:
         return crc32(boot_id().encode()), os.stat(self._paths.state).st_ino
@@ -383,9 +381,6 @@ class Scoreboard:
             self._map.close()
 
 
-_LOW_BYTE = struct.pack("Q", 1).index(1)
-
-
 def encode_entry(assignment: Assignment) -> bytes:
     payload = marshal.dumps(tuple(assignment), journal.MARSHAL_VERSION)
     return _ENTRY_SIZE.pack(len(payload)) + payload
@@ -403,7 +398,7 @@ def decode_entries(data: bytes, most: float = inf) -> list[Assignment]:
 def _is_sound(header: bytes) -> bool:
     """A file that still has its name has not been replaced."""
     words = memoryview(header).cast("Q")
-    return words[_FORMAT] == _THIS_FORMAT and not words[_REPLACED]
+    return words[_FORMAT] == _THIS_FORMAT and not words[_REPLACED] and words[_LAST_WAITER] <= MAX_WORKERS
 
 
 def _worker_word(worker: int) -> int:
