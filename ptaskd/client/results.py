@@ -1,7 +1,9 @@
 """Gathering the table of `ptaskd results` from the store and from the end of each task's stdout."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from ptaskd.client.session import Session
@@ -53,7 +55,7 @@ class _Table:
             raise UsageError(f"with task {task.id} there are over {MAX_COLUMNS:,} names of params; select fewer tasks")
         try:
             printed = results.last_object(read_tail)
-            if len(self._printed_keys) + sum(key not in self._printed_keys for key in printed) > MAX_COLUMNS:
+            if len(self._printed_keys) + len(set(printed).difference(self._printed_keys)) > MAX_COLUMNS:
                 raise ValueError(f"would make over {MAX_COLUMNS:,} columns")
         except ValueError as error:
             printed = {}
@@ -61,8 +63,9 @@ class _Table:
             self.first_with.setdefault(str(error), task.id)
         self._printed_keys |= printed
         seconds = None if task.seconds is None else round(task.seconds, 3)
-        values = (task.id, task.name, task.state, seconds, task.peak_memory)
-        self._tasks.append((dict(zip(FIRST_COLUMNS + LAST_COLUMNS, values, strict=True)), params, printed))
+        row: Row = {"id": task.id, "name": task.name, "state": task.state}
+        row["seconds"], row["peak_memory"] = seconds, task.peak_memory
+        self._tasks.append((row, params, printed))
 
     def finish(self) -> tuple[list[str], list[Row], Mapping[str, str]]:
         """The columns, the rows, and the column that each name stands for. A prefix may be given without need."""
@@ -71,8 +74,10 @@ class _Table:
         printed_columns = results.name_columns(self._printed_keys, "out.", taken)
         rows = []
         for row, params, printed in self._tasks:
-            row |= {param_columns[key]: value for key, value in params.items()}
-            row |= {printed_columns[key]: value for key, value in printed.items()}
+            for key, value in params.items():
+                row[param_columns[key]] = value
+            for key, value in printed.items():
+                row[printed_columns[key]] = value
             rows.append(row)
         columns = [*FIRST_COLUMNS, *param_columns.values(), *printed_columns.values(), *LAST_COLUMNS]
         aliases = {f"param.{key}": column for key, column in param_columns.items()}
@@ -84,11 +89,27 @@ def _read_tail(session: Session, task: Summary, size: int) -> bytes:
     if task.token is None:
         return b""
     if task.short_tail is None:
-        reader = Reader(session.paths.attempt_output(task.id, task.token), "stdout")
-        reader.skip_to_last_lines(0)
-        reader.position = max(0, reader.position - size)
-        return b"".join(reader.read())
+        return _TailReader(session.paths.attempt_output(task.id, task.token), "stdout").tail(size)
     if size <= SHORT_TAIL:
         return task.short_tail
     stored = next(session.store.queries.outputs([task.id], task.attempt), None)
     return stored.stdout[-size:] if stored and stored.stdout else b""
+
+
+class _TailReader(Reader):
+    def tail(self, size: int) -> bytes:
+        """The last `size` bytes. If they reach a part that was not kept, a mark stands for all before them."""
+        if not (segments := self.segments()):
+            return (self.small() or b"")[-size:]
+        tail, end = b"", None
+        with suppress(FileNotFoundError):
+            for start in reversed(segments):
+                with self._open(start) as file:
+                    length = file.seek(0, os.SEEK_END)
+                    if end not in (None, start + length):
+                        break
+                    wanted = min(length, size - len(tail))
+                    tail, end = os.pread(file.fileno(), wanted, length - wanted) + tail, start
+                if len(tail) == size or start == 0:
+                    return tail
+        return b"[gap]" + tail

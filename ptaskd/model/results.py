@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Value = str | int | float | bool | None
 Row = dict[str, Value]
@@ -67,15 +67,14 @@ def _parse_object(line: bytes) -> Row:
         raise ValueError("has a whole number with too many digits") from None
 
 
-def flatten(values: Mapping[str, object]) -> Row:
+def flatten(values: Mapping[str, Any]) -> Row:
     """Nested values become JSON text, and what UTF-8 cannot encode becomes the replacement character."""
-    return {_encodable(name): _flat_value(value) for name, value in values.items()}
-
-
-def _flat_value(value: object) -> Value:
-    if value is None or isinstance(value, int | float):
-        return value
-    return _encodable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    row: Row = {}
+    for name, value in values.items():
+        if isinstance(value, (list, dict)):
+            value = json.dumps(value, ensure_ascii=False)
+        row[_encodable(name)] = _encodable(value) if isinstance(value, str) else value
+    return row
 
 
 def _encodable(text: str) -> str:

@@ -3,17 +3,21 @@
 import csv
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ptaskd.model.escaping import printable
 from ptaskd.model.results import Results, Value, as_number
-from ptaskd.model.task import State
 from ptaskd.model.units import show_size
 from ptaskd.report import text
 
 _WIDEST_COLUMN = 40
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[-+=@\uff0d\uff0b\uff1d\uff20]")
 """How a cell begins that a spreadsheet may evaluate. Some also take the full-width signs."""
+_CELLS: dict[str, Callable[[Any], str]] = {
+    "seconds": lambda seconds: "-" if seconds is None else f"{seconds:.3f}",
+    "peak_memory": lambda size: "-" if size is None else show_size(size),
+}
 
 
 def json_lines(results: Results) -> Iterator[str]:
@@ -50,25 +54,19 @@ def table_lines(results: Results, for_terminal: bool, colour: bool) -> Iterator[
     yield from lines
 
 
-def _table_column(results: Results, name: str, for_terminal: bool, colour: bool) -> Iterator[str]:
+def _table_column(results: Results, name: str, for_terminal: bool, colour: bool) -> list[str]:
     """The title and each cell, padded. Numbers are aligned to the right."""
     values = [row.get(name) for row in results.rows]
-    is_numeric = name != "name" and all(value is None or as_number(value) is not None for value in values)
-    cells = [printable(name), *(_table_cell(name, value) for value in values)]
-    if for_terminal:
-        cells = [text.clip(cell, _WIDEST_COLUMN) for cell in cells]
-    width = min(max(map(text.cells, cells)), _WIDEST_COLUMN)
-    yield text.pad(cells[0], width, is_numeric)
-    for cell in cells[1:]:
-        shade = text.COLOURS.get(State(cell)) if colour and name == "state" else None
-        yield text.paint(text.pad(cell, width, is_numeric), shade)
+    is_numeric = name != "name" and all(value is None or as_number(value) is not None for value in set(values))
+    cells = [printable(name), *map(_CELLS.get(name, _table_cell), values)]
+    shown = {cell: text.clip(cell, _WIDEST_COLUMN) if for_terminal else cell for cell in set(cells)}
+    width = min(max(map(text.cells, shown.values())), _WIDEST_COLUMN)
+    shades = {str(state): shade for state, shade in text.COLOURS.items()} if colour and name == "state" else {}
+    padded = {cell: text.paint(text.pad(shown[cell], width, is_numeric), shades.get(cell)) for cell in shown}
+    return [padded[cell] for cell in cells]
 
 
-def _table_cell(column: str, value: Value) -> str:
-    if column == "peak_memory" and isinstance(value, int):
-        return show_size(value)
-    if column == "seconds" and isinstance(value, float):
-        return f"{value:.3f}"
+def _table_cell(value: Value) -> str:
     return printable(_as_text(value)) or "-"
 
 

@@ -1,5 +1,6 @@
 """ptaskd results"""
 
+import gc
 import sys
 from typing import Any
 
@@ -34,6 +35,7 @@ def results(sort: tuple[str, ...], as_csv: bool, as_json: bool, **flags: Any) ->
     if as_csv and as_json:
         raise UsageError("--csv and --json each choose the format; give one of them")
     chosen = pop_selection(flags) or Selection()
+    gc.disable()  # the collector would scan all the rows again and again, and find no garbage
     with open_session() as session:
         found = read_results(session, session.select(chosen), sort, say)
     if as_json:
