@@ -8,7 +8,7 @@ from ptaskd.errors import UsageError
 
 _NAME = re.compile(r"[^\W\d][\w-]*")
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})(?:\.\.-?(?!0+$)([0-9]{1,18}))?")
-_LIKE_A_RANGE = re.compile(r"-?\.?[0-9][0-9.e-]*\.\.[0-9.e-]*")
+_LIKE_A_RANGE = re.compile(r"\{?-?\.?[0-9][0-9.e-]*\.\.[0-9.e-]*\}?")
 _LEADING_ZERO = re.compile(r"-?0[0-9]")
 
 

@@ -22,7 +22,7 @@ from ptaskd.model.task import MAX_ID, Kind
 
 _POINTER_SIZE = 8
 _EVERY_ITEM = Placeholder("{}", Meaning.EVERY_ITEM)
-_SHELL_OPERATOR = re.compile(rb"\|[|&]?|&&?|;|[012&]?>>?|<|<<<|[12]?>&[12]")
+_SHELL_OPERATOR = re.compile(rb"\|[|&]?|&&?|;|[012&]?>>?(?:/dev/null)?|<|<<<|[12]?>&[12]")
 _ACTIONS_OF_FIND = {b"-exec", b"-execdir", b"-ok", b"-okdir"}
 _REPEATABLE = (Role.COMMAND, Role.ARGUMENT, Role.ELEMENT, Role.LOOP_ITEM)
 
@@ -155,10 +155,10 @@ def _check_words(words: Sequence[bytes], needs_command: bool) -> None:
     if re.match(rb"[A-Za-z_]\w*=", words[0]):
         raise UsageError(f"{cause}, so it cannot set a variable; put env before it, or write {_as_one_word(words)}")
     if re.fullmatch(rb"[^/{ ]+ [^/]*", words[0]):
-        text = f"{os.fsdecode(words[0])} {_as_typed(words[1:])}"
-        raise UsageError(
-            f"{cause}, so its first word would be one program's name; write {printable(shlex.quote(text))}"
-        )
+        remedy = "write " + printable(shlex.quote(f"{os.fsdecode(words[0])} {_as_typed(words[1:])}"))
+        if words[1].startswith(b"-"):
+            remedy = f"put map's own options before the template, or {remedy}"
+        raise UsageError(f"{cause}, so its first word would be one program's name; {remedy}")
 
 
 def _as_one_word(words: Sequence[bytes], keeps_operators: bool = False) -> str:

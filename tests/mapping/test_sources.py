@@ -182,6 +182,7 @@ def test_columns_are_counted_only_if_all_lines_agree(inputs_of):
         ("", {"grids": ["x"]}, "has no values"),
         ("", {"grids": ["1=a"]}, "cannot be a name"),
         ("", {"grids": ["x=0.1..0.5"]}, "not a range of whole numbers"),
+        ("", {"grids": ["x={1..5}"]}, "write 1..10"),
         ("", {"grids": ["x=1..5..0"]}, "not a range of whole numbers"),
         ("", {"grids": ["x=1", "X=2"]}, "two sources are named 'x'"),
         ("::: a", {"colsep": "||"}, "matches the empty text"),

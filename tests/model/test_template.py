@@ -87,7 +87,7 @@ def test_an_empty_item_stays_a_word():
     assert filled(["x", "{2}", "y"], ("a", ""), names=None) == ["x", "", "y"]
 
 
-@pytest.mark.parametrize("operator", ["|", ">", ">>", "<", "&&", "||", ";", "&", "2>", "2>&1"])
+@pytest.mark.parametrize("operator", ["|", ">", ">>", "<", "&&", "||", ";", "&", "2>", "2>&1", "2>/dev/null"])
 def test_a_lone_operator_among_words_is_refused_showing_both_quoted_forms(operator):
     message = refusal(["grep", "a b", "{}", operator, "x"])
     assert f"""'grep "a b" {{}} {operator} x'""" in message

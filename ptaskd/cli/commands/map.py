@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,6 +17,7 @@ from ptaskd.model.options import OPTIONS, PARSERS, parse_keys, whole
 
 if TYPE_CHECKING:
     from ptaskd.mapping.drafts import MapOptions
+    from ptaskd.mapping.sources import SourceSpec
 
 _DEFAULT_BLOCK_SIZE = 1 << 20
 _BATCH_SETTINGS = ("timeout", "retries", "retry_delay")
@@ -37,13 +38,46 @@ _INSTEAD_FOR_A_POOL = {
     "rate": "a pool's rates belong to its queues",
     "tag": "the output stays in the pool (see 'ptaskd logs --tag')",
 }
+_INSTEAD_OF_OPTION = {
+    # These are options of GNU parallel and xargs, and of `ptaskd submit`.
+    "-I": "write {} for the item",
+    "-i": "write {} for the item",
+    "-a": "write ':::: FILE' after the template",
+    "-d": "use -0, and turn the delimiters into NULs with tr",
+    "-L": "use --max-args N",
+    "-N": "use --max-args N, or --colsep for {1} and {2}",
+    "-m": "use -X",
+    "-q": "leave it out, since no shell reads a template of several words",
+    "-r": "leave it out, since no input gives no task",
+    "-u": "use --stream",
+    "--bar": "leave it out, since a terminal always shows the progress",
+    "--eta": "leave it out, since a terminal always shows the progress",
+    "--progress": "leave it out, since a terminal always shows the progress",
+    "--halt": "use --fail-fast or --fail-fast-now",
+    "--header": "use --csv FILE or --grid NAME=VALUES",
+    "--jobs": "use -j N",
+    "--joblog": "use --record DIR",
+    "--line-buffer": "use --stream",
+    "--link": "pair the sources with :::+",
+    "--pipepart": "use --pipe, and give the file with < FILE",
+    "--results": "use --record DIR, and then 'ptaskd -C DIR logs'",
+    "--resume-failed": "use --record DIR --resume",
+    "--tagstring": "use --tag",
+    "--ungroup": "use --stream",
+    "--wait": "after 'map --submit', run 'ptaskd wait'",
+}
 
 
 class MapCommand(click.Command):
     """Click gives the values of each option apart. The sources also need their order among each other."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        _, _, order = self.make_parser(ctx).parse_args(list(args))
+        try:
+            _, _, order = self.make_parser(ctx).parse_args(list(args))
+        except click.NoSuchOption as error:
+            if remedy := _INSTEAD_OF_OPTION.get(error.option_name):
+                raise UsageError(f"map has no {error.option_name}; {remedy}") from None
+            raise
         ctx.obj = [parameter.name for parameter in order]
         return super().parse_args(ctx, args)
 
@@ -56,11 +90,6 @@ def _refuse_n(_context: click.Context, _parameter: click.Parameter, value: str |
         )
 
 
-def _refuse_replace_string(_context: click.Context, _parameter: click.Parameter, value: str | None) -> None:
-    if value is not None:
-        raise UsageError("map needs no -I, since its placeholder is always {}; leave it out, and write {} for the item")
-
-
 @click.command("map", cls=MapCommand, context_settings={"allow_interspersed_args": False})
 @click.argument(
     "words",
@@ -70,7 +99,6 @@ def _refuse_replace_string(_context: click.Context, _parameter: click.Parameter,
 )
 @click.option("-j", "-P", "--workers", metavar="N", help="How many tasks run at once. [default: the CPUs]")
 @click.option("-n", hidden=True, is_eager=True, expose_value=False, callback=_refuse_n)
-@click.option("-I", hidden=True, is_eager=True, expose_value=False, callback=_refuse_replace_string)
 @click.option("-0", "--null", is_flag=True, help="The items of stdin or of a file end in NUL, and are kept exactly.")
 @click.option("--grid", metavar="NAME=VALUES", multiple=True, help="A named source: lr=0.1,0.2 or n=1..9. Repeatable.")
 @click.option(
@@ -138,6 +166,7 @@ def _pop_map_options(flags: dict[str, Any]) -> "MapOptions":
     named = {"grid": map(sources.grid, flags.pop("grid")), "csv": map(sources.sheet, flags.pop("csv"))}
     specs = [next(named[name]) for name in click.get_current_context().obj if name in named]
     words, listed = sources.split_arguments(flags.pop("words"))
+    _check_grids(specs, words)
     parsers = {"max_args": whole(1), "block": _block_size}
     sizes = parse_keys({name: flags.pop(name) for name in parsers}, parsers, "--")
     options = MapOptions(
@@ -154,6 +183,17 @@ def _pop_map_options(flags: dict[str, Any]) -> "MapOptions":
     elif "block" in sizes:
         raise UsageError("--block is the size of the blocks of --pipe; add --pipe")
     return options
+
+
+def _check_grids(specs: Sequence["SourceSpec"], template: Sequence[str]) -> None:
+    """The caller's shell turns `--grid n={1..3}` into `--grid n=1 n=2 n=3`, so the template would begin at `n=2`."""
+    if not specs or len(template) < 2:
+        return
+    name, equals, _ = specs[-1].words[0].partition("=")
+    if equals and template[0].startswith(f"{name}="):
+        raise UsageError(
+            f"--grid takes all values of {name} in one word; write {name}=a,b,c or {name}=1..10, without braces"
+        )
 
 
 def _block_size(value: object) -> int:
