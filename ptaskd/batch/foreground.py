@@ -1,8 +1,9 @@
 """The foreground's event loop: it feeds the store from the source, follows progress, and decides when to stop."""
 
+import os
 import select
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ptaskd.batch.console import Console
 from ptaskd.batch.processes import BatchProcesses
@@ -61,7 +62,8 @@ class Foreground:
         """Returns when no task runs any more."""
         supervisor = self._supervisor
         while not supervisor.stopped:
-            readable = self._wait(source)
+            inputs = source.descriptors(self._progress.queued)
+            readable = self._wait(source, inputs)
             self._store_changed |= supervisor.hint_pipe in readable
             self.stdout_closed |= _STDOUT in readable
             if supervisor.pidfd in readable:
@@ -75,7 +77,7 @@ class Foreground:
                 source.stop()
             source.any_task_failed = bool(self._progress.failed)
             source.tasks_ended(ended)
-            if self._console.can_draw:
+            if self._console.can_draw and not any(map(os.isatty, inputs)):  # the bar would cover what is being typed
                 self._progress.draw(source.estimate_unread())
         if self.shutdown is None and not self.supervisor_died and is_readable(supervisor.pidfd, _TIME_TO_DIE):
             self._handle_supervisor_death(source)
@@ -112,9 +114,9 @@ class Foreground:
         source.terminate()
         self._processes.kill(spared_groups=source.process_groups)
 
-    def _wait(self, source: Source) -> set[int]:
+    def _wait(self, source: Source, inputs: Iterable[int]) -> set[int]:
         poller = select.poll()
-        for descriptor in source.descriptors(self._progress.queued):
+        for descriptor in inputs:
             poller.register(descriptor, select.POLLIN)
         if not self._store_changed:
             poller.register(self._supervisor.hint_pipe, select.POLLIN)

@@ -1,5 +1,6 @@
 """`ptaskd map` in the foreground, as a user runs it."""
 
+import shlex
 import signal
 import sqlite3
 import subprocess
@@ -238,12 +239,17 @@ def test_a_report_has_a_case_for_each_input(batch):
     assert 'tests="2" failures="1"' in (batch / "report.xml").read_text()
 
 
-def test_a_terminal_is_told_that_it_is_being_read(batch):
+def test_a_terminal_is_told_that_it_is_being_read_and_gets_no_bar_meanwhile(batch):
     with closing(Terminal(batch)) as terminal:
-        terminal.type("ptaskd map 'echo {} | tr a-z A-Z'", "Enter")
+        transcript = batch / "transcript"
+        terminal.tmux("pipe-pane", f"cat > {shlex.quote(str(transcript))}")
+        terminal.type("ptaskd map 'sleep 0.5; echo {} | tr a-z A-Z'", "Enter")  # long enough for a bar to be due
         terminal.expect("until Ctrl-D")
-        terminal.type("typed", "Enter", "C-d")
-        terminal.expect("TYPED", "1 succeeded")
+        terminal.type("typed", "Enter")
+        until(lambda: b"TYPED" in transcript.read_bytes())
+        assert b"typed\r\nTYPED" in transcript.read_bytes()
+        terminal.press("C-d")
+        terminal.expect("1 succeeded")
 
 
 def test_the_shell_completes_the_command_its_flags_and_file_names(batch):
