@@ -51,11 +51,14 @@ class _Piece:
         self.has_every_item = any(placeholder.meaning is Meaning.EVERY_ITEM for placeholder in self.placeholders)
         self._fillers = [part[1] for part in parts if isinstance(part, tuple)]
         self._format = b"".join(b"%b" if isinstance(part, tuple) else part.replace(b"%", b"%%") for part in parts)
+        self._is_only_item = self._format == b"%b" and self._fillers == [_unchanged_item]
 
     def fill(self, input: MapInput, item: bytes = b"") -> bytes:
         return self._format % tuple([filler(input, item) for filler in self._fillers])
 
     def repeat(self, inputs: Sequence[MapInput]) -> list[bytes]:
+        if self._is_only_item:
+            return [item for input in inputs for item in input.values]
         if self.has_every_item:
             return [self.fill(input, item) for input in inputs for item in input.values]
         return [self.fill(input) for input in (inputs if self.has_item else inputs[:1])]
@@ -131,7 +134,11 @@ class Template:
         """The bytes that `input` adds to a command, with the pointer that the kernel counts for each word."""
         if len(input.values) < self._width:
             return 0  # it is in no command, since `fill` refuses it
-        return sum(len(word) + 1 + _POINTER_SIZE for piece in self._repeated for word in piece.repeat((input,)))
+        size = 0
+        for piece in self._repeated:
+            for word in piece.repeat((input,)):
+                size += len(word) + 1 + _POINTER_SIZE
+        return size
 
 
 def _check_words(words: Sequence[bytes], needs_command: bool) -> None:
@@ -263,7 +270,14 @@ def _filler(placeholder: Placeholder, quote: Quote = bytes) -> _Filler:
         return lambda input, _: quote(b"%d" % input.number)
     if placeholder.meaning is Meaning.ONE_ITEM:
         return lambda input, _: quote(modify(input.values[column]))
+    if quote is bytes and not placeholder.modifier:
+        return _unchanged_item
     return lambda _, item: quote(modify(item))
+
+
+def _unchanged_item(_input: MapInput, item: bytes) -> bytes:
+    """The usual filler under -X, which `_Piece` can skip for each of many items."""
+    return item
 
 
 def _command_names(words: list[_Parts]) -> set[bytes]:

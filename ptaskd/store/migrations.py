@@ -81,14 +81,12 @@ class Migrations:
             older = [name for name, code in live.items() if code.supervisor < migration]
             if self._host in older or (older and len(older) == len(live)):
                 where = f" on host {self._host if self._host in older else older[0]}" if self._database.shared else ""
-                raise UsageError(f"the running pool is too old for {feature}; run 'ptaskd reload'{where}")
+                raise UsageError(
+                    f"the running pool is too old for {feature}; run 'ptaskd reload'{where}, "
+                    "or 'ptaskd restart' if it was started from another installation"
+                )
             if self._applied(transaction) < migration:
                 self._migrate(transaction)
-
-    def hosts_behind(self, migration: int) -> list[str]:
-        """The live hosts on which the supervisor or a worker does not know that migration."""
-        with self._database.read() as transaction:
-            return [name for name, code in self._live_hosts(transaction).items() if min(code) < migration]
 
     def _write(self, change: Callable[[Transaction], None]) -> None:
         """PostgreSQL locks a table to add a trigger. Each wait for that is short, so that other hosts go on."""

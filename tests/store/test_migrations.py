@@ -16,6 +16,12 @@ def applied(store):
     return int(value(store, schema.APPLIED))
 
 
+def hosts_behind(store):
+    """The live hosts on which the supervisor or a worker does not know the latest migration."""
+    with store._database.read() as transaction:
+        return [name for name, code in store.migrations._live_hosts(transaction).items() if min(code) < LATEST]
+
+
 @pytest.fixture
 def old_store(new_store, monkeypatch):
     """A store with only the first migration, and a live host that has not recorded its code."""
@@ -75,23 +81,23 @@ def test_a_trial_reports_a_migration_that_would_fail(old_store):
 
 
 def test_a_host_is_behind_until_its_inherited_workers_have_gone(old_store):
-    assert old_store.migrations.hosts_behind(LATEST)
+    assert hosts_behind(old_store)
     for _ in range(2):
         old_store.join(inherits_workers=True)
-        assert old_store.migrations.hosts_behind(LATEST)
+        assert hosts_behind(old_store)
     old_store.migrations.record_new_workers()
     old_store.join(inherits_workers=True)
-    assert not old_store.migrations.hosts_behind(LATEST)
+    assert not hosts_behind(old_store)
 
 
 def test_a_host_that_goes_back_is_behind_while_it_is_live(store):
     store.join()
     store.hosts.renew(3)
-    assert not store.migrations.hosts_behind(LATEST)
+    assert not hosts_behind(store)
     store.hosts.join()
-    assert store.migrations.hosts_behind(LATEST)
+    assert hosts_behind(store)
     store.hosts.leave()
-    assert not store.migrations.hosts_behind(LATEST)
+    assert not hosts_behind(store)
 
 
 def test_a_host_whose_lease_has_ended_is_not_behind(open_store, url):
@@ -99,8 +105,8 @@ def test_a_host_whose_lease_has_ended_is_not_behind(open_store, url):
     new.join()
     with old.transaction():
         old.hosts.join()
-        assert old.migrations.hosts_behind(LATEST) == ["old"]
-    until(lambda: not new.migrations.hosts_behind(LATEST))
+        assert hosts_behind(old) == ["old"]
+    until(lambda: not hosts_behind(new))
 
 
 def test_a_new_feature_is_refused_until_the_reload(old_store):
