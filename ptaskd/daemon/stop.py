@@ -208,9 +208,9 @@ def _recover(paths: Paths, workers: WorkerTable, slots: Slots, store: Store, on_
     except PtaskdError as error:
         if any(map(workers.has_leftover_processes, workers.vacated)):
             return False
-        if not workers.live and any(
-            (note := slot_notes.read(slots, index)) and note.outcome for index in workers.vacated
-        ):
+        in_slots = any((note := slot_notes.read(slots, index)) and note.outcome for index in workers.vacated)
+        in_journal = store.scoreboard.open() and store.scoreboard.has_unrecorded()
+        if not workers.live and (in_slots or in_journal):
             holder = holder_of(paths.store_lock)
             why = holder.complaint(paths.store_lock) if holder.suspended else describe(error)
             on_wait(f"the last results are kept, and the next start records them: {why}")

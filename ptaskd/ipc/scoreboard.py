@@ -65,6 +65,8 @@ class Contents(NamedTuple):
     records: list[journal.Record]
     end: int
     listed: list[Assignment]
+    waiting: list[int]
+    """The workers that wait for a claim. Their last results are in `records`, or were recorded before."""
 
 
 class Scoreboard:
@@ -218,8 +220,8 @@ class Scoreboard:
             base, end = words[_JOURNAL_BASE], words[_CURSOR] >> _LIST_BITS
             position = max(position, base)
             data = self._map[_JOURNAL_START + position - base : _JOURNAL_START + max(end - base, 0)]
-            entries, generation = self._untaken_entries(), words[_GENERATION]
-        return Contents(generation, journal.decode(data, position), end, decode_entries(entries))
+            entries, generation, waiting = self._untaken_entries(), words[_GENERATION], self.waiting_workers()
+        return Contents(generation, journal.decode(data, position), end, decode_entries(entries), waiting)
 
     def waiting_workers(self) -> list[int]:
         return self._workers_in((_WAITING,))

@@ -54,7 +54,10 @@ class Dispatcher:
             self._scoreboard.deliver(worker, claim)
             self._delivered_at[worker] = time.monotonic()
             self._slots.send(worker, ORDER_SIGNAL)
-        if self._store.is_shared and self._scoreboard.has_entries() and self._scoreboard.waiting_workers():
+        if self._store.is_shared:
+            if self._scoreboard.has_entries() and self._scoreboard.waiting_workers():
+                self._worker_wakeup.wake()
+        elif result.more_ready and request.may_start:  # for a worker that has left this dispatch to us
             self._worker_wakeup.wake()
         signal_cancellations(self._store, self._slots, result.cancelled)
         for end in result.recording.late:

@@ -87,6 +87,9 @@ class Dispatch:
             self._scoreboard.decline(self._claim_in_doubt.id, self._claim_in_doubt.token)
             self._claim_in_doubt = None
         with self._database.write() as transaction:
+            if request.own_worker and not (request.for_host or request.ingest) and self._scoreboard.has_entries():
+                # Many workers find the list empty at once, and the first to get the lock has filled it.
+                return Result(self._attempts.recording(transaction), more_ready=True)
             self._prefetch(transaction, request)
             holding = self._reservations.read(transaction)
             result = Result(holding.recording)
@@ -103,7 +106,7 @@ class Dispatch:
         if self._database.shared and not (scoreboard.has_entries() or reserving.list_length(*scoreboard.pace)):
             # With long tasks little changes before we have the lock, so all queries can go with the request for it.
             prefetch_tasks(transaction, scoreboard.peek())
-            self._lanes.prefetch(transaction, max(1, len(self._free_workers(request))))
+            self._lanes.prefetch(transaction, max(1, len(self._free_workers(request, scoreboard.waiting_workers()))))
 
     def _dispatch(self, transaction: Transaction, request: Request, holding: Holding, result: Result) -> None:
         scoreboard, reservations, due_at = self._scoreboard, self._reservations, None
@@ -153,7 +156,7 @@ class Dispatch:
         """Claim a task for each free worker, and fill the list up to `wanted`. Returns the new entries."""
         if not (request.may_start or request.for_host):
             return b""
-        workers = self._free_workers(request) if request.may_start else []
+        workers = self._free_workers(request, holding.waiting) if request.may_start else []
         upcoming = self._upcoming(transaction, holding, workers, wanted)
         if holding.listed and upcoming and _place(upcoming[0]) < (-holding.listed[-1].priority, holding.listed[-1].id):
             self._reservations.catch_up(transaction, holding, close=True)  # a task has become ready ahead of the list
@@ -178,9 +181,9 @@ class Dispatch:
         result.promised = self._scoreboard.promise(claims) if claims else {}
         return b"".join(entries)
 
-    def _free_workers(self, request: Request) -> list[int]:
+    def _free_workers(self, request: Request, waiting: list[int]) -> list[int]:
         own = [] if request.own_worker is None else [request.own_worker]
-        others = self._scoreboard.waiting_workers() if request.for_host and self._database.shared else []
+        others = waiting if request.for_host and self._database.shared else []
         return own + [worker for worker in others if worker != request.own_worker]
 
     def _upcoming(self, transaction: Transaction, holding: Holding, workers: Sequence[int], wanted: int) -> list[Next]:

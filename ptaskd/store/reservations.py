@@ -11,7 +11,7 @@ import json
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ptaskd.config.settings import Settings
@@ -64,6 +64,7 @@ class Holding:
     position: int
     listed: list[Assignment]
     generation: int = 0
+    waiting: list[int] = field(default_factory=list)
 
 
 class Reservations:
@@ -165,6 +166,7 @@ class Reservations:
     def catch_up(self, transaction: Transaction, holding: Holding, close: bool) -> None:
         """Record the journal, and release the reserved tasks that have neither started nor are still in the list."""
         contents = self._scoreboard.read(holding.position, close)
+        holding.waiting = contents.waiting
         holding.recording.add(contents.records, holding.reserved)
         holding.generation, holding.position, holding.listed = contents.generation, contents.end, contents.listed
         unstarted, listed = holding.reserved - holding.recording.started, {entry.id for entry in contents.listed}

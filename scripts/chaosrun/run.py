@@ -30,9 +30,9 @@ _HERE = Path(__file__).parent
 _BACKLOG = 300
 _IDLE_LIMIT = 5
 """The seconds for which tasks may stay queued while none runs. On PostgreSQL, a lease is added."""
-_SLACK = 2
-"""Descriptors that a process may open late and keep, such as that of the log."""
-_ROUNDS_OF_DEATHS = 3
+_SLACK = 6
+"""Descriptors that a process may open late and keep: the log, the queue lock, and four pipes for wake-ups."""
+_ROUNDS_OF_DEATHS = 4
 """So that a leak of one descriptor for each death outgrows the slack, and any file that was open at the first count."""
 _SECONDS_TO_CLOSE = 5
 

@@ -7,19 +7,21 @@ from chaosrun.probes import Wrapper, wrap
 from ptaskd.execution.attempt import run_to_end
 from ptaskd.ipc.journal import End, Start
 from ptaskd.model.task import Outcome, Reason
+from ptaskd.store import dispatch
 
-SABOTAGES: dict[str, tuple[str, Wrapper]] = {}
+SABOTAGES: dict[str, list[tuple[str, Wrapper]]] = {}
 """Each is named for the violation that it should bring about."""
 
 
 def sabotage(violation: str, target: str) -> Callable[[Wrapper], None]:
     """The decorated function is called in place of `target`, and gets the real one first."""
-    return lambda wrapper: SABOTAGES.update({violation: (target, wrapper)})
+    return lambda wrapper: SABOTAGES.setdefault(violation, []).append((target, wrapper))
 
 
 def apply(names: Iterable[str]) -> None:
     for name in names:
-        wrap(*SABOTAGES[name])
+        for target, wrapper in SABOTAGES[name]:
+            wrap(target, wrapper)
 
 
 @sabotage("lost", "ptaskd.store.enqueue.Enqueuer.ingest")
@@ -74,9 +76,12 @@ def forget_what_is_held(real, needs, resources, held):
     return real(needs, resources, {})
 
 
-@sabotage("order", "ptaskd.store.after.ParentFinder.find")
-def ignore_parents(real, self, options):
-    return {}
+@sabotage("order", "ptaskd.store.enqueue._NewTasks.add")
+def put_children_first(real, self, transaction, draft):
+    if "after" in draft.options:
+        options = {name: value for name, value in draft.options.items() if name != "after"}
+        draft = draft._replace(options=options | {"priority": 1})
+    return real(self, transaction, draft)
 
 
 @sabotage("descriptors", "ptaskd.pool.supervisor.worker_table.WorkerTable.add")
@@ -94,7 +99,14 @@ def leave_a_process(real, self):
 @sabotage("pause", "ptaskd.store.changes.Changes.set_paused")
 def pause_without_revoking(real, self, *arguments):
     self._reservations.revoked = self._reservations._database.write
+    self._reservations.settle = lambda: None
     return real(self, *arguments)
+
+
+@sabotage("pause", "ptaskd.store.dispatch.Dispatch.run")
+def keep_the_list_of_a_paused_queue(real, self, request):
+    dispatch._PAUSED = "SELECT name FROM queues WHERE 0 = 1"
+    return real(self, request)
 
 
 @sabotage("cancel", "ptaskd.store.changes.Changes.cancel")

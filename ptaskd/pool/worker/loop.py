@@ -40,6 +40,9 @@ _STAND_IN_AFTER = 0.06
 _STAND_IN_AFTER_ON_SERVER = 1.0
 """How long a worker leaves a dispatch to others. On PostgreSQL, standing in costs one more connection."""
 _ASK_FOR_PERMIT_EVERY = 0.25
+_QUEUEING_WORKERS = 8
+"""How many workers wait for the store's lock while another process dispatches."""
+_DISPATCH_LASTS_AT_MOST = 0.5
 _LOOK_WHILE_LEAVING = 0.01
 _TERMINATING = {signal.SIGTERM, signal.SIGINT}
 _FIFO_READERS = 4
@@ -122,6 +125,9 @@ class Worker:
                 self._start_reserved(entry, was_busy)
             elif self._store.is_shared:
                 self._ask_for_claim()
+            elif self._may_leave_dispatch_to_others():
+                self._look_at = time.monotonic() + _DISPATCH_LASTS_AT_MOST
+                self._check_at = min(self._check_at, time.monotonic() + _STAND_IN_AFTER)
             else:
                 self._dispatch(for_host=False)
         except JournalFull:
@@ -238,6 +244,13 @@ class Worker:
             self._start_claimed(result.own_claim)
         elif wants_task and result.more_ready:  # there was a list, though others may have emptied it since
             self._look_at = 0.0
+
+    def _may_leave_dispatch_to_others(self) -> bool:
+        """A crowd that queues for the store's lock cannot take from the list. So most workers wait for a wake-up."""
+        if self._index <= _QUEUEING_WORKERS or self._leaving or self._has_spooled_lines:
+            return False
+        _, attempted_at = self._scoreboard.last_attempt
+        return attempted_at > max(self._scoreboard.dispatched_at, boot_time() - _DISPATCH_LASTS_AT_MOST)
 
     def _ask_for_claim(self) -> None:
         """On PostgreSQL, the supervisor delivers a claim to this worker's slot, and then signals it."""
