@@ -176,3 +176,17 @@ def test_a_server_with_no_connection_to_spare_is_away_for_now(open_store, server
     first.close()
     until(lambda: not server.sql("SELECT 1 FROM pg_stat_activity WHERE usename = 'rationed'"))
     assert add(second) == 2
+
+
+def test_a_worker_gets_no_claim_before_its_last_result_is_read(near):
+    near.enqueue.submit([draft(), draft()])
+    claim = claim_next(near, 1)
+
+    def end_during_the_dispatch():
+        near.scoreboard.report_and_take(1, journal.encode_end(claim.id, claim.token, SUCCESS), close=False, take=False)
+        near.scoreboard.take_delivery_or_wait(1)
+        return False
+
+    assert not dispatch(near, for_host=True, ingest=end_during_the_dispatch).promised
+    result = dispatch(near, for_host=True)
+    assert (len(result.recording.ended), result.promised[1].id) == (1, 2)
