@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from enum import Enum, auto
+from itertools import takewhile
 from typing import NamedTuple
 
 from ptaskd.errors import UsageError
@@ -112,6 +113,6 @@ def _differ_by_one_slip(first: str, second: str) -> bool:
     if set(first).isdisjoint(second):
         return False
     for _ in ("start", "end"):
-        shared = len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
+        shared = len(list(takewhile(bool, map(str.__eq__, first, second))))
         first, second = first[shared:][::-1], second[shared:][::-1]
     return max(len(first), len(second)) == 1 or (len(first) == 2 and first == second[::-1])

@@ -1,5 +1,6 @@
 """What a supervisor does when files that were deleted under it cannot simply be put back."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -40,7 +41,9 @@ def test_displaced_pool_stops_without_touching_the_new_pool(pool, gate):
         pool.finish("true")
         new = [pool.supervisor(), *pool.workers()]
         until(lambda: is_idle(pool))
-        before = files_of(pool)
+        with open(pool / ".ptaskd/store.lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the log's size is 0 before its truncation has ended
+            before = files_of(pool)
     until(lambda: not any(map(is_alive, old)), "the old pool and its task to end")
     assert files_of(pool) == before
     assert [pool.supervisor(), *pool.workers()] == new
