@@ -1,9 +1,7 @@
 """Gathering the table of `ptaskd results` from the store and from the end of each task's stdout."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 
 from ptaskd.client.session import Session
@@ -89,27 +87,8 @@ def _read_tail(session: Session, task: Summary, size: int) -> bytes:
     if task.token is None:
         return b""
     if task.short_tail is None:
-        return _TailReader(session.paths.attempt_output(task.id, task.token), "stdout").tail(size)
+        return Reader(session.paths.attempt_output(task.id, task.token), "stdout").tail(size)
     if size <= SHORT_TAIL:
         return task.short_tail
     stored = next(session.store.queries.outputs([task.id], task.attempt), None)
     return stored.stdout[-size:] if stored and stored.stdout else b""
-
-
-class _TailReader(Reader):
-    def tail(self, size: int) -> bytes:
-        """The last `size` bytes. If they reach a part that was not kept, a mark stands for all before them."""
-        if not (segments := self.segments()):
-            return (self.small() or b"")[-size:]
-        tail, end = b"", None
-        with suppress(FileNotFoundError):
-            for start in reversed(segments):
-                with self._open(start) as file:
-                    length = file.seek(0, os.SEEK_END)
-                    if end not in (None, start + length):
-                        break
-                    wanted = min(length, size - len(tail))
-                    tail, end = os.pread(file.fileno(), wanted, length - wanted) + tail, start
-                if len(tail) == size or start == 0:
-                    return tail
-        return b"[gap]" + tail

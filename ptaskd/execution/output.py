@@ -257,6 +257,23 @@ class Reader:
             del tail[: -(limit // 2)]
         return bytes(head + (gap_note(max(size, self.position) - limit) if size > limit else b"") + tail)
 
+    def tail(self, size: int) -> bytes:
+        """The last `size` bytes. If they reach a part that was not kept, a mark stands for all before them."""
+        if not (segments := self.segments()):
+            return (self.small() or b"")[-size:]
+        tail, end = b"", None
+        with suppress(FileNotFoundError):
+            for start in reversed(segments):
+                with self._open(start) as file:
+                    length = file.seek(0, os.SEEK_END)
+                    if end not in (None, start + length):
+                        break
+                    wanted = min(length, size - len(tail))
+                    tail, end = os.pread(file.fileno(), wanted, length - wanted) + tail, start
+                if len(tail) == size or start == 0:
+                    return tail
+        return b"[gap]" + tail
+
     def _backwards(self) -> Iterator[tuple[int, bytes]]:
         for start in reversed(self.segments()):
             with suppress(FileNotFoundError), self._open(start) as file:

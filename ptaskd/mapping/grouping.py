@@ -5,12 +5,11 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 from ptaskd.model.task import MAX_LINE
-from ptaskd.model.template import MapInput, Template
+from ptaskd.model.template import POINTER_SIZE, MapInput, Template
 
 FILLED_SIZE = 128 << 10
 """`-X` fills a command up to this size, as xargs does. Larger ones save no time, and are harder to share out."""
 
-_POINTER_SIZE = 8
 _HEADROOM = 16 << 10
 """For the program's path, and the variables that ptaskd and a shell add to the environment."""
 
@@ -19,7 +18,7 @@ Group = list[MapInput]
 
 def command_limit(environment: Mapping[str, str]) -> int:
     """The largest command that ptaskd stores, and that the kernel accepts beside this environment."""
-    taken = sum(len(os.fsencode(f"{name}={value}\0")) + _POINTER_SIZE for name, value in environment.items())
+    taken = sum(len(os.fsencode(f"{name}={value}\0")) + POINTER_SIZE for name, value in environment.items())
     return min(MAX_LINE, os.sysconf("SC_ARG_MAX") - taken - _HEADROOM)
 
 

@@ -20,7 +20,8 @@ from ptaskd.model.shell_quoting import Quote
 from ptaskd.model.shell_scanner import MARK, PLAIN, Hazard, Place, Role, Scan, Unreadable, Word, scan
 from ptaskd.model.task import MAX_ID, Kind
 
-_POINTER_SIZE = 8
+POINTER_SIZE = 8
+"""What the kernel counts for each argument and variable, besides its bytes."""
 _EVERY_ITEM = Placeholder("{}", Meaning.EVERY_ITEM)
 _SHELL_OPERATOR = re.compile(rb"\|[|&]?|&&?|;|[012&]?>>?(?:/dev/null)?|<|<<<|[12]?>&[12]")
 _ACTIONS_OF_FIND = {b"-exec", b"-execdir", b"-ok", b"-okdir"}
@@ -105,7 +106,7 @@ class Template:
                 raise piece.refuse_to_repeat()
 
         fixed = b"".join(piece.fill(MapInput(MAX_ID, ())) for piece in self._pieces if not piece.has_item)
-        self.base_size = len(fixed) + (fixed.count(self._separator) + 1) * _POINTER_SIZE
+        self.base_size = len(fixed) + (fixed.count(self._separator) + 1) * POINTER_SIZE
         """The size of a command without its inputs, counted as by `size`."""
 
     def fill(self, inputs: Sequence[MapInput]) -> bytes:
@@ -137,7 +138,7 @@ class Template:
         size = 0
         for piece in self._repeated:
             for word in piece.repeat((input,)):
-                size += len(word) + 1 + _POINTER_SIZE
+                size += len(word) + 1 + POINTER_SIZE
         return size
 
 
