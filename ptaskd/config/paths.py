@@ -65,6 +65,10 @@ class Paths:
         """The directory for the output of one attempt, if it needs files."""
         return f"{self.output}/{task // 1000}/{task}-{token}"
 
+    def call_result(self, task: int, token: str) -> str:
+        """The file for what an attempt's Python function returned or raised, if that is too large for the store."""
+        return f"{self.attempt_output(task, token)}/result"
+
     def pinned(self) -> "Paths":
         """The same files, reached through a descriptor of the directory, which `close` closes."""
         return Paths(self.directory, self._base, pin=True)

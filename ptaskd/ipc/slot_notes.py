@@ -8,6 +8,9 @@ from ptaskd.ipc.slots import Slots
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.system.process import Leader, Process, boot_id, ticks_since_boot
 
+_RELEASED_FIELDS = Outcome._fields.index("value")
+"""The first release reads notes too, and knows only so many fields of an outcome."""
+
 
 class Note(NamedTuple):
     """An attempt that runs, with its `leader`, or one that has ended, with an `outcome` not yet recorded."""
@@ -47,7 +50,7 @@ class Writer:
 
     def ended(self, token: str, outcome: Outcome) -> None:
         brief = outcome._replace(error=outcome.error and outcome.error[:300], stdout=None, stderr=None)
-        self._slots.set_note(self._index, {"token": token, "outcome": brief})
+        self._slots.set_note(self._index, {"token": token, "outcome": brief[:_RELEASED_FIELDS]})
 
     def nothing(self) -> None:
         self._slots.write_note(self._index, "{}")

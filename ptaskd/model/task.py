@@ -110,6 +110,8 @@ class Outcome(NamedTuple):
     crashed: bool = False
     stdout: bytes | None = None
     stderr: bytes | None = None
+    value: bytes | None = None
+    """What a Python function returned or raised, if that is small. A large one is in the file `Paths.call_result`."""
 
 
 class Selection(NamedTuple):
