@@ -3,6 +3,8 @@
 import os
 import shutil
 import tempfile
+import time
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
 from ptaskd.batch.options import RunOptions
@@ -16,13 +18,21 @@ from ptaskd.store import Store
 from ptaskd.system.files import open_private, write_file
 from ptaskd.system.flock import try_lock
 
+EXECUTOR = "Executor"
+
 
 class Record:
     """The directory of a batch's store. The batch reads no `ptaskd.toml`, neither here nor around the caller."""
 
+    owner = "batch"
+    option = "--record"
+    """What messages call the user of the record, and the option that names it."""
+    seconds_to_wait = 0.0
+    """How long another user of the record is given to let go of it."""
+
     def __init__(self, options: RunOptions, cleanup: ExitStack) -> None:
         if options.record is not None and (not options.record or os.path.isfile(options.record)):
-            raise UsageError(f"--record takes a directory, which {options.record!r} is not; name one, new or used")
+            raise UsageError(f"{self.option} takes a directory, which {options.record!r} is not; name one, new or used")
         self.temporary = options.record is None
         try:
             base = os.getcwd()
@@ -30,11 +40,11 @@ class Record:
             raise UsageError("the working directory has been deleted; change to one that exists") from None
         self.paths = paths = Paths(options.record or tempfile.mkdtemp(prefix="ptaskd-"), base=base)
         cleanup.callback(self.discard)
-        self._launch = Launch(options.flags, options.pool_settings, batch={"fail_fast": options.fail_fast})
+        own = {"fail_fast": options.fail_fast, "temporary": self.temporary, "executor": self.owner == EXECUTOR}
+        self._launch = Launch(options.flags, options.pool_settings, batch=own)
         self.settings = self._launch.settings(paths)._replace(max_output=None)
         earlier = Launch.load(paths)
-        if os.path.exists(paths.database) and not (earlier and earlier.batch):
-            raise UsageError(f"{paths.directory} is a pool's directory; give --record one of its own")
+        self._refuse_other_owner(earlier)
         self._history = RunHistory(paths, earlier)
 
     def claim(self, cleanup: ExitStack) -> None:
@@ -54,9 +64,12 @@ class Record:
     def lock(self) -> int:
         """Keep other batches out for as long as the returned descriptor is open."""
         descriptor = open_private(self.paths.batch_lock, os.O_RDWR | os.O_CREAT)
-        if not try_lock(descriptor):
+        deadline = time.monotonic() + self.seconds_to_wait
+        while not (is_locked := try_lock(descriptor)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not is_locked:
             os.close(descriptor)
-            raise UsageError(f"another batch is using {self.paths.directory}; wait for it, or record elsewhere")
+            raise UsageError(f"another {self.owner} is using {self.paths.directory}; wait for it, or record elsewhere")
         return descriptor
 
     def save_launch(self) -> None:
@@ -94,6 +107,19 @@ class Record:
     def discard(self) -> None:
         if self.temporary:
             shutil.rmtree(self.paths.directory, ignore_errors=True)
+
+    def _refuse_other_owner(self, earlier: Launch | None) -> None:
+        """Whoever claims a record cancels its open tasks and replaces its settings."""
+        if earlier and earlier.batch:
+            is_executors = isinstance(earlier.batch, Mapping) and bool(earlier.batch.get("executor"))
+            if is_executors == (self.owner == EXECUTOR):
+                return
+            what = "the record of an Executor" if is_executors else "the record of a batch"
+        elif earlier or self.has_store():
+            what = "a pool's directory"
+        else:
+            return
+        raise UsageError(f"{self.paths.directory} is {what}; give {self.option} one of its own")
 
     def _read_resume_mark(self) -> int:
         """The id of the last task before the latest run that started afresh."""

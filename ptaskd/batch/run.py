@@ -11,6 +11,7 @@ from ptaskd.batch.backpressure import Pacer
 from ptaskd.batch.console import Console, say
 from ptaskd.batch.dry_run import dry_run
 from ptaskd.batch.foreground import Foreground
+from ptaskd.batch.launcher import BatchLauncher
 from ptaskd.batch.options import Result, RunOptions
 from ptaskd.batch.output import OrderedPrinter, Printer, StreamingPrinter
 from ptaskd.batch.processes import BatchProcesses
@@ -65,7 +66,8 @@ def _run_tasks(
     report = cleanup.enter_context(closing(junit.Report(options.junit, options.file))) if options.junit else None
     processes = BatchProcesses()
     pacer = Pacer() if options.stream else None
-    supervisor = cleanup.enter_context(closing(SupervisorProcess(record, pacer)))
+    launcher = partial(BatchLauncher, pacer=pacer, temporary=record.temporary)
+    supervisor = cleanup.enter_context(closing(SupervisorProcess(record, launcher)))
     store = cleanup.enter_context(Store(record.paths, record.settings, create=False))
     record.begin_run(store.queries.last_id(), options.resume)
     resume = record.load_filter(store, options.resume)

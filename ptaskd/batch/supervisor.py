@@ -10,15 +10,16 @@ import select
 import signal
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from enum import Enum
 from functools import partial
 
-from ptaskd.batch.backpressure import Pacer
-from ptaskd.batch.launcher import BatchLauncher
 from ptaskd.batch.record import Record
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
 from ptaskd.errors import PtaskdError
+from ptaskd.execution.launcher import Launcher
 from ptaskd.intake import Intake
 from ptaskd.ipc import control
 from ptaskd.ipc.log import Log
@@ -35,6 +36,8 @@ from ptaskd.system.fork import ForkedChild, Report, signals_blocked
 _HINT = struct.Struct("q")
 _NO_TASK = 0
 
+MakeLauncher = Callable[[Paths, Settings], Launcher]
+
 
 class Shutdown(Enum):
     FINISH = b"f"
@@ -50,8 +53,8 @@ class Shutdown(Enum):
 class HintSender(Observer):
     """Sends the foreground the id of each task that changes. A hint is dropped if the foreground lags behind."""
 
-    def __init__(self, pipe: int) -> None:
-        self.descriptors = (pipe,)
+    def __init__(self, pipe: int, shared: Sequence[int]) -> None:
+        self.descriptors = (pipe, *shared)
         self._pipe = pipe
 
     def changed(self, tasks: Sequence[int]) -> None:
@@ -64,18 +67,21 @@ class HintSender(Observer):
 
 
 class SupervisorProcess:
-    """The foreground's handle. The constructor returns once the workers are ready and no earlier task still runs."""
+    """The foreground's handle. The constructor returns once the workers are ready and no earlier task still runs.
 
-    def __init__(self, record: Record, pacer: Pacer | None) -> None:
+    The descriptors in `shared` stay open in the workers, for their launchers.
+    """
+
+    def __init__(self, record: Record, launcher: MakeLauncher, shared: Sequence[int] = ()) -> None:
         self.source_token = os.urandom(8).hex()
         self.stopped = False
         """Whether all workers have gone, so that no task runs."""
         requests, self._requests = os.pipe()
         self.hint_pipe, hints = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        main = partial(_main, record, HintSender(hints), pacer, requests, self.source_token)
+        main = partial(_main, record, HintSender(hints, shared), launcher, requests, self.source_token)
         with ExitStack() as on_failure:
             with signals_blocked():
-                child = ForkedChild(main, keep=[requests, hints, *record.paths.descriptors])
+                child = ForkedChild(main, keep=[requests, hints, *shared, *record.paths.descriptors])
                 close_all([requests, hints])
                 self.pid = child.pid
                 self.pidfd = child.open_pidfd()
@@ -83,7 +89,7 @@ class SupervisorProcess:
                 on_failure.callback(self.close)
             with closing(child):
                 if (reply := child.read_report()) is None:
-                    raise PtaskdError("the batch's supervisor died as it started")
+                    raise PtaskdError(f"the {record.owner}'s supervisor died as it started")
             control.accepted(reply)
             on_failure.pop_all()
 
@@ -110,12 +116,11 @@ class SupervisorProcess:
 
 
 def _main(
-    record: Record, hints: HintSender, pacer: Pacer | None, requests: int, source_token: str, report: Report
+    record: Record, hints: HintSender, launcher: MakeLauncher, requests: int, source_token: str, report: Report
 ) -> None:
     """The life of the supervisor's process."""
     redirect_to_null(0, 1)
     preload(record.settings)
-    launcher = partial(BatchLauncher, pacer=pacer, temporary=record.temporary)
     pool = Pool(record.paths, record.settings, Log(record.paths.log), hints, launcher)
     slots = Slots(pool.paths)
     supervisor = Supervisor(pool, slots, Intake(pool.paths, pool.settings, LOCK_TIMEOUT))
@@ -175,7 +180,7 @@ def _supervise(
         error = supervisor.errors.current
         if error and error != last_error and record.has_store():  # the foreground reports a deleted store
             with suppress(OSError):
-                os.write(2, os.fsencode(f"ptaskd: {error}; the batch keeps trying\n"))
+                os.write(2, os.fsencode(f"ptaskd: {error}; the {record.owner} keeps trying\n"))
         last_error = error
         hints.changed([_NO_TASK])
     supervisor.leave()

@@ -1,0 +1,37 @@
+"""Printing what an Executor's calls print, to whatever `sys.stdout` and `sys.stderr` are at that moment."""
+
+import codecs
+import io
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+
+
+class Printer:
+    """A stream that is missing, closed or broken loses the output, and does no harm to the calls."""
+
+    def __init__(self) -> None:
+        new_decoder = partial(codecs.getincrementaldecoder(sys.getfilesystemencoding()), "replace")
+        self._decoders: dict[tuple[str, bytes], codecs.IncrementalDecoder] = defaultdict(new_decoder)
+        """One for each stream of each worker, since a character may come in two parts."""
+        self._unflushed: str | None = None
+
+    def write(self, name: str, worker: bytes, data: bytes) -> None:
+        """A plain file gets the very bytes. Any other stream, such as a notebook's, gets text."""
+        stream = getattr(sys, name)
+        with suppress(Exception):
+            if name != self._unflushed:
+                self.flush()
+                self._unflushed = name
+                stream.flush()  # what the caller has printed comes first
+            if type(stream) is io.TextIOWrapper:
+                stream.buffer.write(data)
+            else:
+                stream.write(self._decoders[name, worker].decode(data))
+
+    def flush(self) -> None:
+        name, self._unflushed = self._unflushed, None
+        if name:
+            with suppress(Exception):
+                getattr(sys, name).flush()
