@@ -16,6 +16,8 @@ _MILLISECONDS_TO_WAIT = 20
 class ForwardingLauncher(Launcher):
     """Unless the record is `temporary`, output is also kept for `logs`."""
 
+    is_private = True
+
     def __init__(self, paths: Paths, settings: Settings, temporary: bool) -> None:
         super().__init__(paths, settings)
         self._temporary = temporary

@@ -115,7 +115,7 @@ class PrivatePool:
             self._closed = True
             self._socket.close()
             with suppress(ChildProcessError):  # the caller may ignore SIGCHLD, or reap all of its children
-                os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+                os.waitpid(self._pid, os.WNOHANG)
             os.close(self._pidfd)
             self._remove_remains()
 
@@ -194,7 +194,9 @@ def _spawn(given: Mapping[str, object]) -> tuple[socket.socket, int, int]:
             ]
             argv = [sys.executable, "-PS", "-Xutf8", "-Wignore", "-c", _PROGRAM, json.dumps(given), _PACKAGE_PARENT]
             try:
-                pid = os.posix_spawn(argv[0], argv, os.environb, file_actions=actions, setsigmask=signal.valid_signals())
+                pid = os.posix_spawn(
+                    argv[0], argv, os.environb, file_actions=actions, setsigmask=signal.valid_signals()
+                )
                 pidfd = libc.pidfd_open(pid)
             except OSError as error:
                 raise PtaskdError(f"the Executor's pool cannot start {sys.executable}: {error.strerror}") from None
