@@ -77,6 +77,8 @@ TOP_KEYS: dict[str, Parser] = {
     **{key: options.PARSERS[key] for key in POLICY},
     "workers": options.whole(1, MAX_WORKERS),
     "shell": options.text,
+    "python": options.text,
+    "max_calls": options.whole(1),
     "grace": units.duration,
     "on_finish": options.text,
     "max_load": _load,

@@ -49,8 +49,12 @@ class Settings(NamedTuple):
     keep: float | None = None
     store: str | None = None
     lease: float = 30.0
+    python: str | None = None
+    max_calls: int | None = None
     fail_fast: bool = False
     """Pause every queue as soon as a task ends without success. Only a batch sets this."""
+    durable: bool = True
+    """False for a temporary record, which nobody reads after a crash, so nothing is synced."""
 
     @property
     def workers(self) -> int:
@@ -95,14 +99,22 @@ class Launch(NamedTuple):
     batch: bool | Mapping[str, Any] = False
     """False for a pool. A batch keeps its own settings here, since ptaskd 0.1.0 refuses any further key."""
 
+    @property
+    def is_executor(self) -> bool:
+        return isinstance(self.batch, Mapping) and bool(self.batch.get("executor"))
+
+    @property
+    def _is_durable(self) -> bool:
+        return not (isinstance(self.batch, Mapping) and self.batch.get("temporary"))
+
     def settings(self, paths: Paths) -> Settings:
         settings = parse_settings(paths, self.file, self.flags).with_runners(self.runners)
         if isinstance(self.batch, Mapping):
-            settings = settings._replace(fail_fast=bool(self.batch.get("fail_fast")))
+            settings = settings._replace(fail_fast=bool(self.batch.get("fail_fast")), durable=self._is_durable)
         return settings._replace(chosen_workers=self.scale or settings.chosen_workers)
 
     def save(self, paths: Paths) -> None:
-        write_file(paths.launch, json.dumps(self._asdict(), default=str).encode(), durable=True)
+        write_file(paths.launch, json.dumps(self._asdict(), default=str).encode(), durable=self._is_durable)
 
     @classmethod
     def load(cls, paths: Paths) -> "Launch | None":

@@ -35,7 +35,8 @@ def for_start(paths: Paths, start_options: StartOptions) -> Plan:
     old, file = Launch.load(paths), read_settings_file(paths)
     settings = parse_settings(paths, file, start_options.flags)
     if old and old.batch:
-        raise UsageError(f"{paths.directory} holds the record of a batch; start a pool somewhere else")
+        owner = "an Executor" if old.is_executor else "a batch"
+        raise UsageError(f"{paths.directory} holds the record of {owner}; start a pool somewhere else")
     if old and old.settings(paths).store != settings.store:
         _refuse_to_strand(paths, old)
     elif old:

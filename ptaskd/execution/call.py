@@ -1,6 +1,6 @@
-"""`--call`: a long-lived Python process beside a worker, which imports the user's module once.
+"""A callee as its worker sees it: a long-lived Python process, which makes calls for `--call` or for an Executor.
 
-A timeout, a crash or a leak in the user's code costs that process only. The other end is `callee`.
+A timeout, a crash or a leak in the user's code costs that process only. `runtime.server` describes the protocol.
 """
 
 import marshal
@@ -9,8 +9,13 @@ import select
 import signal
 import socket
 import sys
+import time
+from collections.abc import Container
 from contextlib import ExitStack, suppress
+from math import inf
+from typing import Any, NamedTuple
 
+from ptaskd.execution import callee
 from ptaskd.execution.attempt import discard_rest
 from ptaskd.execution.child import Child, Program, open_two_pipes, outcome_of
 from ptaskd.execution.environment import TaskEnvironment
@@ -18,13 +23,33 @@ from ptaskd.model.task import Outcome, Reason
 from ptaskd.system import libc
 from ptaskd.system.descriptors import close_all
 
-with open(os.path.join(os.path.dirname(__file__), "callee.py"), "rb") as _file:
-    _CALLEE = _file.read()  # read now, since an upgrade may replace the file while this process lives
-_RUN_CALLEE = b"with open(4, 'rb') as file: source = file.read()\nexec(compile(source, '<ptaskd>', 'exec'))"
+POOL_DIRECTORY = "/proc/self/fd/7"
+"""How an Executor's callee reaches the pool's files, wherever they are moved."""
+
+with open(callee.__file__, "rb") as _file:  # read now, since an upgrade may replace the files while this process lives
+    _SOURCES = marshal.dumps((_file.read(), callee.read_sources(os.path.dirname(__file__))), 4)
+_RUN_CALLEE = b"""def run():
+    import marshal, sys
+    if sys.path[:1] == ['']: del sys.path[0]
+    with open(4, 'rb') as file: script, sources = marshal.load(file)
+    names = {'__name__': 'callee'}
+    exec(compile(script, '<ptaskd>', 'exec'), names)
+    names['main'](sources)
+run()"""
+"""It takes the directory off the path first, or a module in it could replace one of the standard library."""
 _MARSHAL_VERSION = 4
-_LONGEST_REPLY = select.PIPE_BUF
+_BLOCK = 1 << 14
 _SECONDS_TO_EXIT = 2.0
 _CLOSED = -1
+
+
+class Startup(NamedTuple):
+    python: str
+    version: str | None
+    """The version of Python that an Executor's pickles need. It is None for `--call`."""
+    directory: bytes
+    variables: dict[bytes, bytes]
+    max_calls: int | None
 
 
 class Interpreter(Child):
@@ -32,31 +57,43 @@ class Interpreter(Child):
 
     owns_outputs = False
 
-    def __init__(self, directory: bytes, variables: dict[bytes, bytes], granted: dict[bytes, bytes], null: int) -> None:
+    def __init__(self, startup: Startup, granted: dict[bytes, bytes], null: int, pool_directory: str) -> None:
         self.granted = granted
-        python = os.fsencode(sys.executable)
-        encoding = b"-Xutf8=%d" % (sys.getfilesystemencoding() == "utf-8")
-        argv = [python, b"-P", encoding, b"-c", _RUN_CALLEE, b"ptaskd-call"]
-        environment = libc.Environment([b"%s=%s" % pair for pair in (variables | granted).items()], 0)
+        self.loaded: Container[str] = ()
+        """The names of the functions that it can call without a load."""
+        self.idle_since = inf
+        """When its last attempt ended. It is infinite during an attempt."""
+        python = os.fsencode(startup.python)
+        argv = [python, b"-c", _RUN_CALLEE, b"ptaskd-call"]
+        if startup.version:
+            argv.append(startup.version.encode())
+        else:
+            argv.insert(1, b"-Xutf8=%d" % (sys.getfilesystemencoding() == "utf-8"))
+        environment = libc.Environment([b"%s=%s" % pair for pair in startup.variables.items()], 0)
         with ExitStack() as ours, ExitStack() as theirs:
             self._socket, their_socket = socket.socketpair()
             ours.enter_context(self._socket)
             theirs.enter_context(their_socket)
             source = theirs.enter_context(open(libc.memfd_create("callee"), "w+b"))
-            source.write(_CALLEE)
+            source.write(_SOURCES)
             source.seek(0)
             (their_requests, self._replies), (self._requests, their_replies) = open_two_pipes()
             ours.callback(close_all, (self._requests, self._replies))
             theirs.callback(close_all, (their_requests, their_replies))
-            files = (null, their_socket.fileno(), source.fileno(), their_requests, their_replies)
-            self._program = Program(python, argv, environment, directory, files)
+            files = [null, their_socket.fileno(), source.fileno(), their_requests, their_replies]
+            if startup.version:
+                files.append(os.open(pool_directory, os.O_PATH))
+                theirs.callback(os.close, files[-1])
+            self._program = Program(python, argv, environment, startup.directory, files)
             ours.pop_all()
         os.set_blocking(self._replies, False)
         self._program.close_writing_ends()
         self._pidfd = self._program.ends[0]
         self._exit = select.poll()  # made once, because it is polled before every call
         self._exit.register(self._pidfd, select.POLLIN)
-        self._imported: set[str] = set()
+        self._calls_left = startup.max_calls or inf
+        self._exit_by = inf
+        self._reply = b""
         self._sent_environment: TaskEnvironment | None = None
         self._alive = self._reusable = True
         self._outcome: Outcome | None = None
@@ -67,21 +104,19 @@ class Interpreter(Child):
         """False once it has ended, or a call has left it unfit for the next."""
         return self._alive and self._reusable and not self._exit.poll(0)
 
-    def prepare(self, target: str, item: bytes | None, environment: TaskEnvironment, entries: list[bytes]) -> None:
-        """On `release`, call `target` on `item`, or only import it."""
+    def prepare(self, load: Any, name: str, item: Any, environment: TaskEnvironment, entries: list[bytes]) -> None:
+        """On `release`, ask for the `load` if there is one, and then call `name` on `item` if there is one."""
         if self.owns_outputs:
             self._give_new_outputs()
-        self._target, self._item, self._environment, self._entries = target, item, environment, entries
-        self.importing = target not in self._imported
+        self._load, self._name, self._item, self._environment, self._entries = load, name, item, environment, entries
+        self.importing, self.idle_since = load is not None, inf
 
     def release(self) -> None:
-        """Send the request. An import gets a request of its own, so that the timeout can begin when it is done."""
-        place = None
-        if self._environment is not self._sent_environment:
-            place = (self._environment.cwd, self._environment.variables)
-        self._sent_environment, self._outcome = self._environment, None
-        item = None if self.importing else self._item
-        request = marshal.dumps((self._target, item, place, self._entries), _MARSHAL_VERSION)
+        """Send the request. A load gets a request of its own, so that the timeout can begin when it is done."""
+        place = None if self._environment is self._sent_environment else self._changed_place()
+        self._outcome = None
+        target, item = (self._load, None) if self.importing else (self._name, self._item)
+        request = marshal.dumps((target, item, place, self._entries), _MARSHAL_VERSION)
         request = len(request).to_bytes(4) + request
         try:
             while request := request[os.write(self._requests, request) :]:
@@ -91,20 +126,29 @@ class Interpreter(Child):
 
     def has_ended(self) -> bool:
         try:
-            reply = marshal.loads(os.read(self._replies, _LONGEST_REPLY))
-            code, error, cpu_time, peak_memory, reusable, self.owns_outputs = reply
-        except (OSError, EOFError, ValueError, TypeError):
+            block = os.read(self._replies, _BLOCK)
+            self._reply += block
+            code, error, cpu_time, peak_memory, reusable, self.owns_outputs, value = marshal.loads(self._reply)
+        except EOFError:  # more is to come, unless the pipe is closed
+            return not block
+        except (OSError, ValueError, TypeError):
             return True
-        self._reusable &= reusable
+        self._reply = b""
         if self.importing and error is None and self._item is not None:
-            self._imported.add(self._target)
-            self.importing = False
+            self.loaded, self.importing = value, False
+            self._reusable &= reusable
             self.release()
             return False
-        if error is None:
+        self._calls_left -= 1
+        if not (reusable and self._calls_left):
+            self.expect_end()  # it frees what it holds now, though it is reaped only later
+        if error is not None:
+            reason = Reason.EXCEPTION if code is None else Reason.SPAWN
+            self._outcome = Outcome(reason, error, code, None, cpu_time, peak_memory, False, b"", b"", value)
+        elif code:
             self._outcome = outcome_of(code, cpu_time, peak_memory)
         else:
-            self._outcome = Outcome(Reason.EXCEPTION, error, None, None, cpu_time, peak_memory, False, b"", b"")
+            self._outcome = Outcome(None, None, 0, None, cpu_time, peak_memory, False, b"", b"", value)
         return True
 
     def expect_end(self) -> None:
@@ -112,11 +156,13 @@ class Interpreter(Child):
         self._reusable = False
         if self._requests != _CLOSED:
             os.close(self._requests)
-            self._requests = _CLOSED
+            self._requests, self._exit_by = _CLOSED, time.monotonic() + _SECONDS_TO_EXIT
 
     def collect(self) -> Outcome:
+        self.idle_since = time.monotonic()
         if self._outcome:
             return self._outcome
+        self.expect_end()
         outcome, self.owns_outputs = self._reap(), True
         return outcome if outcome.reason else outcome._replace(reason=Reason.EXIT, error="it exited in mid-call")
 
@@ -130,6 +176,12 @@ class Interpreter(Child):
         if not self.owns_outputs:
             discard_rest(self.outputs)
 
+    def _changed_place(self) -> tuple[bytes, dict[bytes, bytes]] | None:
+        """Equal variables are not sent again, since they would override what an import or an initializer set."""
+        old, new = self._sent_environment, self._environment
+        self._sent_environment = new
+        return None if old and (old.cwd, old.variables) == (new.cwd, new.variables) else (new.cwd, new.variables)
+
     def _give_new_outputs(self) -> None:
         """The last attempt took the old pipes with it, because its call may have left a process that writes to them."""
         readers, writers = open_two_pipes()
@@ -140,6 +192,6 @@ class Interpreter(Child):
 
     def _reap(self) -> Outcome:
         self._alive = False
-        if not self._exit.poll(_SECONDS_TO_EXIT * 1000):
+        if not self._exit.poll(max(0.0, self._exit_by - time.monotonic()) * 1000):
             libc.pidfd_send_signal(self._pidfd, signal.SIGKILL)
         return self._program.collect()

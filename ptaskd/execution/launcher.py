@@ -7,9 +7,9 @@ from functools import partial
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.execution import command, diagnosis
-from ptaskd.execution.call import Interpreter
 from ptaskd.execution.child import CannotSpawn, Child, Program
-from ptaskd.execution.environment import TaskEnvironment, attempt_variables, pool_variables
+from ptaskd.execution.environment import TaskEnvironment, attempt_variables
+from ptaskd.execution.interpreters import Interpreters, PayloadPath
 from ptaskd.execution.output import Capture
 from ptaskd.execution.stdin import BLOCK_OPTION, Block, FedProgram
 from ptaskd.model import handler
@@ -24,7 +24,12 @@ _REMEDIES: dict[int | None, str] = {
 
 
 class Launcher:
-    """Starts one worker's attempts, and keeps the environment and the interpreter that they can share."""
+    """Starts one worker's attempts, and keeps the environment and the interpreters that they can share."""
+
+    is_private = False
+    """Whether the pool serves one Executor alone."""
+    payload_path: PayloadPath
+    """Whoever starts an Executor's calls sets this first."""
 
     def __init__(self, paths: Paths, settings: Settings) -> None:
         self._paths = paths
@@ -35,7 +40,7 @@ class Launcher:
         self._may_skip_shell = settings.shell is None and self._shell.endswith(b"/bash")
         self._null = os.open(os.devnull, os.O_RDWR)
         self._environment: TaskEnvironment | None = None
-        self._interpreter: Interpreter | None = None
+        self.interpreters = Interpreters(paths, settings, self._null, self.is_private)
         self._block: Block | None = None
         """The stdin of the attempt that is being started. Without one it has /dev/null."""
 
@@ -54,7 +59,7 @@ class Launcher:
         if (directory := self._paths.directory) == self._pool_directory:
             return False
         self._pool_directory, self._directory, self._environment = directory, os.fsencode(self._paths.base), None
-        self.drop_interpreter()
+        self.interpreters.drop_all()
         return True
 
     def _start(self, claim: Claim) -> Child:
@@ -69,6 +74,8 @@ class Launcher:
                 return self._start_argv(claim.command.split(b"\0"), environment.cwd, environment, entries)
             if claim.kind is Kind.SCRIPT:
                 raise CannotSpawn("it is a call in a task script; run the script again, with --resume")
+            if "function" in claim.options:
+                return self._call_function(claim, environment, entries)
             if "call" in claim.options:
                 return self.call(claim.options["call"], claim.command, environment, entries)
             return self._start_argv(
@@ -80,29 +87,24 @@ class Launcher:
     def call(self, target: str, item: bytes | None, environment: TaskEnvironment, entries: list[bytes]) -> Child:
         if environment.cwd != self._directory and not os.path.isdir(environment.cwd):
             raise FileNotFoundError
-        if self._interpreter and not (
-            self._interpreter.is_usable() and self._interpreter.granted == environment.granted
-        ):
-            self.drop_interpreter()
-        if self._interpreter is None:
-            self._interpreter = Interpreter(
-                self._directory, pool_variables(self._paths), environment.granted, self._null
-            )
-        self._interpreter.prepare(target, item, environment, entries)
-        return self._interpreter
+        return self.interpreters.call_target(target, item, environment, entries)
 
     def capture(self, directory: str, stream: str) -> Capture:
         """What keeps one stream of an attempt."""
         return Capture(directory, stream, self._settings.max_output)
 
-    def drop_interpreter(self) -> None:
-        if self._interpreter:
-            self._interpreter.close()
-            self._interpreter = None
-
     def close(self) -> None:
-        self.drop_interpreter()
+        self.interpreters.drop_all()
         os.close(self._null)
+
+    def _call_function(self, claim: Claim, environment: TaskEnvironment, entries: list[bytes]) -> Child:
+        try:
+            return self.interpreters.call_function(claim, environment, entries, self.payload_path)
+        except FileNotFoundError as error:
+            if os.path.exists(python := claim.options["function"]["python"]) or not os.path.isdir(environment.cwd):
+                raise
+            cause = f"the caller's interpreter {python} is not on this host; install it at that path, and retry"
+            raise CannotSpawn(cause, 127) from error
 
     def _start_shell_line(self, line: bytes, environment: TaskEnvironment, entries: list[bytes]) -> Child:
         words = command.plain_words(line)

@@ -64,7 +64,7 @@ def test_descendants_come_once_and_after_their_parents():
 def test_variables_of_a_call_outlive_python_objects():
     source = """
 import os
-from ptaskd.execution.callee import Environment
+from ptaskd.execution.runtime.variables import Environment
 Environment().enter([b"NAME=value"])
 os.system("echo $NAME")
 """
@@ -75,7 +75,7 @@ os.system("echo $NAME")
 def test_variables_of_a_call_do_not_depend_on_posix_environ(preparation):
     source = f"""
 import os, posix
-from ptaskd.execution.callee import Environment
+from ptaskd.execution.runtime.variables import Environment
 {preparation}
 environment = Environment()
 environment.enter([b"NAME=first"])

@@ -15,6 +15,7 @@ from math import inf
 from ptaskd.errors import PtaskdError, StoreBusy, UsageError, describe
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
+from ptaskd.execution.interpreters import IDLE_LIMIT
 from ptaskd.execution.output import Capture, save_excerpts, save_inline
 from ptaskd.intake import Intake
 from ptaskd.ipc import journal, slot_notes
@@ -63,6 +64,7 @@ class Worker:
         self._scoreboard.require()
         self._dispatcher = Dispatcher(pool, self._store, slots, index, intake)
         self._launcher = pool.launcher(pool.paths, pool.settings)
+        self._launcher.payload_path = lambda digest: self._store.payloads.local_path(digest)  # type: ignore[attr-defined,unused-ignore]
         self._notes = slot_notes.Writer(slots, index)
         self._signals = Signals(ORDER_SIGNAL, signal.SIGHUP, *_TERMINATING)
         self._wakeup = WakeupPipe(pool.paths.worker_wakeup)
@@ -92,6 +94,8 @@ class Worker:
         self._journalled_at = self._asked_at = 0.0
         self._unanswered_since = 0.0
         """The earliest of those times that no dispatch has followed. Asking again must not put off standing in."""
+        self._drop_idle_at = inf
+        """When to look for idle processes of executors."""
         self._has_spooled_lines = False
         self._store_is_failing = False
         self._leaving = False
@@ -108,6 +112,8 @@ class Worker:
                 self._report_and_take()
             elif now >= self._check_at:
                 self._check_for_dispatch()
+            elif now >= self._drop_idle_at:
+                self._drop_idle_at = self._launcher.interpreters.drop_idle(now)
             else:
                 self._handle(self._wait(self._next_timer()))
         self._leave()
@@ -185,13 +191,20 @@ class Worker:
             raise
         self._claim, self._is_plain, self._lease = claim, assignment.is_plain, lease
         pool.log.defer(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}")
-        if "call" not in claim.options:  # a call begins only after the next note
+        if "function" in claim.options:
+            if self._drop_idle_at == inf:
+                self._drop_idle_at = time.monotonic() + IDLE_LIMIT
+        elif "call" not in claim.options:  # a call begins only after the next note
             self._notes.spawning(claim.token)
         try:
             child = self._launcher.start(claim)
         except CannotSpawn as failure:
             self._keep_outcome(claim, Outcome(Reason.SPAWN, str(failure), failure.exit_code, stdout=b"", stderr=b""))
             return
+        except PtaskdError:  # a payload could not be fetched
+            self._claim = self._lease = None
+            self._decline(assignment)
+            raise
         self._notes.running(claim.token, child.leader)
         timeout = pool.settings.policy(claim.queue, claim.options).get("timeout")
         self._attempt = Attempt(child, claim.token, self._new_capture, self._busy_poller, timeout, pool.settings.grace)
@@ -340,9 +353,9 @@ class Worker:
     def _next_timer(self) -> float:
         """When there is something to do, even if no descriptor turns readable."""
         if self._attempt is None:
-            return min(self._look_at, self._check_at)
+            return min(self._look_at, self._check_at, self._drop_idle_at)
         lease_at = time.monotonic() + self._lease.seconds_to_next_look() if self._lease else inf
-        return min(self._attempt.due_at, self._check_at, lease_at)
+        return min(self._attempt.due_at, self._check_at, self._drop_idle_at, lease_at)
 
     def _wait(self, until: float) -> list[int]:
         seconds = None if until == inf else min(max(0.0, until - time.monotonic()), 3600)

@@ -1,0 +1,130 @@
+"""A worker's Python processes: which one takes a call, and when each is ended.
+
+`--call` has one, and so has each Executor. A few are kept, so that executors whose calls alternate do not start a
+process for each call.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from math import inf
+
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import Settings
+from ptaskd.execution.call import POOL_DIRECTORY, Interpreter, Startup
+from ptaskd.execution.environment import TaskEnvironment, pool_variables
+from ptaskd.model.calls import INLINE_LIMIT, decode_call
+from ptaskd.model.task import Claim
+
+RESULT_LIMIT = 2 << 30
+_MOST_INTERPRETERS = 4
+IDLE_LIMIT = 60.0
+_REAP_AFTER = 5.0
+_FOR_TARGETS = ""
+
+PayloadPath = Callable[[str], str]
+"""Finds the file of a payload by its digest."""
+
+
+class Interpreters:
+    """A private pool's executor shows tracebacks itself, and its processes are needed for as long as it lives."""
+
+    def __init__(self, paths: Paths, settings: Settings, null: int, is_private: bool) -> None:
+        self._paths = paths
+        self._settings = settings
+        self._null = null
+        self._is_private = is_private
+        self._options = {
+            "inline_limit": INLINE_LIMIT,
+            "result_limit": RESULT_LIMIT,
+            "durable": settings.durable,
+            "prints_tracebacks": not is_private,
+        }
+        self._kept: dict[str, Interpreter] = {}
+        """By the digest of their executor's setup. The one that was used last comes last."""
+        self._last: Interpreter | None = None
+
+    def call_target(
+        self, target: str, item: bytes | None, environment: TaskEnvironment, entries: list[bytes]
+    ) -> Interpreter:
+        """Prepare a call of `MODULE:FUNCTION`, or with no item only its import."""
+        interpreter = self._find(_FOR_TARGETS, environment)
+        if interpreter is None:
+            python = self._settings.python or sys.executable
+            variables = pool_variables(self._paths) | environment.granted
+            startup = Startup(python, None, os.fsencode(self._paths.base), variables, self._settings.max_calls)
+            interpreter = self._start(_FOR_TARGETS, startup, environment)
+        load = None if target in interpreter.loaded else target
+        interpreter.prepare(load, target, item, environment, entries)
+        return interpreter
+
+    def call_function(
+        self, claim: Claim, environment: TaskEnvironment, entries: list[bytes], payload_path: PayloadPath
+    ) -> Interpreter:
+        """Prepare an Executor's call. `runtime.functions` describes the request."""
+        executor = claim.options["function"]
+        function, arguments = decode_call(claim.command)
+        if isinstance(arguments, str):
+            arguments = self._in_callee(payload_path(arguments))
+        item = arguments, self._in_callee(self._paths.call_result(claim.id, claim.token))
+        interpreter, load = self._find(executor["setup"], environment), None
+        if interpreter is None or function not in interpreter.loaded:
+            files = (self._in_callee(payload_path(digest)) for digest in (function, executor["setup"]))
+            load = function, *files, item, self._options
+        if interpreter is None:
+            startup = Startup(
+                executor["python"], executor["version"], environment.cwd, environment.variables, executor["max_calls"]
+            )
+            interpreter = self._start(executor["setup"], startup, environment)
+        interpreter.prepare(load, function, item, environment, entries)
+        return interpreter
+
+    def drop_idle(self, now: float) -> float:
+        """End the processes of executors that seem to be done, without a wait. Returns when to call this again."""
+        due_at = inf
+        for key, interpreter in list(self._kept.items()):
+            if key == _FOR_TARGETS or self._is_private:
+                continue
+            if now < interpreter.idle_since + IDLE_LIMIT:
+                due_at = min(due_at, min(now, interpreter.idle_since) + IDLE_LIMIT)
+            elif interpreter.is_usable():
+                interpreter.expect_end()
+                due_at = min(due_at, now + _REAP_AFTER)
+            else:
+                self._drop(key)
+        return due_at
+
+    def drop_all(self) -> None:
+        for interpreter in self._kept.values():
+            interpreter.expect_end()  # so that they exit side by side
+        for key in list(self._kept):
+            self._drop(key)
+
+    def _find(self, key: str, environment: TaskEnvironment) -> Interpreter | None:
+        interpreter = self._kept.get(key)
+        if interpreter is not self._last:
+            self._drop_holders()
+            if interpreter := self._kept.pop(key, None):
+                self._kept[key] = self._last = interpreter
+        if interpreter and not (interpreter.is_usable() and interpreter.granted == environment.granted):
+            self._drop(key)
+            return None
+        return interpreter
+
+    def _drop_holders(self) -> None:
+        """A process that was granted a GPU may hold its memory, which the next one will need."""
+        for key, interpreter in list(self._kept.items()):
+            if any(interpreter.granted.values()):
+                self._drop(key)
+
+    def _start(self, key: str, startup: Startup, environment: TaskEnvironment) -> Interpreter:
+        if len(self._kept) >= _MOST_INTERPRETERS:
+            self._drop(next(iter(self._kept)))
+        self._kept[key] = self._last = Interpreter(startup, environment.granted, self._null, self._paths.root)
+        return self._last
+
+    def _drop(self, key: str) -> None:
+        self._kept.pop(key).close()
+
+    def _in_callee(self, path: str) -> str:
+        return POOL_DIRECTORY + path.removeprefix(self._paths.root)
