@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from ptaskd.client.submission import relative_to
+from ptaskd.client.submission import current_environment, relative_to
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch, Settings, read_settings_file
 from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
@@ -85,14 +85,15 @@ class Session:
             return self.settings
         return self.settings.with_runners(self.store.hosts.runners())
 
-    def submit(self, drafts: Sequence[Draft]) -> list[int]:
-        """Add the tasks, and return their ids once all are on disk."""
+    def submit(self, drafts: Sequence[Draft], environment: bytes | None = None, durable: bool = True) -> list[int]:
+        """Add the tasks and return their ids, by default with this process's environment and once all are on disk."""
         self._refuse_finished_batch()
         stored_options.require_support(self.store.migrations, (draft.options for draft in drafts))
-        environment = b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
         moves_with_pool = self.settings.store is None and not (Launch.load(self.paths) or Launch()).batch
         return self.store.enqueue.submit(
-            relative_to(self.paths.directory, drafts) if moves_with_pool else drafts, environment
+            relative_to(self.paths.directory, drafts) if moves_with_pool else drafts,
+            current_environment() if environment is None else environment,
+            durable,
         )
 
     def select(self, selection: Selection) -> list[int]:

@@ -1,5 +1,6 @@
 """Preparing the drafts of one submission, and the limits on its size."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -32,15 +33,20 @@ def collect(drafts: Iterable[Draft]) -> list[Draft]:
     return accepted
 
 
+def current_environment() -> bytes:
+    """This process's environment, in the form in which it is stored with tasks."""
+    return b"\0".join(b"%s=%s" % pair for pair in sorted(os.environb.items()))
+
+
 def relative_to(directory: str, drafts: Iterable[Draft]) -> Iterator[Draft]:
     """A task that runs inside the pool's directory is stored without that path, so that it survives a move."""
     given: Mapping[str, Any] = {}
     stored: dict[str, Any] = {}
-    for kind, command, own, rejection, line in drafts:
+    for kind, command, own, rejection, line, keys in drafts:
         if own is not given:
             given, stored = own, dict(own)
             if given.get("cwd") == directory:
                 del stored["cwd"]
             elif "cwd" in given:
                 stored["cwd"] = given["cwd"].removeprefix(f"{directory}/")
-        yield Draft(kind, command, stored, rejection, line)
+        yield Draft(kind, command, stored, rejection, line, keys)

@@ -74,6 +74,12 @@ def redraft(settings: Settings, old: Draft, queue_name: str | None, command: obj
     if queue_name is None and command is None:
         return old
     queue = settings.queue(queue_name or old.options["queue"])
+    if "function" in old.options:
+        if command is not None:
+            raise UsageError("a task that calls a Python function takes no command; cancel it, and submit another")
+        if queue_name is not None and queue.runner:
+            raise UsageError(f"queue {queue.name!r} takes data, and this task calls a Python function; choose another")
+        return old._replace(options={**old.options, "queue": queue.name})
     if queue_name is None and old.kind is Kind.DATA:
         queue = queue._replace(runner={key: old.options[key] for key in ("handler", "call") if key in old.options})
     options = {key: value for key, value in old.options.items() if key not in ("handler", "call")}

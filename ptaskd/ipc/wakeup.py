@@ -1,6 +1,7 @@
 """Wake-up pipes: private FIFOs through which any process wakes an idle worker, or the supervisor."""
 
 import os
+import select
 from contextlib import suppress
 
 from ptaskd.system.files import is_deleted, open_private
@@ -41,3 +42,37 @@ class WakeupPipe:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+
+
+class Broadcast:
+    """A wake-up for any number of listeners, through one FIFO. A listener that is killed leaves nothing behind.
+
+    Listeners never read the FIFO, but watch it with an edge-triggered epoll. A sender empties it and writes again.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._sending = WakeupPipe(path)
+        self._listening = WakeupPipe(path)
+        self._poller: select.epoll | None = None
+
+    def send(self) -> None:
+        with suppress(OSError):  # until someone has listened, there is no FIFO
+            self._sending.read()
+            self._sending.wake()
+
+    def listen(self) -> int | None:
+        """A descriptor that the next wake-up makes readable. None if one may have come since the last call."""
+        if self._poller is not None and not is_deleted(self._listening.fileno()):
+            return None if self._poller.poll(0) else self._poller.fileno()
+        self.close()
+        self._listening.install()
+        descriptor, self._poller = self._listening.fileno(), select.epoll()
+        self._poller.register(descriptor, select.EPOLLIN | select.EPOLLET)
+        return None
+
+    def close(self) -> None:
+        if self._poller is not None:
+            self._poller.close()
+            self._poller = None
+        self._sending.close()
+        self._listening.close()

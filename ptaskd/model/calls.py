@@ -9,14 +9,20 @@ a function, or large arguments. Nothing here unpickles.
 """
 
 import os
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 INLINE_LIMIT = 8 << 10
 """Arguments of up to this many bytes are part of the command, and such a result is part of the outcome."""
+MAX_PAYLOAD = 16 << 30
+"""The most bytes that a function, the arguments of a task, or its result may take when pickled."""
 DIGEST_LENGTH = 32
 """A digest is this many hexadecimal digits."""
 
 _INLINE, _IN_PAYLOAD = b"=", b"@"
+
+Buffer = Any
+"""Bytes, or any other contiguous object that `memoryview` takes."""
 
 
 class Call(NamedTuple):
@@ -24,6 +30,15 @@ class Call(NamedTuple):
     """The digest of a payload."""
     arguments: bytes | str
     """The bytes themselves, or the digest of a payload if they are more than INLINE_LIMIT."""
+
+
+def digest_of(buffers: Iterable[Buffer]) -> str:
+    from hashlib import sha256
+
+    digest = sha256()
+    for buffer in buffers:
+        digest.update(buffer)
+    return digest.hexdigest()[:DIGEST_LENGTH]
 
 
 def encode_command(label: str, call: Call) -> bytes:

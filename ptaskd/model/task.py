@@ -62,6 +62,8 @@ class Draft(NamedTuple):
     options: Mapping[str, Any]
     rejection: str | None = None
     line: int | None = None
+    keys: bytes | None = None
+    """For a task that calls a Python function, what a later run on the same record knows its calls by."""
 
 
 class Assignment(NamedTuple):

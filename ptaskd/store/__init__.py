@@ -27,8 +27,10 @@ from ptaskd.store.transaction import Transaction
 
 if TYPE_CHECKING:
     from ptaskd.model.obstacles import Obstacle
+    from ptaskd.store.calls import Calls
     from ptaskd.store.changes import Changes
     from ptaskd.store.dispatch import Dispatch
+    from ptaskd.store.payloads import Payloads
 
 __all__ = ["ACTIVITY_INTERVAL", "HookEvent", "Store", "Transaction"]
 
@@ -44,13 +46,14 @@ class Store:
 
     def __init__(self, paths: Paths, settings: Settings, timeout: float | None = None, create: bool = True) -> None:
         self._database = database = _engine(paths, settings, timeout, create)
+        self._paths = paths
         self._settings = settings
         self._completion = Completion(paths.directory, settings.on_finish is not None, settings.fail_fast)
         self.hosts = Hosts(database, settings, paths.directory)
         self.attempts = Attempts(database, paths, settings, self._completion)
         self.scoreboard = Scoreboard(paths, timeout)
         self.reservations = Reservations(database, settings, self.attempts, self.scoreboard, self.hosts)
-        self.enqueue = Enqueuer(database, self._completion, self.hosts, self.reservations)
+        self.enqueue = Enqueuer(database, self._completion, self.hosts, self.reservations, lambda: self.payloads)
         self.queries = Queries(database, paths.directory)
         self.stats = Stats(database, settings.host)
         self.pruning = Pruning(database)
@@ -71,6 +74,18 @@ class Store:
         from ptaskd.store.dispatch import Dispatch
 
         return Dispatch(self._database, self._settings, self.attempts, self.reservations, self.scoreboard)
+
+    @cached_property
+    def payloads(self) -> "Payloads":
+        from ptaskd.store.payloads import Payloads
+
+        return Payloads(self._database, self._paths)
+
+    @cached_property
+    def calls(self) -> "Calls":
+        from ptaskd.store.calls import Calls
+
+        return Calls(self._database, self._paths, self.payloads.blobs, self._completion, self.reservations)
 
     def join(self, inherits_workers: bool = False) -> None:
         """A supervisor begins: migrate the store and put this host on record, in one transaction."""

@@ -16,6 +16,7 @@ from ptaskd.store.database import Database
 from ptaskd.store.lanes import Lanes, Next
 from ptaskd.store.recording import Recording, count_start
 from ptaskd.store.schema import STATE
+from ptaskd.store.stored_options import is_call
 from ptaskd.store.transaction import Transaction
 
 CANCELLED = "SELECT worker, token FROM tasks WHERE state = 'running' AND host = ? AND cancel_requested = 1"
@@ -57,6 +58,7 @@ class Attempts:
         """Put an attempt on record as running, before the worker has it."""
         claim, now = self.assignment(found, token, transaction.began), transaction.now
         transaction.run(_CLAIM, token, self._settings.host, worker, claim.grants, now, claim.id)
+        transaction.wake_callers |= is_call(claim.options)
         if found.has_rate:
             transaction.run("UPDATE queues SET last_start = ? WHERE name = ?", now, claim.queue)
         count_start(transaction, claim.queue, now - found.task.ready_at)

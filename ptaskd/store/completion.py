@@ -48,6 +48,7 @@ class Completion:
                 for task in tasks
             ],
         )
+        transaction.wake_callers |= bool(tasks)
         for task in tasks:
             transaction.count(task.queue, "queued", -1)
 

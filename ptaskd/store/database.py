@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ptaskd.config.paths import Paths
-from ptaskd.ipc.wakeup import WakeupPipe
+from ptaskd.ipc.wakeup import Broadcast, WakeupPipe
 from ptaskd.store.transaction import Access, Transaction
 
 ACTIVITY_INTERVAL = 0.4
@@ -29,6 +29,7 @@ class Database(ABC):
     def __init__(self, paths: Paths) -> None:
         self._worker_wakeup = WakeupPipe(paths.worker_wakeup)
         self._supervisor_wakeup = WakeupPipe(paths.supervisor_wakeup)
+        self._caller_wakeup = Broadcast(paths.caller_wakeup)
         self._reported_activity_at = 0.0
         self._transaction: Transaction | None = None
         self._deadline: float | None = None
@@ -63,7 +64,15 @@ class Database(ABC):
         """A descriptor that turns readable when another host sends a notification. Each call clears it."""
         return None
 
+    def listen_for_calls(self) -> int | None:
+        """A descriptor that turns readable when a call starts or ends. None if one may have since the last time."""
+        return self._caller_wakeup.listen()
+
+    def stop_listening_for_calls(self) -> None:
+        self._caller_wakeup.close()
+
     def close(self) -> None:
+        self._caller_wakeup.close()
         self._worker_wakeup.close()
         self._supervisor_wakeup.close()
 
@@ -105,6 +114,8 @@ class Database(ABC):
 
         The process that wakes has to wait for the store's lock, and so it sees the commit.
         """
+        if transaction.wake_callers and not self.shared:  # a caller only reads, so it would not wait for the commit
+            transaction.on_commit(self._caller_wakeup.send)
         has_work = transaction.wake_worker if transaction.work_left is None else transaction.work_left
         if has_work:
             self._worker_wakeup.wake()

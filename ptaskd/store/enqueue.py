@@ -1,8 +1,8 @@
 """New tasks: from a spool, whose position is committed with them, or from `submit`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.model.escaping import printable
@@ -16,6 +16,9 @@ from ptaskd.store.reservations import Reservations
 from ptaskd.store.schema import OPEN
 from ptaskd.store.stored_options import KEPT_OPTIONS
 from ptaskd.store.transaction import POOL, Row, Transaction
+
+if TYPE_CHECKING:
+    from ptaskd.store.payloads import Payloads
 
 _ROWS_AT_ONCE = 2000
 _HOLDER = f"SELECT id FROM tasks WHERE unique_key = ? AND {OPEN}"
@@ -39,7 +42,15 @@ class _Columns(NamedTuple):
 
 
 class Enqueuer:
-    def __init__(self, database: Database, completion: Completion, hosts: Hosts, reservations: Reservations) -> None:
+    def __init__(
+        self,
+        database: Database,
+        completion: Completion,
+        hosts: Hosts,
+        reservations: Reservations,
+        payloads: "Callable[[], Payloads]",
+    ) -> None:
+        self._payloads = payloads
         self._database = database
         self._reservations = reservations
         self._completion = completion
@@ -73,7 +84,13 @@ class Enqueuer:
 
     def submit(self, drafts: Iterable[Draft], environment: bytes | None = None, durable: bool = True) -> list[int]:
         """Add all of `drafts` or none, and return their ids. `environment` never leaves this host."""
-        drafts, ids = list(drafts), []
+        drafts = list(drafts)
+        if drafts and "function" in drafts[0].options:  # an executor submits nothing but calls
+            return self._payloads().submit(drafts, lambda: self._add(drafts, environment, durable), durable)
+        return self._add(drafts, environment, durable)
+
+    def _add(self, drafts: Sequence[Draft], environment: bytes | None, durable: bool) -> list[int]:
+        ids = []
         kept = None if self._database.shared else environment
         new_tasks = _NewTasks(self._completion, self._hosts, drafts, kept)
         with self._database.write(durable) as transaction:

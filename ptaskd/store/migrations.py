@@ -37,6 +37,8 @@ class Migrations:
     def __init__(self, database: Database, host: str) -> None:
         self._database = database
         self._host = host
+        self._supported = 0
+        """The latest migration that `require` has allowed. An executor asks again for each of its submits."""
 
     def join(self, register: Callable[[], None], inherits_workers: bool) -> None:
         """Migrate, `register` this host, and record its code, in one transaction.
@@ -76,6 +78,8 @@ class Migrations:
 
     def require(self, migration: int, feature: str) -> None:
         """Refuse `feature` beside a running pool that is too old for it. A stopped pool's store is migrated."""
+        if migration <= self._supported:
+            return
         with self._database.write() as transaction:
             live = self._live_hosts(transaction)
             older = [name for name, code in live.items() if code.supervisor < migration]
@@ -87,6 +91,7 @@ class Migrations:
                 )
             if self._applied(transaction) < migration:
                 self._migrate(transaction)
+        self._supported = migration
 
     def _write(self, change: Callable[[Transaction], None]) -> None:
         """PostgreSQL locks a table to add a trigger. Each wait for that is short, so that other hosts go on."""

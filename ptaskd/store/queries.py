@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from ptaskd.model.calls import decode_label
 from ptaskd.model.task import (
     ENDED,
     Attempt,
@@ -178,7 +179,7 @@ def _task(row: _TaskRow, parents: list[int], directory: str) -> Task:
         id=row.id,
         name=row.name,
         queue=row.queue,
-        command=decode_command(row.kind, row.command),
+        command=decode_label(row.command) if "function" in options else decode_command(row.kind, row.command),
         cwd=os.path.join(directory, options["cwd"]) if options.get("cwd") else directory,
         priority=row.priority,
         after=parents,

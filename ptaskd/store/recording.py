@@ -21,6 +21,7 @@ from ptaskd.model.task import State, parse_json
 from ptaskd.store import lanes
 from ptaskd.store.completion import THIS_ENDING, Completion, Ended
 from ptaskd.store.schema import UNRESERVE
+from ptaskd.store.stored_options import is_call
 from ptaskd.store.transaction import Bookkeeping, Row, Transaction, id_lists
 
 _TASKS = """SELECT id, state, token, attempts, queue, options, cancel_requested, failures, crashes, has_dependents,
@@ -31,6 +32,7 @@ _START_AND_SUCCEED = f"""
     UPDATE tasks SET state = 'succeeded', {_BEGIN_ATTEMPT}, exit_code = ?, finished_at = ?, ending = {THIS_ENDING}
     WHERE id = ?"""
 _ADD_ATTEMPT = Bookkeeping("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")
+_ADD_VALUE = Bookkeeping("INSERT INTO call_values (task, attempt, value) VALUES (?, ?, ?)")
 _END = Bookkeeping(f"""
     UPDATE tasks SET state = ?, failures = ?, crashes = ?, reason = ?, error = ?, exit_code = ?, signal = ?,
                      finished_at = ?, ending = {THIS_ENDING}
@@ -40,7 +42,7 @@ _UNCLAIM = """
     UPDATE tasks SET state = 'queued', attempts = attempts - 1, grants = NULL, (token, host, worker, started_at) = (
         SELECT token, host, worker, started_at FROM attempts WHERE task = tasks.id AND number = tasks.attempts - 1)
     WHERE id = ?"""
-_STATEMENTS = (_START, _START_AND_SUCCEED, _ADD_ATTEMPT, _END, _REQUEUE, _UNCLAIM)
+_STATEMENTS = (_START, _START_AND_SUCCEED, _ADD_ATTEMPT, _ADD_VALUE, _END, _REQUEUE, _UNCLAIM)
 
 _WAIT_BUCKETS = [f"wait {index}" for index in range(len(BUCKETS) + 1)]
 _RUN_BUCKETS = [f"run {index}" for index in range(len(BUCKETS) + 1)]
@@ -87,6 +89,7 @@ class Recording:
         if not records:
             return
         tasks = self._read_tasks(records)
+        self._transaction.wake_callers |= any(is_call(task.options) for task in tasks.values())
         self._now = self._transaction.now
         self._clock_offset = self._transaction.clock_offset
         starts: dict[str, Start] = {}
@@ -132,8 +135,11 @@ class Recording:
         stdout, stderr = outcome.stdout, outcome.stderr
         if stdout != b"" or stderr != b"":
             stdout, stderr = self._take_pending_output(end)
+        attempt = start.attempt if start else task.attempts
+        if outcome.value is not None:
+            self._rows[_ADD_VALUE].append((task.id, attempt, outcome.value))
         self._rows[_ADD_ATTEMPT].append((
-            task.id, start.attempt if start else task.attempts, host, worker, token, started_at, finished_at,
+            task.id, attempt, host, worker, token, started_at, finished_at,
             reason, error, outcome.exit_code, outcome.signal, outcome.cpu_time, outcome.peak_memory,
             stdout, stderr,
         ))  # fmt: skip

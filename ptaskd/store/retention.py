@@ -14,15 +14,18 @@ from itertools import groupby
 from ptaskd.model.task import State
 from ptaskd.store import dependencies
 from ptaskd.store.database import Database
-from ptaskd.store.schema import ENDING
+from ptaskd.store.schema import ENDING, START_OF_CALL
+from ptaskd.store.stored_options import is_call
 from ptaskd.store.transaction import POOL, Transaction, id_lists
 
 _LONGEST_REST = 0.05
+_LEAST_KEEP_OF_CALL = 10.0
+"""However short `keep` is, the caller of a Python function has this many seconds to fetch the result."""
 _DISPENSABLE = f"""{ENDING} > 0 AND (has_dependents = 0 OR (
     SELECT 1 FROM edges WHERE parent = tasks.id AND (SELECT ending FROM tasks AS task WHERE task.id = child) = 0
     LIMIT 1) IS NULL)"""
-_OLDEST_SUCCEEDED = f"""SELECT id, finished_at FROM tasks WHERE state = 'succeeded' AND {_DISPENSABLE}
-                        ORDER BY ending, id LIMIT 250"""
+_OLDEST_SUCCEEDED = f"""SELECT id, finished_at, substr(options, 1, {len(START_OF_CALL)}) FROM tasks
+                        WHERE state = 'succeeded' AND {_DISPENSABLE} ORDER BY ending, id LIMIT 250"""
 _PARENT_SUCCEEDED, _PARENT_DID_NOT = 2, 3
 _MARK_EDGES = "UPDATE edges SET needs_success = {} WHERE parent IN {{ids}} AND needs_success = 1"
 _RUN_ENDING_AT = "pruned to {:019d}"
@@ -43,9 +46,12 @@ class Pruning:
     def expired(self, keep: float) -> tuple[list[int], float | None]:
         """Some dispensable tasks that succeeded over `keep` seconds ago, and the seconds until the next has."""
         with self._database.read() as transaction:
-            rows, cutoff = transaction.rows(_OLDEST_SUCCEEDED), transaction.now - keep
-        due = [task for task, finished_at in rows if finished_at <= cutoff]
-        waits = [finished_at - cutoff for _, finished_at in rows if finished_at > cutoff]
+            seconds_left = {
+                task: finished_at + (max(keep, _LEAST_KEEP_OF_CALL) if is_call(options) else keep) - transaction.now
+                for task, finished_at, options in transaction.rows(_OLDEST_SUCCEEDED)
+            }
+        due = [task for task, seconds in seconds_left.items() if seconds <= 0]
+        waits = [seconds for seconds in seconds_left.values() if seconds > 0]
         return due, min(waits, default=0.0 if due else None)
 
     def delete(self, ids: Sequence[int]) -> list[int]:

@@ -20,6 +20,8 @@ DELAYED = "state = 'queued' AND due_at IS NOT NULL"
 UNRESERVE = "unmet = CASE WHEN unmet > 0 THEN unmet - 1 ELSE 0 END"  # an edit by the first release may have reset it
 STATE, ENDING, NAME = "state || ''", "ending + 0", "name || ''"
 """For conditions on rows that are found another way. No planner can be tempted to search by these instead."""
+START_OF_CALL = '{"newer": true, "function": '
+"""How the `options` of a task that calls a Python function begin."""
 
 SQLITE = {
     "integer": "INTEGER",
@@ -28,7 +30,7 @@ SQLITE = {
     "bytes": "BLOB",
     "clustered": "WITHOUT ROWID",
     "lead": "state, ",  # or it would prefer `by_state` to a partial index
-    "trigger": "CREATE TRIGGER {name} AFTER {event} FOR EACH ROW BEGIN {action}; END",
+    "trigger": "CREATE TRIGGER {name} AFTER {event} FOR EACH ROW {when} BEGIN {action}; END",
     "refusal": "SELECT RAISE(ABORT, '{message}') WHERE {condition}",
 }
 POSTGRES = {
@@ -40,7 +42,7 @@ POSTGRES = {
     "lead": "",  # it would not search by a column that the index's condition fixes, and so not by the next
     "trigger": """CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT
                       AS $$ BEGIN {action}; RETURN NULL; END $$;
-                  CREATE TRIGGER {name} AFTER {event} FOR EACH ROW EXECUTE FUNCTION {name}()""",
+                  CREATE TRIGGER {name} AFTER {event} FOR EACH ROW {when} EXECUTE FUNCTION {name}()""",
     "refusal": "IF {condition} THEN RAISE EXCEPTION '{message}'; END IF",
 }
 
@@ -51,6 +53,7 @@ class Trigger(NamedTuple):
     name: str
     event: str
     action: str
+    when: str = ""
 
 
 class Guard(NamedTuple):
@@ -214,6 +217,60 @@ _KEEP_NEWER_OPTIONS = Guard(  # see `stored_options`
     "a task has options that this release of ptaskd would lose; edit it with a newer release",
 )
 
+LONGEST_USE = 100
+"""A row of `payload_uses` spans at most this many tasks, so that the trigger has few rows to look at."""
+PRUNED_ENDING = "pruned ending"
+"""The counter that holds the latest `ending` of any deleted call. It tells a caller that it may have missed one."""
+
+_CALLS = """
+CREATE TABLE payloads (
+    digest {text} PRIMARY KEY,
+    blob {text},                               -- set for a large one
+    content {bytes}
+);
+
+CREATE TABLE payload_uses (                    -- each task from `first` to `last` names the payload
+    last {integer} NOT NULL,
+    digest {text} NOT NULL,
+    first {integer} NOT NULL,
+    PRIMARY KEY (last, digest)
+) {clustered};
+CREATE INDEX by_digest ON payload_uses (digest);
+
+CREATE TABLE blobs (                           -- see `blobs`
+    name {text} PRIMARY KEY,                   -- for a result, the token of its attempt
+    size {integer} NOT NULL,
+    task {integer},                            -- set for a result
+    expires_at {real}
+) {clustered};
+CREATE INDEX blobs_by_task ON blobs (task) WHERE task IS NOT NULL;
+CREATE INDEX blobs_by_expiry ON blobs (expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE chunks (blob {text} NOT NULL, number {integer} NOT NULL, content {bytes} NOT NULL,
+                     PRIMARY KEY (blob, number));
+
+CREATE TABLE call_values (                     -- what a function returned or raised, if that is small
+    task {integer} NOT NULL,
+    attempt {integer} NOT NULL,
+    value {bytes} NOT NULL,
+    PRIMARY KEY (task, attempt)
+) {clustered};
+
+CREATE TABLE call_keys (task {integer} PRIMARY KEY, keys {bytes} NOT NULL)
+"""
+_FORGET_CALL = (
+    "DELETE FROM call_values WHERE task = OLD.id",
+    "DELETE FROM call_keys WHERE task = OLD.id",
+    "UPDATE blobs SET expires_at = 0 WHERE task = OLD.id",
+    f"""DELETE FROM payload_uses WHERE last >= OLD.id AND last < OLD.id + {LONGEST_USE} AND first <= OLD.id
+        AND (SELECT id FROM tasks WHERE id >= first AND id <= last ORDER BY id LIMIT 1) IS NULL""",
+    f"""INSERT INTO counters (queue, name, value) VALUES ('', '{PRUNED_ENDING}', OLD.ending)
+        ON CONFLICT (queue, name) DO UPDATE SET value = excluded.value WHERE counters.value < excluded.value""",
+)
+_FORGET_UNUSED_PAYLOAD = """DELETE FROM payloads WHERE digest = OLD.digest
+                            AND NOT EXISTS (SELECT 1 FROM payload_uses WHERE digest = OLD.digest)"""
+_IS_CALL = f"substr(OLD.options, 1, {len(START_OF_CALL)}) = '{START_OF_CALL}'"
+
 MIGRATIONS = (
     Migration(_FIRST),
     Migration(
@@ -225,8 +282,16 @@ MIGRATIONS = (
     ),
     Migration(_RESERVATIONS),
     Migration(guards=(_KEEP_NEWER_OPTIONS,)),
+    Migration(
+        _CALLS,
+        (
+            Trigger("call_goes", "DELETE ON tasks", "; ".join(_FORGET_CALL), f"WHEN ({_IS_CALL})"),
+            Trigger("use_goes", "DELETE ON payload_uses", _FORGET_UNUSED_PAYLOAD),
+            Trigger("payload_goes", "DELETE ON payloads", "UPDATE blobs SET expires_at = 0 WHERE name = OLD.blob"),
+        ),
+    ),
 )
-HOST_CODE, RESERVATIONS, NEWER_OPTIONS = 2, 3, 4
+HOST_CODE, RESERVATIONS, NEWER_OPTIONS, CALLS = 2, 3, 4, 5
 """A feature names the migration that it needs by its number, counted from 1."""
 
 VERSION = 1

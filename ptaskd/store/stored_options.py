@@ -15,23 +15,34 @@ from ptaskd.store.migrations import Migrations
 
 _NEWER = {"ok_exit": "--ok-exit", "inputs": "'ptaskd map'", "params": "--param"}
 """The options that the first release does not know, and what a user calls each."""
-KEPT_OPTIONS = ("handler", "call", "cwd", "env", "berth", "variant", "block", "item_digests", *POLICY, *_NEWER)
+KEPT_OPTIONS = (
+    "function", "handler", "call", "cwd", "env", "berth", "variant", "block", "item_digests", *POLICY, *_NEWER
+)  # fmt: skip
 """The options that no statement looks at. The others have columns of their own."""
 
 
 def encode(options: Mapping[str, Any]) -> str:
     kept = {key: options[key] for key in KEPT_OPTIONS if key in options}
-    return json.dumps(kept if _NEWER.keys().isdisjoint(kept) else {"newer": True, **kept})
+    is_newer = "function" in kept or not _NEWER.keys().isdisjoint(kept)
+    return json.dumps({"newer": True, **kept} if is_newer else kept)
+
+
+def is_call(encoded: str) -> bool:
+    """Whether these are the options of a task that calls a Python function. It is quicker than parsing them."""
+    return encoded.startswith(schema.START_OF_CALL)
 
 
 def needs_newer_worker(options: Mapping[str, Any]) -> bool:
-    return "block" in options or any(options.get("ok_exit", ()))
+    return "function" in options or "block" in options or any(options.get("ok_exit", ()))
 
 
 def require_support(migrations: Migrations, each_task: Iterable[Mapping[str, Any]]) -> None:
     """Refuse newer options beside a running pool of the first release."""
     checked = None
     for options in each_task:
+        if "function" in options:
+            migrations.require(schema.CALLS, "ptaskd.Executor")
+            return
         if options is not checked and (features := [name for key, name in _NEWER.items() if key in options]):
             migrations.require(schema.NEWER_OPTIONS, features[0])
             return

@@ -54,6 +54,8 @@ class Transaction(ABC):
         """Whether a claim saw more work. It overrules `wake_worker` on this host, but not on others."""
         self.wake_supervisor = False
         """Set it when this transaction leaves a timer, a cancel request or a hook event."""
+        self.wake_callers = False
+        """Set it when this transaction may have started or ended a task that calls a Python function."""
         self._commit_callbacks: list[Callable[[], object]] = []
 
     @property

@@ -116,6 +116,7 @@ class Supervisor:
             self._dispatch,
             self._hook.advance,
             self._maintenance.prune,
+            self._maintenance.free_payloads,
             self._maintenance.sync,
             self.errors.expire,
         )

@@ -13,6 +13,8 @@ from ptaskd.store import ACTIVITY_INTERVAL, Store
 SYNC_INTERVAL = 0.5
 _PRUNE_INTERVAL = 1.0
 _DIRECTORIES_PER_SWEEP = 4
+_COPIES_PER_SWEEP = 1000
+_REST_BETWEEN_DELETIONS = 0.02
 
 
 class Maintenance:
@@ -23,6 +25,10 @@ class Maintenance:
         self._pool = pool
         self._store = store
         self._intake = intake
+        self._payloads = store.payloads
+        self._free_at = 0.0
+        self._has_pruned = False
+        self._unchecked_copies: list[str] = []
         self._active_at = time.monotonic()
         self._sync_at: float | None = self._active_at
         self._prune_at = self._sweep_at = self._renew_at = 0.0
@@ -53,6 +59,7 @@ class Maintenance:
         due, wait = self._store.pruning.expired(keep)
         gone = retention.discard(self._pool.paths, self._store, due)
         self._may_shrink |= bool(gone)
+        self._has_pruned |= bool(gone)
         self._sweep(now, _PRUNE_INTERVAL)
         if wait != 0 and self._may_shrink and self._sync_at is None:  # a busy pool would fill the space again
             self._may_shrink = self._store.pruning.shrink()
@@ -64,6 +71,22 @@ class Maintenance:
         if self._may_shrink:
             return _PRUNE_INTERVAL
         return None if wait is None else max(wait, _PRUNE_INTERVAL)
+
+    def free_payloads(self) -> float | None:
+        """Delete the data of calls that are gone, whoever pruned them. It sets a timer only while it has work."""
+        if (now := time.monotonic()) < self._free_at:
+            return self._free_at - now if self._has_pruned or self._unchecked_copies else None
+        self._free_at = now + _PRUNE_INTERVAL
+        if not self._payloads.is_supported():
+            return None
+        if not (copies := self._unchecked_copies):
+            copies, self._has_pruned = self._payloads.copies(), False
+        self._unchecked_copies = copies[_COPIES_PER_SWEEP:]
+        self._payloads.delete_unused_copies(copies[:_COPIES_PER_SWEEP])
+        if self._payloads.blobs.delete_garbage():
+            self._free_at = now
+            return _REST_BETWEEN_DELETIONS
+        return _PRUNE_INTERVAL if self._has_pruned or self._unchecked_copies else None
 
     def renew_lease(self, workers: int) -> float | None:
         """Renew this host's lease, and take back the tasks of hosts whose lease has ended.

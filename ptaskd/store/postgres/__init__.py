@@ -50,6 +50,9 @@ class Postgres(Database):
         self._is_listener = True
         return self._connection.listen()
 
+    def listen_for_calls(self) -> int | None:
+        return self._connection.listen_for_calls()
+
     def close(self) -> None:
         self._connection.hang_up()
         super().close()
@@ -122,6 +125,8 @@ class _Transaction(Transaction):
             self._exchange()
         if wakes_others:
             self._writes.append((f"NOTIFY {self._connection.namespace.channel}", ()))
+        if self.wake_callers:
+            self._writes.append((f"NOTIFY {self._connection.namespace.channel_for_calls}", ()))
 
     def commit(self) -> None:
         if self._is_open_on_server:

@@ -91,12 +91,21 @@ class Connection:
 
     def listen(self) -> int:
         self.connect()
-        if not self._listening:
-            self.send([(f"LISTEN {self.namespace.channel}", ())])
+        descriptor, _ = self._listen_on(self.namespace.channel)
+        return descriptor
+
+    def listen_for_calls(self) -> int | None:
+        self.connect()
+        descriptor, may_have_missed = self._listen_on(self.namespace.channel_for_calls)
+        return None if may_have_missed else descriptor
+
+    def _listen_on(self, channel: str) -> tuple[int, bool]:
+        """A session listens on one channel. Returns its socket, and whether a notification may have come already."""
+        if is_new := not self._listening:
+            self.send([(f"LISTEN {channel}", ())])
             self._listening = True
         assert self._pipeline
-        self._pipeline.take_notifications()
-        return self._pipeline.descriptor
+        return self._pipeline.descriptor, self._pipeline.take_notifications() or is_new
 
     def may_have_missed_notification(self) -> bool:
         """It may have come with a reply, which leaves no descriptor readable, or before a new session listened."""

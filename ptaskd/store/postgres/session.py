@@ -58,6 +58,10 @@ class Namespace(NamedTuple):
     def channel(self) -> str:
         return f"ptaskd_{self.key}"
 
+    @property
+    def channel_for_calls(self) -> str:
+        return f"{self.channel}_calls"
+
 
 NO_NAMESPACE = Namespace("", "", 0)
 
