@@ -60,6 +60,7 @@ def main() -> NoReturn:
         _run(connection, json.loads(sys.argv[1]))
     except (PtaskdError, OSError) as error:
         _send(connection, channel.REFUSED if isinstance(error, UsageError) else channel.FAILED, describe(error))
+    _send(connection, channel.DONE, "")
     os._exit(0)  # the caller is waiting, and all is closed
 
 

@@ -17,6 +17,8 @@ REFUSED = b"u"
 """The pool has not started, because of a mistake in its arguments. The body says which."""
 FAILED = b"e"
 """The pool runs no more calls. The body says why."""
+DONE = b"x"
+"""The pool has cleaned up, and its last process is about to exit."""
 OUTPUT = {"stdout": b"1", "stderr": b"2"}
 """The body is what a call has printed, and then the WRITER."""
 WRITER = struct.Struct("i")

@@ -7,12 +7,14 @@ from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 
+_ENCODING = codecs.lookup(sys.getfilesystemencoding()).name
+
 
 class Printer:
     """A stream that is missing, closed or broken loses the output, and does no harm to the calls."""
 
     def __init__(self) -> None:
-        new_decoder = partial(codecs.getincrementaldecoder(sys.getfilesystemencoding()), "replace")
+        new_decoder = partial(codecs.getincrementaldecoder(_ENCODING), "replace")
         self._decoders: dict[tuple[str, bytes], codecs.IncrementalDecoder] = defaultdict(new_decoder)
         """One for each stream of each worker, since a character may come in two parts."""
         self._unflushed: str | None = None
@@ -25,7 +27,7 @@ class Printer:
                 self.flush()
                 self._unflushed = name
                 stream.flush()  # what the caller has printed comes first
-            if type(stream) is io.TextIOWrapper:
+            if _takes_bytes(stream):
                 stream.buffer.write(data)
             else:
                 stream.write(self._decoders[name, worker].decode(data))
@@ -35,3 +37,10 @@ class Printer:
         if name:
             with suppress(Exception):
                 getattr(sys, name).flush()
+
+
+def _takes_bytes(stream: object) -> bool:
+    """A subclass or a wrapper may have a `write` of its own, which must not be passed by."""
+    if type(stream) is not io.TextIOWrapper:
+        return False
+    return stream in (sys.__stdout__, sys.__stderr__) or codecs.lookup(stream.encoding).name == _ENCODING

@@ -6,8 +6,10 @@ and not a descriptor or a thread, so it ends exactly when the caller does.
 
 import fcntl
 import json
+import operator
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -52,7 +54,7 @@ class PrivatePool:
     ) -> None:
         names = _name_gpus(gpus)
         _check_needs(needs, names)
-        self.workers = len(names) or usable_cpus() if workers is None else _check_workers(workers)
+        self.workers = _count_workers(workers, names)
         self.error: PtaskdError | None = None
         """Why the pool runs no more calls. `forward_output` sets it. The store stays readable until `close`."""
         self._temporary = record is None
@@ -60,12 +62,14 @@ class PrivatePool:
         self._paths: Paths | None = None
         self._printer = Printer()
         self._lock = threading.RLock()
-        self._closing = self._closed = False
+        self._closing = self._closed = self._has_cleaned_up = False
         given = {"caller": self._caller, "workers": self.workers, "gpus": ",".join(names) or None}
         self._socket, self._pid, self._pidfd = _spawn(given | {"record": _check_record(record)})
         self.descriptors = (self._socket.fileno(), self._pidfd)
         """When one of these is readable, `forward_output` has something to do."""
-        self._poller = self._new_poller()
+        self._poller = select.poll()
+        for descriptor in self.descriptors:
+            self._poller.register(descriptor, select.POLLIN)
         if not self._temporary:
             with ExitStack() as on_failure:
                 on_failure.callback(self.close, stop=True)
@@ -117,13 +121,8 @@ class PrivatePool:
             with suppress(ChildProcessError):  # the caller may ignore SIGCHLD, or reap all of its children
                 os.waitpid(self._pid, os.WNOHANG)
             os.close(self._pidfd)
-            self._remove_remains()
-
-    def _new_poller(self) -> "select.poll":
-        poller = select.poll()
-        for descriptor in self.descriptors:
-            poller.register(descriptor, select.POLLIN)
-        return poller
+            if self._paths and not self._has_cleaned_up:
+                self._remove_remains(self._paths)
 
     def _wait_until_ready(self) -> Paths:
         with self._lock:
@@ -152,6 +151,8 @@ class PrivatePool:
             self._printer.write(_STREAMS[kind], body[-channel.WRITER.size :], body[: -channel.WRITER.size])
         elif kind == channel.READY:
             self._paths = Paths(os.fsdecode(body))
+        elif kind == channel.DONE:
+            self._has_cleaned_up = True
         elif kind == channel.REFUSED:
             self.error = UsageError(os.fsdecode(body))
         elif self._paths is None:
@@ -163,22 +164,23 @@ class PrivatePool:
         remedy = "make a new Executor" if self._temporary else "a new one with the same record keeps what has finished"
         self.error = self.error or NotRunning(f"the Executor's pool has gone, because {cause}; {remedy}")
 
-    def _remove_remains(self) -> None:
-        """There are none, unless the pool's main process was killed."""
-        if self._paths is None or not self._temporary or not os.path.exists(self._paths.directory):
-            return
-        import shutil
-
-        slots = Slots(self._paths)
-        for index in (SUPERVISOR, *slots.indexes()):
-            slots.send(index, signal.SIGTERM)
-        for index in (SUPERVISOR, *slots.indexes()):
-            slots.wait_until_gone(index, _SECONDS_TO_LEAVE)
-        shutil.rmtree(self._paths.directory, ignore_errors=True)
+    def _remove_remains(self, paths: Paths) -> None:
+        """A supervisor cleans up after a killed foreground. If both were killed, the workers are still there."""
+        slots = Slots(paths)
+        slots.wait_until_gone(SUPERVISOR, _SECONDS_TO_LEAVE)
+        if slots.holder(SUPERVISOR) is None:
+            for index in slots.indexes():
+                slots.send(index, signal.SIGTERM)
+            for index in slots.indexes():
+                slots.wait_until_gone(index, _SECONDS_TO_LEAVE)
+        if self._temporary:
+            shutil.rmtree(paths.directory, ignore_errors=True)
 
 
 def _spawn(given: Mapping[str, object]) -> tuple[socket.socket, int, int]:
     """Returns the socket to the new process, its PID and a pidfd of it."""
+    flags = ("-P", "-S", "-Wignore", f"-Xutf8={sys.flags.utf8_mode}")
+    argv = [sys.executable, *flags, "-c", _PROGRAM, json.dumps(given), _PACKAGE_PARENT]
     _fill_standard_streams()
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with theirs, ExitStack() as on_failure:
@@ -192,7 +194,6 @@ def _spawn(given: Mapping[str, object]) -> tuple[socket.socket, int, int]:
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ]
-            argv = [sys.executable, "-PS", "-Xutf8", "-Wignore", "-c", _PROGRAM, json.dumps(given), _PACKAGE_PARENT]
             try:
                 pid = os.posix_spawn(
                     argv[0], argv, os.environb, file_actions=actions, setsigmask=signal.valid_signals()
@@ -211,11 +212,12 @@ def _fill_standard_streams() -> None:
     os.close(descriptor)
 
 
-def _check_workers(workers: int) -> int:
-    checked: int = options.parse_keys({"max_workers": workers}, {"max_workers": options.whole(1, MAX_WORKERS)}, "")[
-        "max_workers"
-    ]
-    return checked
+def _count_workers(workers: int | None, gpus: Sequence[str]) -> int:
+    if workers is None:
+        return len(gpus) or usable_cpus()
+    if not 1 <= (count := operator.index(workers)) <= MAX_WORKERS:
+        raise UsageError(f"max_workers is {count}; give a number from 1 to {MAX_WORKERS}")
+    return count
 
 
 def _check_record(record: object) -> str | None:
