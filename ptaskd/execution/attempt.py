@@ -114,7 +114,7 @@ class Attempt:
             outcome = outcome._replace(stdout=stdout, stderr=stderr)
         if self._end_cause:
             reason, error = self._end_cause
-            outcome = outcome._replace(reason=reason, error=error)
+            outcome = outcome._replace(reason=reason, error=error, value=None)
         return outcome
 
     def _set_deadline(self) -> None:

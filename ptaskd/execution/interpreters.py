@@ -13,10 +13,9 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.execution.call import POOL_DIRECTORY, Interpreter, Startup
 from ptaskd.execution.environment import TaskEnvironment, pool_variables
-from ptaskd.model.calls import INLINE_LIMIT, decode_call
+from ptaskd.model.calls import INLINE_LIMIT, MAX_PAYLOAD, decode_call
 from ptaskd.model.task import Claim
 
-RESULT_LIMIT = 2 << 30
 _MOST_INTERPRETERS = 4
 IDLE_LIMIT = 60.0
 _REAP_AFTER = 5.0
@@ -36,7 +35,7 @@ class Interpreters:
         self._is_private = is_private
         self._options = {
             "inline_limit": INLINE_LIMIT,
-            "result_limit": RESULT_LIMIT,
+            "result_limit": MAX_PAYLOAD,
             "durable": settings.durable,
             "prints_tracebacks": not is_private,
         }

@@ -294,6 +294,14 @@ def save_inline(outcome: Outcome, directory: str) -> None:
             _save_pending(directory, stream, inline)
 
 
+def save_value(outcome: Outcome, path: str) -> None:
+    """Write a call's small result to the file that a large one would have."""
+    if outcome.value is not None and not os.path.exists(path):
+        with suppress(OSError):
+            _make_directory(os.path.dirname(path))
+            write_file(path, outcome.value)
+
+
 def save_excerpts(outcome: Outcome, directory: str, limit: int) -> None:
     """Write up to `limit` bytes of each large stream to a pending file, for the store to pass on to other hosts."""
     for stream, inline in zip(STREAMS, (outcome.stdout, outcome.stderr), strict=True):

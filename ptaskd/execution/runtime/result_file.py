@@ -28,7 +28,7 @@ class ResultFile:
         view = PickleBuffer(data).raw()
         self._size += len(view)
         if self._size > self._limit:
-            limit = f"{self._limit >> 20:,} MiB"
+            limit = f"{self._limit / (1 << 30):g} GiB"
             raise ValueError(f"its pickle is larger than the limit of {limit}; write it to a file and return the path")
         if self.inline is not None and self._size <= self._inline_limit:
             self.inline += view

@@ -12,11 +12,11 @@ import time
 from contextlib import suppress
 from math import inf
 
-from ptaskd.errors import PtaskdError, StoreBusy, UsageError, describe
+from ptaskd.errors import PtaskdError, StoreAway, StoreBusy, StoreError, UsageError, describe
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.interpreters import IDLE_LIMIT
-from ptaskd.execution.output import Capture, save_excerpts, save_inline
+from ptaskd.execution.output import Capture, save_excerpts, save_inline, save_value
 from ptaskd.intake import Intake
 from ptaskd.ipc import journal, slot_notes
 from ptaskd.ipc.scoreboard import JournalFull, decode_entries
@@ -64,7 +64,7 @@ class Worker:
         self._scoreboard.require()
         self._dispatcher = Dispatcher(pool, self._store, slots, index, intake)
         self._launcher = pool.launcher(pool.paths, pool.settings)
-        self._launcher.payload_path = lambda digest: self._store.payloads.local_path(digest)  # type: ignore[attr-defined,unused-ignore]
+        self._launcher.payload_path = self._fetch_payload
         self._notes = slot_notes.Writer(slots, index)
         self._signals = Signals(ORDER_SIGNAL, signal.SIGHUP, *_TERMINATING)
         self._wakeup = WakeupPipe(pool.paths.worker_wakeup)
@@ -87,6 +87,7 @@ class Worker:
         self._lease: Lease | None = None
         self._outcome: Outcome | None = None
         """How the attempt of `_claim` ended. It is kept until the journal has it."""
+        self._has_result_to_publish = False
         self._look_at = 0.0
         """When a free worker next looks for a task. It is infinite while there is no reason to."""
         self._check_at = inf
@@ -148,6 +149,8 @@ class Worker:
         """A failure, or the end of a task that is not plain, can change the order. So it closes the ready list."""
         claim, outcome, record, closes = self._claim, self._outcome, None, False
         if claim and outcome:
+            if self._has_result_to_publish:
+                self._outcome = outcome = self._publish_result(claim, outcome)
             record, closes = (
                 journal.encode_end(claim.id, claim.token, outcome),
                 bool(outcome.reason) or not self._is_plain,
@@ -201,7 +204,7 @@ class Worker:
         except CannotSpawn as failure:
             self._keep_outcome(claim, Outcome(Reason.SPAWN, str(failure), failure.exit_code, stdout=b"", stderr=b""))
             return
-        except PtaskdError:  # a payload could not be fetched
+        except (StoreAway, StoreBusy):  # a payload could not be fetched for now
             self._claim = self._lease = None
             self._decline(assignment)
             raise
@@ -227,6 +230,8 @@ class Worker:
                 outcome = outcome._replace(crashed=True)
             attempt = f"task {claim.id} attempt {claim.attempt} on worker {claim.worker}"
             self._pool.log.write(f"{attempt} did not succeed: {outcome.error}")
+        if outcome.value is None and "function" in claim.options:
+            self._has_result_to_publish = outcome.reason in (None, Reason.EXCEPTION)
         if self._store.excerpt:
             save_excerpts(outcome, self._pool.paths.attempt_output(claim.id, claim.token), self._store.excerpt)
         self._attempt, self._lease, self._outcome, self._look_at = None, None, outcome, 0.0
@@ -235,7 +240,40 @@ class Worker:
         """The journal cannot take the result now. Recovery finds it in the slot if this worker dies or leaves."""
         if self._claim and self._outcome:
             save_inline(self._outcome, self._pool.paths.attempt_output(self._claim.id, self._claim.token))
+            save_value(self._outcome, self._pool.paths.call_result(self._claim.id, self._claim.token))
             self._notes.ended(self._claim.token, self._outcome)
+
+    # The payloads and results of an Executor's calls
+
+    def _fetch_payload(self, digest: str) -> str:
+        try:
+            return self._store.payloads.local_path(digest, self._check_during_fetch)
+        except (StoreAway, StoreBusy):
+            raise
+        except (StoreError, OSError) as error:
+            raise CannotSpawn(f"cannot fetch its function or its arguments: {describe(error)}") from None
+
+    def _check_during_fetch(self) -> None:
+        """A fetch may take long. It is given up if the attempt could not begin after it."""
+        assert self._claim
+        if self._signals.caught:
+            self._handle_signals()
+        if self._lease:
+            self._lease.extend(self._scoreboard.renewed_at)
+        is_cancelled = self._scoreboard.is_cancelled(self._index, self._claim.token)
+        if is_cancelled or self._grace is not None or (self._lease and self._lease.is_lost()):
+            raise StoreBusy("the fetch of a call's data was given up")
+
+    def _publish_result(self, claim: Claim, outcome: Outcome) -> Outcome:
+        """While the store is away this raises, and is tried again. Any other error fails the attempt."""
+        try:
+            self._store.payloads.publish_result(claim.id, claim.token)
+        except (StoreAway, StoreBusy):
+            raise
+        except (StoreError, OSError) as error:
+            outcome = outcome._replace(reason=Reason.SPAWN, error=f"its result could not be stored: {describe(error)}")
+        self._has_result_to_publish = False
+        return outcome
 
     # Dispatches
 
