@@ -5,7 +5,13 @@ from importlib import import_module
 from ptaskd.config.settings import Settings
 from ptaskd.pool.load_gates import closed_gate
 
-_IMPORTED_LATE = ("ptaskd.system.cpus", "ptaskd.store.changes", "difflib")
+_IMPORTED_LATE = (
+    "ptaskd.system.cpus",
+    "ptaskd.store.changes",
+    "ptaskd.store.payloads",
+    "ptaskd.store.calls",
+    "difflib",
+)
 """The modules that code shared with commands imports only on use, so that commands start quickly."""
 
 
