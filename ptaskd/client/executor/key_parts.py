@@ -186,7 +186,9 @@ def _is_installed(cls: type) -> bool:
     if found is not cls or cls.__module__ == "__main__":
         return False
     file = getattr(module, "__file__", None)
-    return file is None or file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
+    if file is None:
+        return cls.__module__ in sys.stdlib_module_names
+    return file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 def _is_defined_by_user(name: str, value: object) -> bool:
@@ -211,7 +213,7 @@ def _reduced(value: Any) -> Parts:
     reducer = cloudpickle.Pickler.dispatch_table.get(kind)
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):
-        module = pickle.whichmodule(value, reduced)  # type: ignore[attr-defined]
+        module = getattr(value, "__module__", None) or pickle.whichmodule(value, reduced)  # type: ignore[attr-defined]
         return _parts("global", (kind, module, reduced, getattr(value, "__wrapped__", None)), has_identity=True)
     build, arguments, state, elements, entries, set_state = (*reduced, None, None, None, None)[:6]
     if kind.__reduce__ in (set.__reduce__, frozenset.__reduce__) and kind.__reduce_ex__ is object.__reduce_ex__:
