@@ -94,7 +94,10 @@ class Enqueuer:
         kept = None if self._database.shared else environment
         new_tasks = _NewTasks(self._completion, self._hosts, drafts, kept)
         with self._database.write(durable) as transaction:
-            self._reservations.settle()
+            if new_tasks.depend_on_others() or any(draft.rejection for draft in drafts):
+                self._reservations.settle()
+            else:
+                self._reservations.settle_below(new_tasks.highest_priority())
             new_tasks.read(transaction)
             for draft in drafts:
                 try:
@@ -127,6 +130,13 @@ class _NewTasks:
         self._queues: set[str] = set()
         self._latest_options: Mapping[str, Any] | None = None
         self._latest_columns: _Columns | None = None
+
+    def depend_on_others(self) -> bool:
+        """Whether the states of stored tasks decide what becomes of these."""
+        return any(key in options for options in self._options for key in ("after", "after_any", "unique"))
+
+    def highest_priority(self) -> int:
+        return max((int(options.get("priority", 0)) for options in self._options), default=0)
 
     def read(self, transaction: Transaction) -> None:
         self._last_id = transaction.counter(POOL, "ids")

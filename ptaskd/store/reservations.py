@@ -92,6 +92,14 @@ class Reservations:
             self.catch_up(transaction, holding, close=True)
             self.save(transaction, holding)
 
+    def settle_below(self, priority: int) -> None:
+        """Settle only if a new task of this priority would have to start before one that this host has reserved."""
+        with self._database.write() as transaction:
+            if self._scoreboard.open() and self._is_migrated(transaction):
+                reserved = json.loads(self._own_row(transaction).tasks)
+                if transaction.ids_where(f"priority < {priority:d}", reserved):
+                    self.settle()
+
     @contextmanager
     def revoked(self) -> Iterator[Transaction]:
         """A durable transaction in which no host holds a reservation. Waiting for other hosts holds no lock."""

@@ -6,15 +6,15 @@ import time
 from pathlib import Path
 
 import pytest
+from stored_calls import finish_next, leftovers, submit
 from stores import FAILURE, add, claim_next, dispatch, only, show, steps, value
 
 from ptaskd.errors import StoreError, UsageError
-from ptaskd.model.calls import Call, decode_call, encode_command
-from ptaskd.model.task import Draft, Kind, Outcome
+from ptaskd.model.calls import decode_call
+from ptaskd.model.task import Outcome
 from ptaskd.pool import retention
 from ptaskd.store import blobs, calls, payloads
 
-TABLES = ("payloads", "payload_uses", "blobs", "chunks", "call_values", "call_keys")
 LARGE = os.urandom(100_000)
 
 
@@ -24,27 +24,8 @@ def small_chunks(monkeypatch):
         monkeypatch.setattr(module, "CHUNK_SIZE", 7000)
 
 
-def submit(store, *arguments, function=b"function", keys=None, **options):
-    put = store.payloads.put
-    options["function"] = {"python": "/bin/python", "version": "3.11", "setup": put([b"setup"]), "max_calls": None}
-    named = [Call(put([function]), put([each[:9], b"", each[9:]]) if len(each) > 999 else each) for each in arguments]
-    drafts = [Draft(Kind.DATA, encode_command("train(0.1, seed=2)", call), options, keys=keys) for call in named]
-    return store.enqueue.submit(drafts, durable=False)
-
-
-def finish_next(store, result):
-    claim = claim_next(store, 1)
-    store.attempts.finish(claim, Outcome(exit_code=0, stdout=b"", stderr=b"", value=result))
-    return claim
-
-
 def prune(store, ids):
     return retention.prune(store._paths, store, ids)
-
-
-def leftovers(store):
-    files = [path.name for path in Path(store._paths.payloads).rglob("*") if path.is_file()]
-    return [table for table in TABLES if value(store, f"SELECT count(*) FROM {table}")] + files
 
 
 def test_a_call_shows_its_label_and_reaches_a_worker_whole(store):
@@ -193,12 +174,19 @@ def test_every_listener_is_woken_by_each_ending(store):
         assert all(select.select([descriptor], [], [], 10)[0] for descriptor in descriptors)
 
 
-def test_cancel_unstarted_spares_a_reserved_task_that_a_worker_has_taken(open_store):
+@pytest.fixture
+def reserving(open_store):
+    """A store with 500 calls, of which the first runs and the next hundred or so are reserved."""
     (store := open_store()).join()
     store.reservations.take_over(is_in_use=False)
-    ids = submit(store, *[b"x"] * 500)
+    submit(store, *[b"x"] * 500)
     store.scoreboard.note_dispatch(time.clock_gettime(time.CLOCK_BOOTTIME), 2000.0, 0.0)
     assert dispatch(store, own_worker=1, may_reserve=True).reserved
+    return store
+
+
+def test_cancel_unstarted_spares_a_reserved_task_that_a_worker_has_taken(reserving):
+    store, ids = reserving, list(range(1, 501))
     assert store.scoreboard.report_and_take(2, None, close=False, take=True).id == 2
     assert store.calls.cancel_unstarted([500]) == [500]
     assert store.scoreboard.has_entries()
@@ -214,3 +202,10 @@ def test_keep_leaves_the_caller_time_to_fetch_a_result(store):
     due, wait = store.pruning.expired(keep=0)
     assert due == [command]
     assert 0 < wait <= 10
+
+
+def test_a_submit_closes_the_ready_list_only_to_go_ahead_of_it(reserving):
+    submit(reserving, b"x")
+    assert reserving.scoreboard.has_entries()
+    submit(reserving, b"x", priority=1)
+    assert not reserving.scoreboard.has_entries()

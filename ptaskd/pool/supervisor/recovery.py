@@ -4,6 +4,8 @@ The task is queued again only after every process of the worker's attempt is gon
 attempts of a task never run at once.
 """
 
+from contextlib import suppress
+
 from ptaskd.config.paths import Paths
 from ptaskd.errors import PtaskdError
 from ptaskd.execution.output import STREAMS, Reader
@@ -11,6 +13,7 @@ from ptaskd.ipc import slot_notes
 from ptaskd.ipc.log import WARNING
 from ptaskd.ipc.machine import INITIAL_PID_NAMESPACE
 from ptaskd.ipc.slots import Slots
+from ptaskd.model.calls import INLINE_LIMIT
 from ptaskd.model.task import Claim, Outcome, Reason
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.process_membership import runs_in_another_pool
@@ -59,7 +62,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
         known = note if note and note.token == claim.token else None
         if not known and not _end_by_token(pool, claim):
             return False
-        outcome = _with_empty_streams(pool.paths, claim, known.outcome) if known and known.outcome else _CRASH
+        outcome = _with_what_files_hold(pool.paths, claim, known.outcome) if known and known.outcome else _CRASH
         with store.transaction():
             store.reservations.settle()  # the task may be next again, or its failure may stop a batch
             state = store.attempts.finish(claim, outcome)
@@ -73,11 +76,19 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
     return True
 
 
-def _with_empty_streams(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome:
-    """A note holds no output. A stream that has no file either was empty."""
+def _with_what_files_hold(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome:
+    """A note holds no output and no value. A stream that has no file either was empty."""
     directory = paths.attempt_output(claim.id, claim.token)
     stdout, stderr = (None if Reader(directory, stream).has_files() else b"" for stream in STREAMS)
-    return outcome._replace(stdout=stdout, stderr=stderr)
+    return outcome._replace(stdout=stdout, stderr=stderr, value=_small_value(paths.call_result(claim.id, claim.token)))
+
+
+def _small_value(path: str) -> bytes | None:
+    """It goes into the store, where other hosts can read it. A large one was published before the note was written."""
+    with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
+        if len(value := file.read(INLINE_LIMIT + 1)) <= INLINE_LIMIT:
+            return value
+    return None
 
 
 def _end_by_token(pool: Pool, claim: Claim) -> bool:
