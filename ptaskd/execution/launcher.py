@@ -46,7 +46,8 @@ class Launcher:
 
     def start(self, claim: Claim) -> Child:
         """Raises CannotSpawn."""
-        self._follow_move()
+        if not self.is_private:  # its calls run in the caller's directory, so they can spare this look
+            self._follow_move()
         try:
             return self._start(claim)
         except CannotSpawn:

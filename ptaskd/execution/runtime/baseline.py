@@ -6,9 +6,11 @@ import resource
 import signal
 import sys
 
+from .c_library import libc
 from .streams import open_descriptors, state_of_streams
 
-_SIGNALS = range(1, 32)
+_SIGNALS = tuple(range(1, 32))
+_F_GETFD = 1
 
 
 class Baseline:
@@ -17,7 +19,7 @@ class Baseline:
     def __init__(self) -> None:
         self._handlers = list(map(_signal.getsignal, _SIGNALS))
         self._blocked = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        self._alarm = signal.getitimer(signal.ITIMER_REAL)
+        self._alarm, self._alarm_interval = signal.getitimer(signal.ITIMER_REAL)
         self._umask = os.umask(0o077)
         os.umask(self._umask)
         self._stdin = sys.stdin
@@ -26,7 +28,7 @@ class Baseline:
         self._halfway_descriptor = (in_use + limit) // 2
 
     def restore(self) -> None:
-        signal.setitimer(signal.ITIMER_REAL, *self._alarm)
+        _signal.setitimer(_signal.ITIMER_REAL, self._alarm, self._alarm_interval)
         if (handlers := list(map(_signal.getsignal, _SIGNALS))) != self._handlers:
             for number, found, wanted in zip(_SIGNALS, handlers, self._handlers, strict=True):
                 if found != wanted and wanted is not None:
@@ -39,8 +41,4 @@ class Baseline:
 
     def is_short_of_descriptors(self) -> bool:
         """The kernel gives out the lowest free number, so this one is open once calls have used half of the room."""
-        try:
-            os.get_inheritable(self._halfway_descriptor)
-        except OSError:
-            return False
-        return True
+        return bool(libc.fcntl(self._halfway_descriptor, _F_GETFD) >= 0)

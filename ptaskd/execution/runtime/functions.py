@@ -3,7 +3,7 @@
 - The target of a load is `(digest, the function's file, the setup's file, the first item, options)`.
 - An item is `(arguments, the result's file)`. The arguments are a pickle, or the name of a file that has one.
 - A value is `R` and the pickle of the results, or `E` and the marshal of an exception's `(pickle or None, summary,
-  traceback)`. A large value goes to the result's file instead.
+  traceback)`. `I` takes the place of `E` if the initializer raised it. A large value goes to the result's file instead.
 """
 
 import importlib
@@ -149,20 +149,17 @@ class FunctionRunner(Runner):
         return ResultFile(self._result_path, options.inline_limit, options.result_limit, options.durable)
 
     def _write_exception(self, error: BaseException, line: str, traceback: str) -> bytes | None:
-        if not self.is_intact:
-            from concurrent.futures.process import BrokenProcessPool
-
-            error = BrokenProcessPool(line)
+        mark = b"E" if self.is_intact else b"I"
         try:
             pickled = self._cloudpickle.dumps(error, _PROTOCOL)
         except BaseException:
             pickled = None
         try:
             with self._open_result() as file:
-                file.write(b"E" + marshal.dumps((pickled, line, traceback), _MARSHAL_VERSION))
+                file.write(mark + marshal.dumps((pickled, line, traceback), _MARSHAL_VERSION))
         except (OSError, ValueError, MemoryError) as problem:
             substitute = pickle.dumps(RuntimeError(f"the call raised {line}, which cannot be sent back: {problem}"))
-            return b"E" + marshal.dumps((substitute, line, traceback[-_LONGEST_FALLBACK_TRACEBACK:]), _MARSHAL_VERSION)
+            return mark + marshal.dumps((substitute, line, traceback[-_LONGEST_FALLBACK_TRACEBACK:]), _MARSHAL_VERSION)
         return file.inline
 
 

@@ -23,6 +23,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .baseline import Baseline
+from .c_library import libc
 from .failures import is_shortage
 from .runner import Ending, Runner, Value
 from .streams import Outputs, flush_streams, state_of_streams
@@ -31,6 +32,7 @@ from .variables import Environment, Variables
 Reply = tuple[int | None, str | None, float, int, bool, bool, Value]
 _DETACHED = 5
 _MARSHAL_VERSION = 4
+_WITHOUT_REAPING = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
 class Terminated(SystemExit):
@@ -103,11 +105,9 @@ class Callee:
         before, self._page_faults_of_children = self._page_faults_of_children, children.ru_minflt
         if before != children.ru_minflt or threading.active_count() > 1:
             return True
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return bool(_signal.getsignal(_signal.SIGCHLD) == _signal.SIG_IGN)  # then children leave no trace
-        return True
+        if libc.waitid(os.P_ALL, 0, None, _WITHOUT_REAPING) == 0:
+            return True
+        return bool(_signal.getsignal(_signal.SIGCHLD) == _signal.SIG_IGN)  # then children leave no trace
 
     def _terminate(self, _number: int, _frame: object) -> None:
         if not self.terminated:

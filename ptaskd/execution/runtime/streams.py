@@ -1,12 +1,10 @@
 """The callee's stdout and stderr, which are pipes to the worker."""
 
-import ctypes
 import os
 import sys
 from contextlib import suppress
 
-_C = ctypes.CDLL(None)
-_C_STDOUT = ctypes.c_void_p.in_dll(_C, "stdout")
+from .c_library import C_STDOUT, libc
 
 
 class Outputs:
@@ -44,7 +42,7 @@ def flush_streams() -> None:
             stream.flush()
         except (OSError, ValueError, AttributeError):
             pass
-    _C.fflush(_C_STDOUT)
+    libc.fflush(C_STDOUT)
 
 
 def state_of_streams() -> object:

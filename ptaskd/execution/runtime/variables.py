@@ -5,10 +5,9 @@ import os
 import posix
 from collections.abc import MutableMapping
 
-Variables = dict[bytes, bytes]
+from .c_library import libc
 
-_C = ctypes.CDLL(None)
-_C.malloc.argtypes, _C.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+Variables = dict[bytes, bytes]
 
 
 class Environment:
@@ -51,7 +50,7 @@ class Environment:
         if buffer is None or len(buffer) <= len(entry):
             buffer = self._buffers[name] = allocate_for_life(2 * len(entry))
         buffer.value = entry
-        if _C.putenv(buffer):
+        if libc.putenv(buffer):
             raise MemoryError
         self._current[name] = self._wanted[name] = value
 
@@ -70,6 +69,6 @@ def python_variables() -> MutableMapping[bytes, bytes]:
 
 def allocate_for_life(size: int) -> "ctypes.Array[ctypes.c_char]":
     """Memory that is never freed. Python frees its own buffers as it exits, before C's exit handlers call `getenv`."""
-    if not (address := _C.malloc(size)):
+    if not (address := libc.malloc(size)):
         raise MemoryError
     return (ctypes.c_char * size).from_address(address)
