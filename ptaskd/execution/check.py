@@ -13,6 +13,7 @@ from ptaskd.execution import command, diagnosis
 from ptaskd.execution.attempt import run_to_end
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.environment import TaskEnvironment
+from ptaskd.execution.interpreters import python_for_targets
 from ptaskd.execution.launcher import Launcher
 from ptaskd.execution.output import Capture, delete
 from ptaskd.model import handler
@@ -34,6 +35,8 @@ def check_runners(paths: Paths, settings: Settings) -> list[str]:
     notices = []
     if settings.shell:
         _check_program("shell", os.fsencode(settings.shell), _task_environment(paths, settings, {}), paths)
+    if settings.python:
+        _check_python(python_for_targets(paths, settings))
     for queue in settings.queues.values():
         environment = _task_environment(paths, settings, {"env": queue.defaults.get("env", {})})
         if "handler" in queue.runner:
@@ -66,25 +69,34 @@ def _check_program(role: str, name: bytes, environment: TaskEnvironment, paths: 
         raise UsageError(f"the {role} {os.fsdecode(name)!r} cannot run: {cause}")
 
 
+def _check_python(path: str) -> None:
+    if not os.path.isfile(path) or not os.access(path, os.X_OK):
+        raise UsageError(f"the python {path} is not a program; give an interpreter's path, such as .venv/bin/python")
+
+
 def _check_call(target: str, environment: TaskEnvironment, paths: Paths, settings: Settings) -> None:
     try:
         error = _try_import(target, environment, paths, settings)
     except CannotSpawn as failure:
         error = str(failure)
+    except OSError as failure:
+        error = f"cannot run {python_for_targets(paths, settings)}: {failure.strerror}"
     finally:
         delete(paths, [0])
     if error:
-        raise UsageError(f"cannot load {target} from {paths.base}: {error}{_remedy_for_import(target, error)}")
+        raise UsageError(
+            f"cannot load {target} from {paths.base}: {error}{_remedy_for_import(target, error, settings)}"
+        )
 
 
-def _remedy_for_import(target: str, error: str) -> str:
+def _remedy_for_import(target: str, error: str, settings: Settings) -> str:
     if ".py:" in target:
         return "; name the module without .py"
     if not error.startswith("ModuleNotFoundError"):
         return ""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    if active and os.path.realpath(active) != os.path.realpath(sys.prefix):
-        return f"; ptaskd does not run in the active environment {active}, so install ptaskd there too"
+    if active and not settings.python and os.path.realpath(active) != os.path.realpath(sys.prefix):
+        return f"; ptaskd does not run in the active environment {active}, so set python = '{active}/bin/python'"
     return "; put the module in that directory, or install it for that interpreter"
 
 

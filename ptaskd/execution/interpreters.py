@@ -25,6 +25,11 @@ PayloadPath = Callable[[str], str]
 """Finds the file of a payload by its digest."""
 
 
+def python_for_targets(paths: Paths, settings: Settings) -> str:
+    """The interpreter of `--call`. Links are not resolved, since a virtualenv is known by the path of its link."""
+    return os.path.join(paths.base, settings.python) if settings.python else sys.executable
+
+
 class Interpreters:
     """A private pool's executor shows tracebacks itself, and its processes are needed for as long as it lives."""
 
@@ -49,7 +54,7 @@ class Interpreters:
         """Prepare a call of `MODULE:FUNCTION`, or with no item only its import."""
         interpreter = self._find(_FOR_TARGETS, environment)
         if interpreter is None:
-            python = self._settings.python or sys.executable
+            python = python_for_targets(self._paths, self._settings)
             variables = pool_variables(self._paths) | environment.granted
             startup = Startup(python, None, os.fsencode(self._paths.base), variables, self._settings.max_calls)
             interpreter = self._start(_FOR_TARGETS, startup, environment)

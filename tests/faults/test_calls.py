@@ -310,3 +310,21 @@ def test_an_accented_runner_works_under_an_ascii_locale(pool, runner):
     pool.configure("{} = '{}'".format(*runner))
     pool.start()
     assert pool.stdout(pool.finish("Ñ")[0]) == "é ñ\n"
+
+
+def test_the_setting_python_names_an_interpreter_without_ptaskd(pool, start):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", pool / "own"], check=True)
+    pool.configure('python = "own/bin/python"\nmax_calls = 2')
+    start()
+    prefix, missing, third = pool.finish(f"import sys; print(sys.prefix); {PID}", "import ptaskd", PID)
+    directory, pid = pool.stdout(prefix).split()
+    assert (directory, missing.error) == (str(pool / "own"), "ModuleNotFoundError: No module named 'ptaskd'")
+    assert int(pool.stdout(third)) != int(pid)
+
+
+@pytest.mark.parametrize(("python", "complaint"), [("missing", "is not a program"), ("text", "Exec format error")])
+def test_a_python_that_cannot_run_stops_the_start(pool, start, python, complaint):
+    (pool / "text").write_text("no program")
+    (pool / "text").chmod(0o755)
+    pool.configure(f'python = "{python}"')
+    assert complaint in start(code=2).stderr
