@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
+TYPE_CHECKING = False  # not imported from typing, which a command may not need
+if TYPE_CHECKING:
+    from ptaskd.model.task import Task
+
 
 class PtaskdError(Exception):
     """An operation failed. The base of every error that ptaskd raises."""
@@ -35,6 +39,17 @@ class WaitTimeout(PtaskdError):
     """`wait` ran out of time. The tasks go on."""
 
     exit_code = 124
+
+
+class TaskFailed(PtaskdError):
+    """A call of an `Executor` neither returned nor raised: it timed out, was killed, or was cancelled from outside."""
+
+    def __init__(self, message: str, task: "Task") -> None:
+        super().__init__(message)
+        self.task = task
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (*self.args, self.task), vars(self)
 
 
 class StoreError(PtaskdError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -18,6 +18,9 @@ from ptaskd.model.options import Duration, TaskOptions
 from ptaskd.model.task import Attempt, Draft, Logs, Selection, State, Task
 
 if TYPE_CHECKING:
+    from ptaskd.client.executor.executor import Executor
+    from ptaskd.client.executor.future import TaskFuture
+    from ptaskd.client.executor.task_options import CallOptions
     from ptaskd.client.wait_result import WaitResult
     from ptaskd.intake.drafts import Drafter
 
@@ -70,6 +73,25 @@ class Client:
             ids = session.submit(collect(_draft(drafter, each, number) for number, each in enumerate(commands, 1)))
             tasks = {task.id: task for task in session.tasks(ids)}
         return [tasks[task] for task in ids if task in tasks]
+
+    def executor(
+        self,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        **given: Unpack[CallOptions],
+    ) -> Executor:
+        """An `Executor` whose calls are tasks of this pool, with these options. They go on if this process ends."""
+        from ptaskd.client.executor.executor import Executor
+
+        return Executor._on_running_pool(self._paths, initializer, initargs, max_tasks_per_child, given)
+
+    def future(self, task: int | str | Task) -> TaskFuture[Any]:
+        """The future of a call that any process has submitted. For a chunk of several items, its result is a list."""
+        from ptaskd.client.executor.following import follow
+
+        return follow(self._paths, parse_id(task))
 
     def list(self, *which: Which, **filters: Unpack[Filters]) -> builtins.list[Task]:
         """The selected tasks by id; with no selection, all."""

@@ -1,0 +1,122 @@
+"""The bytes that an executor exchanges with the process that makes its calls. Results are unpickled only here."""
+
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any, BinaryIO, NamedTuple, Self
+
+import cloudpickle
+
+from ptaskd.client.executor.classes import ResultUnpickler
+from ptaskd.errors import PtaskdError, StoreError, UsageError
+from ptaskd.model.calls import INLINE_LIMIT, MAX_PAYLOAD, digest_of
+
+Item = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and the keyword arguments of one call."""
+
+PROTOCOL = 5
+ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+"""The types whose values never change, and refer to nothing."""
+
+_MARSHAL_VERSION = 4
+_RETURNED, _INITIALIZER_RAISED = b"R", b"I"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Payload:
+    content: bytes
+    digest: str
+
+    @classmethod
+    def of(cls, content: bytes) -> Self:
+        if len(content) > MAX_PAYLOAD:
+            raise UsageError(
+                f"a function or its arguments take {len(content):,} bytes as a pickle, and the limit is "
+                f"{MAX_PAYLOAD >> 30} GiB; put the data in a file and pass its name"
+            )
+        return cls(content, digest_of([content]))
+
+
+class Pickled(NamedTuple):
+    """A call, or a chunk of calls, that is ready to be stored."""
+
+    label: str
+    function: Payload
+    arguments: bytes | Payload
+    keys: bytes
+    """With a record, the keys of all items."""
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that a call raised: its traceback, as text."""
+
+    def __str__(self) -> str:
+        return f'\n"""\n{self.args[0]}"""'
+
+
+def dump_setup(initializer: Callable[..., object] | None, initargs: Iterable[Any]) -> Payload:
+    """The random part keeps executors from sharing a process, whose modules might be out of date."""
+    path = [str(entry) for entry in sys.path if isinstance(entry, str)]
+    pickled = None if initializer is None else dump((initializer, tuple(initargs)))
+    return Payload.of(marshal.dumps((path, pickled, os.urandom(8)), _MARSHAL_VERSION))
+
+
+def dump(value: object) -> bytes:
+    pickled: bytes = cloudpickle.dumps(value, PROTOCOL)
+    return pickled
+
+
+def dump_arguments(items: list[Item]) -> bytes | Payload:
+    pickled = _dump_items(items)
+    return pickled if len(pickled) <= INLINE_LIMIT else Payload.of(pickled)
+
+
+def _dump_items(items: list[Item]) -> bytes:
+    """Numbers and strings need nothing of cloudpickle, which takes several times as long to begin."""
+    for args, kwargs in items:
+        if not (ATOMS.issuperset(map(type, args)) and ATOMS.issuperset(map(type, kwargs.values()))):
+            return dump(items)
+    return pickle.dumps(items, PROTOCOL)
+
+
+def load_results(value: BinaryIO) -> list[Any]:
+    """The result of each item of a task that succeeded."""
+    value.read(len(_RETURNED))
+    try:
+        results: list[Any] = ResultUnpickler(value).load()
+    except StoreError:
+        raise
+    except BaseException as error:  # unpickling runs the user's code, which may even exit
+        raise pickle.UnpicklingError(f"the call returned a value that cannot be unpickled here: {error!r}") from error
+    return results
+
+
+def load_exception(value: BinaryIO) -> BaseException:
+    """What a call raised, with the remote traceback as its cause."""
+    mark = value.read(len(_INITIALIZER_RAISED))
+    pickled, summary, traceback = marshal.loads(value.read())
+    error = _initializer_failed(summary) if mark == _INITIALIZER_RAISED else _rebuilt(pickled, summary)
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(traceback))  # its class may be a frozen dataclass
+    return error
+
+
+def _initializer_failed(summary: str) -> BaseException:
+    from ptaskd.client.executor.broken import InitializerFailed
+
+    return InitializerFailed(f"the Executor's initializer raised {summary}")
+
+
+def _rebuilt(pickled: bytes | None, summary: str) -> BaseException:
+    if pickled is None:
+        return pickle.PicklingError(f"the call raised an exception that cannot be pickled: {summary}")
+    try:
+        error = ResultUnpickler(BytesIO(pickled)).load()
+    except BaseException as problem:
+        return pickle.UnpicklingError(
+            f"the call raised an exception that cannot be unpickled here ({problem!r}): {summary}"
+        )
+    return error if isinstance(error, BaseException) else PtaskdError(f"the call raised {summary}")
