@@ -39,11 +39,6 @@ class ForwardingCapture(Capture):
             for start in range(0, len(data), channel.LONGEST_BODY):
                 os.writev(channel.DESCRIPTOR, (kind, data[start : start + channel.LONGEST_BODY], writer))
 
-    def write_traceback(self, data: bytes) -> None:
-        """The Executor raises the exception, so it must not print the traceback too."""
-        if self._keep:
-            super().write(data)
-
     def is_full(self) -> bool:
         """A call prints no faster than the Executor reads. Its worker meanwhile goes on watching its timeout."""
         poller = select.poll()
