@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
 from ptaskd.batch.options import RunOptions
@@ -111,10 +110,9 @@ class Record:
     def _refuse_other_owner(self, earlier: Launch | None) -> None:
         """Whoever claims a record cancels its open tasks and replaces its settings."""
         if earlier and earlier.batch:
-            is_executors = isinstance(earlier.batch, Mapping) and bool(earlier.batch.get("executor"))
-            if is_executors == (self.owner == EXECUTOR):
+            if earlier.is_executor == (self.owner == EXECUTOR):
                 return
-            what = "the record of an Executor" if is_executors else "the record of a batch"
+            what = "the record of an Executor" if earlier.is_executor else "the record of a batch"
         elif earlier or self.has_store():
             what = "a pool's directory"
         else:
