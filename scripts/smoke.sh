@@ -134,6 +134,16 @@ check_batches() {
     gives $'a\nb' ptaskd map -k --pipe --block 2 cat <<<$'a\nb'
 }
 
+check_the_executor() {
+    local python script='import ptaskd
+with ptaskd.Executor(2, record="called") as pool:
+    print(pool.submit(lambda n: print("computed") or n * n, 7).result())'
+    python=$(dirname "$(realpath "$program")")/python
+    [[ -x $python ]] || python=python3 # outside a virtualenv
+    gives $'computed\n49' timeout 120 "$python" -c "$script" 2>>"$work/stderr"
+    gives 49 timeout 120 "$python" -c "$script" 2>>"$work/stderr"
+}
+
 check_setting_up() {
     mentions _PTASKD_COMPLETE ptaskd completion bash
     ptaskd units --dir units >/dev/null
@@ -164,6 +174,7 @@ check_a_task_runs_on_through_a_reload_and_again_after_a_restart
 check_a_sweep_and_its_results
 check_reports_and_pruning
 check_batches
+check_the_executor
 check_setting_up
 check_no_command_was_left_out
 check_python_complained_of_nothing

@@ -25,7 +25,7 @@ _MARSHAL_VERSION = 2
 _IMMUTABLE_TYPE = 1 << 8
 """The flag of a class that is written in C."""
 _METHOD_TYPES = (types.FunctionType, staticmethod, classmethod, property, functools.partialmethod)
-_CLASS_BOOKKEEPING = frozenset({"_abc_impl", "__annotate__", "__annotate_func__"})
+_CLASS_BOOKKEEPING = frozenset({"_abc_impl", "__doc__", "__firstlineno__", "__annotate__", "__annotate_func__"})
 
 
 class Parts(NamedTuple):
@@ -192,11 +192,11 @@ def _is_installed(cls: type) -> bool:
 
 
 def _is_defined_by_user(name: str, value: object) -> bool:
-    """Python keeps caches and line numbers in a class, under names that begin and end with an underscore."""
+    """Python and libraries keep caches in a class, under names that begin and end with an underscore."""
     if name in _CLASS_BOOKKEEPING:
         return False
     if name.startswith("_") and name.endswith("_"):
-        return name == "__call__" or isinstance(value, _METHOD_TYPES)
+        return callable(value) or isinstance(value, _METHOD_TYPES) or _is_atom(value)
     return True
 
 

@@ -91,7 +91,7 @@ class Reuse:
 
 
 class _Index:
-    """Where the result for each key is. It takes about 30 bytes for a call, a sixth of what a dict would."""
+    """Where the result for each key is. Entries are packed into buckets, so a million take about 50 MB."""
 
     def __init__(self, successes: Iterable[tuple[int, bytes]]) -> None:
         self._buckets: defaultdict[bytes, bytearray] = defaultdict(bytearray)

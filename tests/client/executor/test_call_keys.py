@@ -170,6 +170,8 @@ def test_values_that_a_function_can_tell_apart_have_different_digests():
         "class B:\n def step(self): return $\nclass C(B):\n def run(self): return self.step()\nf = C().run",
         "class C:\n @property\n def x(self): return $\nf = C()",
         "class C: x = $\nf = C()",
+        "class C: __version__ = $\nf = C()",
+        "class C:\n @functools.cache\n def __len__(self): return $\nf = C()",
         "class C: __slots__ = 'x'\nf = C(); f.x = $",
         "class C(enum.Enum): A = $\nf = C.A",
         "@dataclasses.dataclass\nclass f: x: float = $",
