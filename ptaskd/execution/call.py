@@ -57,8 +57,8 @@ class Interpreter(Child):
 
     owns_outputs = False
 
-    def __init__(self, startup: Startup, granted: dict[bytes, bytes], null: int, pool_directory: str) -> None:
-        self.granted = granted
+    def __init__(self, startup: Startup, task: TaskEnvironment, null: int, pool_directory: str) -> None:
+        self.granted, self.holds_items = task.granted, task.holds_items
         self.loaded: Container[str] = ()
         """The names of the functions that it can call without a load."""
         self.idle_since = inf
@@ -155,6 +155,7 @@ class Interpreter(Child):
         """Send no more requests, so that the process exits after this call even if the module handles TERM itself."""
         self._reusable = False
         if self._requests != _CLOSED:
+            self._socket.close()
             os.close(self._requests)
             self._requests, self._exit_by = _CLOSED, time.monotonic() + _SECONDS_TO_EXIT
 
@@ -169,7 +170,6 @@ class Interpreter(Child):
     def close(self) -> None:
         """Let it run its exit handlers, briefly, and then end it."""
         self.expect_end()
-        self._socket.close()
         if self._alive:
             self._reap()
         os.close(self._replies)

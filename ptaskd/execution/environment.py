@@ -66,6 +66,8 @@ class TaskEnvironment:
             variables[b"PWD"] = os.path.realpath(self.cwd)
         self.given = {os.fsencode(name): os.fsencode(value) for name, value in claim.options.get("env", {}).items()}
         self.granted = granted_variables(settings, claim)
+        self.holds_items = any(self.granted.values()) and any(isinstance(each, list) for each in claim.grants.values())
+        """Whether it was granted a named item, such as a GPU."""
         self.variables = {
             name: value
             for name, value in (variables | self.granted | self.given).items()

@@ -6,6 +6,7 @@ process for each call.
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from math import inf
 
@@ -17,8 +18,10 @@ from ptaskd.model.calls import INLINE_LIMIT, MAX_PAYLOAD, decode_call
 from ptaskd.model.task import Claim
 
 _MOST_INTERPRETERS = 4
-IDLE_LIMIT = 60.0
-_REAP_AFTER = 5.0
+_IDLE_LIMIT = 60.0
+_IDLE_LIMIT_WITH_ITEMS = 1.0
+"""A process that was granted a GPU may hold its memory, which the next task to be granted it will need."""
+_REAP_AFTER = 2.5
 _FOR_TARGETS = ""
 
 PayloadPath = Callable[[str], str]
@@ -34,6 +37,8 @@ class Interpreters:
     """A private pool's executor shows tracebacks itself, and its processes are needed for as long as it lives."""
 
     def __init__(self, paths: Paths, settings: Settings, null: int, is_private: bool) -> None:
+        self.due_at = inf
+        """The monotonic time at which to call `drop_idle`."""
         self._paths = paths
         self._settings = settings
         self._null = null
@@ -83,26 +88,31 @@ class Interpreters:
         interpreter.prepare(load, function, item, environment, entries)
         return interpreter
 
-    def drop_idle(self, now: float) -> float:
-        """End the processes of executors that seem to be done, without a wait. Returns when to call this again."""
-        due_at = inf
+    def drop_idle(self, now: float) -> None:
+        """End the processes that have been idle for too long. It does not wait for them, but reaps them next time."""
+        self.due_at = inf
         for key, interpreter in list(self._kept.items()):
-            if key == _FOR_TARGETS or self._is_private:
-                continue
-            if now < interpreter.idle_since + IDLE_LIMIT:
-                due_at = min(due_at, min(now, interpreter.idle_since) + IDLE_LIMIT)
+            limit = self._idle_limit(key, interpreter)
+            if now < interpreter.idle_since + limit:
+                self.due_at = min(self.due_at, min(now, interpreter.idle_since) + limit)
             elif interpreter.is_usable():
                 interpreter.expect_end()
-                due_at = min(due_at, now + _REAP_AFTER)
+                self.due_at = min(self.due_at, now + _REAP_AFTER)
             else:
                 self._drop(key)
-        return due_at
 
     def drop_all(self) -> None:
         for interpreter in self._kept.values():
             interpreter.expect_end()  # so that they exit side by side
         for key in list(self._kept):
             self._drop(key)
+
+    def _idle_limit(self, key: str, interpreter: Interpreter) -> float:
+        if key == _FOR_TARGETS:
+            return inf
+        if interpreter.holds_items:
+            return _IDLE_LIMIT_WITH_ITEMS
+        return inf if self._is_private else _IDLE_LIMIT
 
     def _find(self, key: str, environment: TaskEnvironment) -> Interpreter | None:
         interpreter = self._kept.get(key)
@@ -116,15 +126,15 @@ class Interpreters:
         return interpreter
 
     def _drop_holders(self) -> None:
-        """A process that was granted a GPU may hold its memory, which the next one will need."""
         for key, interpreter in list(self._kept.items()):
-            if any(interpreter.granted.values()):
+            if interpreter.holds_items:
                 self._drop(key)
 
     def _start(self, key: str, startup: Startup, environment: TaskEnvironment) -> Interpreter:
         if len(self._kept) >= _MOST_INTERPRETERS:
             self._drop(next(iter(self._kept)))
-        self._kept[key] = self._last = Interpreter(startup, environment.granted, self._null, self._paths.root)
+        self._kept[key] = self._last = Interpreter(startup, environment, self._null, self._paths.root)
+        self.due_at = min(self.due_at, time.monotonic() + self._idle_limit(key, self._last))
         return self._last
 
     def _drop(self, key: str) -> None:

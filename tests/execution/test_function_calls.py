@@ -266,7 +266,12 @@ def test_a_failed_initializer_is_marked_and_is_tried_again(worker):
 
 def test_a_process_exits_after_its_last_call(worker):
     executor = worker.executor(max_calls=2)
-    pids = [worker.result(os.getpid, on=executor) for _ in range(4)]
+
+    def run_a_program():
+        os.system("true")
+        return os.getpid()
+
+    pids = [worker.result(run_a_program, on=executor) for _ in range(4)]
     assert pids[0] == pids[1] != pids[2] == pids[3]
     until(lambda: os.waitid(os.P_PID, pids[3], os.WEXITED | os.WNOHANG | os.WNOWAIT))
 
@@ -276,10 +281,11 @@ def test_executors_that_alternate_keep_their_processes_until_they_are_idle(worke
     pids = [worker.result(os.getpid, on=executor) for executor in executors * 2]
     assert pids[:2] == pids[2:]
     assert pids[0] != pids[1]
-    due_at = worker.launcher.interpreters.drop_idle(time.monotonic())
+    kept = worker.launcher.interpreters
+    kept.drop_idle(time.monotonic() + 10)
     assert worker.result(os.getpid, on=executors[0]) == pids[0]
-    while due_at != float("inf"):
-        due_at = worker.launcher.interpreters.drop_idle(due_at)
+    while kept.due_at != float("inf"):
+        kept.drop_idle(kept.due_at)
     assert not any(map(Process.find, pids))
 
 
@@ -291,6 +297,23 @@ def test_a_process_sees_one_grant_from_its_start_and_makes_way_for_the_next(work
     assert (first[1], second[1], third) == (False, True, second)
     worker.result(abs, 1, on=worker.executor())
     assert Process.find(second[0]) is None
+
+
+def test_an_idle_process_gives_up_its_gpu_soon(worker):
+    pid = worker.result(os.getpid, grants={"gpu": ["0"]})
+    assert worker.launcher.interpreters.due_at < time.monotonic() + 2
+    worker.launcher.interpreters.drop_idle(time.monotonic() + 2)
+    until(lambda: os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+
+
+def test_a_call_whose_directory_is_gone_leaves_its_arguments_to_no_other(worker, tmp_path):
+    (directory := tmp_path / "own").mkdir()
+    executor = worker.executor(lambda: os.chdir(directory))
+    worker.result(abs, 0, on=executor)
+    directory.rmdir()
+    assert worker.exception(str, 1, on=executor)[1].startswith("its directory is missing or closed")
+    directory.mkdir()
+    assert worker.result(str, 2, on=executor) == "2"
 
 
 def test_an_interpreter_that_cannot_serve_is_explained(worker):

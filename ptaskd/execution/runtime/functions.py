@@ -25,11 +25,11 @@ Item = tuple[bytes | str, str]
 
 _MOST_FUNCTIONS = 64
 _MOST_BYTES_OF_FUNCTIONS = 64 << 20
-_LONGEST_FALLBACK_TRACEBACK = 1000
+_LONGEST_FALLBACK_TRACEBACK = 800
 _CANNOT_RUN = 126
 _PROTOCOL = 5
 _MARSHAL_VERSION = 4
-_PAYLOADS_AND_RESULTS = 7
+_POOL_DIRECTORY = 7
 _ATOMS = frozenset({int, float, bool, type(None)})
 
 
@@ -46,7 +46,7 @@ class NoCloudpickle(Exception):
 
 class FunctionRunner(Runner):
     def __init__(self) -> None:
-        os.set_inheritable(_PAYLOADS_AND_RESULTS, False)
+        os.set_inheritable(_POOL_DIRECTORY, False)
         self.functions = {}
         self._sizes: dict[str, int] = {}
         self._definitions: dict[str, dict[str, object]] = {}
@@ -55,6 +55,8 @@ class FunctionRunner(Runner):
         self._main = MainModule()
         self._pid = os.getpid()
         self._cloudpickle: Any = None
+        self._directory: bytes | None = None
+        """Where the initializer went, if it changed the directory."""
         self._options: Options
         self._result_path = ""
         self._next_arguments: list[Any] | None = None
@@ -77,12 +79,14 @@ class FunctionRunner(Runner):
         self._make_room(size)
         self.functions[digest], self._definitions[digest], self._sizes[digest] = function, definitions, size
 
-    def call(self, name: str, item: Item) -> Ending:
+    def call(self, name: str, item: Item, directory: bytes) -> Ending:
         (pickled, self._result_path), function = item, self.functions[name]
         if name != self._last_called:
             self._last_called, self._sizes[name] = name, self._sizes.pop(name)
             self._main.define(self._definitions[name])
         arguments, self._next_arguments = self._next_arguments or self._unpickle_arguments(pickled), None
+        self._step = "its directory is missing or closed"
+        os.chdir(self._directory or directory)
         self._step = ""
         results = [_finished(function(*args, **kwargs)) for args, kwargs in arguments]
         del arguments
@@ -123,7 +127,7 @@ class FunctionRunner(Runner):
             with self._main.initializing(io.BytesIO(initializer)) as (function, arguments):
                 _finished(function(*arguments))
             if os.getcwdb() != directory:
-                self.directory = os.getcwdb()
+                self._directory = os.getcwdb()
 
     def _unpickle_arguments(self, arguments: bytes | str) -> list[Any]:
         self._step = "its arguments cannot be unpickled"

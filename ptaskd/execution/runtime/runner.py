@@ -19,14 +19,12 @@ class Runner(ABC):
     """What is loaded, by the name of its target."""
     is_intact = True
     """False if a load has failed and left the process unfit for use."""
-    directory: bytes | None = None
-    """Where calls begin, if that is not the task's directory."""
 
     @abstractmethod
     def load(self, target: "Any") -> None: ...
 
     @abstractmethod
-    def call(self, name: str, item: "Any") -> Ending: ...
+    def call(self, name: str, item: "Any", directory: bytes) -> Ending: ...
 
     @abstractmethod
     def describe(self, error: BaseException) -> Ending:

@@ -91,8 +91,7 @@ class Callee:
                 self._baseline = Baseline()
             if item is None:
                 return 0, None, tuple(runner.functions)
-            os.chdir(runner.directory or self._cwd)
-            return runner.call(target, item)
+            return runner.call(target, item, self._cwd)
         except BaseException as error:
             if self.terminated and isinstance(error, SystemExit):
                 return None, None, None

@@ -30,7 +30,8 @@ class TargetRunner(Runner):
             raise TypeError(f"{target} is a generator, so a call would run none of it; take out the yield")
         self.functions[target], self.is_intact = function, True
 
-    def call(self, name: str, item: bytes) -> Ending:
+    def call(self, name: str, item: bytes, directory: bytes) -> Ending:
+        os.chdir(directory)
         result = self.functions[name](item.decode(self._encoding, "surrogateescape"))
         if hasattr(result, "__await__"):
             shared_loop().run(result)

@@ -15,7 +15,6 @@ from math import inf
 from ptaskd.errors import PtaskdError, StoreAway, StoreBusy, StoreError, UsageError, describe
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
-from ptaskd.execution.interpreters import IDLE_LIMIT
 from ptaskd.execution.output import Capture, save_excerpts, save_inline, save_value
 from ptaskd.intake import Intake
 from ptaskd.ipc import journal, slot_notes
@@ -65,6 +64,7 @@ class Worker:
         self._dispatcher = Dispatcher(pool, self._store, slots, index, intake)
         self._launcher = pool.launcher(pool.paths, pool.settings)
         self._launcher.payload_path = self._fetch_payload
+        self._interpreters = self._launcher.interpreters
         self._notes = slot_notes.Writer(slots, index)
         self._signals = Signals(ORDER_SIGNAL, signal.SIGHUP, *_TERMINATING)
         self._wakeup = WakeupPipe(pool.paths.worker_wakeup)
@@ -95,8 +95,6 @@ class Worker:
         self._journalled_at = self._asked_at = 0.0
         self._unanswered_since = 0.0
         """The earliest of those times that no dispatch has followed. Asking again must not put off standing in."""
-        self._drop_idle_at = inf
-        """When to look for idle processes of executors."""
         self._has_spooled_lines = False
         self._store_is_failing = False
         self._leaving = False
@@ -113,8 +111,8 @@ class Worker:
                 self._report_and_take()
             elif now >= self._check_at:
                 self._check_for_dispatch()
-            elif now >= self._drop_idle_at:
-                self._drop_idle_at = self._launcher.interpreters.drop_idle(now)
+            elif now >= self._interpreters.due_at:
+                self._interpreters.drop_idle(now)
             else:
                 self._handle(self._wait(self._next_timer()))
         self._leave()
@@ -194,10 +192,7 @@ class Worker:
             raise
         self._claim, self._is_plain, self._lease = claim, assignment.is_plain, lease
         pool.log.defer(f"task {claim.id} attempt {claim.attempt} starts on worker {claim.worker}")
-        if "function" in claim.options:
-            if self._drop_idle_at == inf:
-                self._drop_idle_at = time.monotonic() + IDLE_LIMIT
-        elif "call" not in claim.options:  # a call begins only after the next note
+        if "call" not in claim.options and "function" not in claim.options:  # a call begins only after the next note
             self._notes.spawning(claim.token)
         try:
             child = self._launcher.start(claim)
@@ -391,9 +386,9 @@ class Worker:
     def _next_timer(self) -> float:
         """When there is something to do, even if no descriptor turns readable."""
         if self._attempt is None:
-            return min(self._look_at, self._check_at, self._drop_idle_at)
+            return min(self._look_at, self._check_at, self._interpreters.due_at)
         lease_at = time.monotonic() + self._lease.seconds_to_next_look() if self._lease else inf
-        return min(self._attempt.due_at, self._check_at, self._drop_idle_at, lease_at)
+        return min(self._attempt.due_at, self._check_at, self._interpreters.due_at, lease_at)
 
     def _wait(self, until: float) -> list[int]:
         seconds = None if until == inf else min(max(0.0, until - time.monotonic()), 3600)
