@@ -8,6 +8,7 @@ and 0 once it is garbage. No bytes are moved under the store's lock.
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import BinaryIO
 
 from ptaskd.config.paths import Paths
@@ -35,13 +36,10 @@ class Blobs:
         """Where a blob is, if the store is SQLite."""
         return f"{self._paths.payloads}/{name}"
 
-    def write(self, name: str, chunks: Iterable[bytes], tick: Callable[[], None], durable: bool = True) -> None:
+    def write(self, name: str, chunks: Iterable[bytes], tick: Callable[[], None], durable: bool) -> None:
         """Store the bytes of a blob that has a row. `tick` is called after each chunk."""
         if self._database.shared:
-            for number, chunk in enumerate(chunks):
-                with self._database.unlocked_write() as transaction:
-                    transaction.run(_ADD_CHUNK, number, chunk, name)
-                tick()
+            self._add_chunks(name, enumerate(chunks), tick)
             return
         os.makedirs(self._paths.payloads, 0o700, exist_ok=True)
         with open(self.path(name), "xb", opener=open_private) as file:
@@ -51,6 +49,14 @@ class Blobs:
         if durable:
             for path in (self.path(name), self._paths.payloads, self._paths.state):
                 sync_file(path)
+
+    def send_file(self, name: str, file: BinaryIO, tick: Callable[[], None]) -> None:
+        """Copy a file to PostgreSQL, as a blob that has a row. It goes on where an earlier try has stopped."""
+        with self._database.read() as transaction:
+            last = transaction.value(_LAST_CHUNK, name)
+        first = 0 if last is None else last + 1
+        file.seek(first * CHUNK_SIZE)
+        self._add_chunks(name, enumerate(iter(partial(file.read, CHUNK_SIZE), b""), first), tick)
 
     def open_chunks(self, name: str, size: int) -> BinaryIO:
         """Read a blob from PostgreSQL, holding one chunk in memory at a time."""
@@ -79,6 +85,12 @@ class Blobs:
             if not self._delete(name):
                 break
         return True
+
+    def _add_chunks(self, name: str, chunks: Iterable[tuple[int, bytes]], tick: Callable[[], None]) -> None:
+        for number, chunk in chunks:
+            with self._database.unlocked_write() as transaction:
+                transaction.run(_ADD_CHUNK, number, chunk, name)
+            tick()
 
     def _delete(self, name: str) -> bool:
         """Returns False if only a part of a large blob has gone."""

@@ -108,12 +108,15 @@ class Calls:
         """Cancel those of `ids` that have had no attempt, and return them. None of those ever starts."""
         ordered, cancelled = sorted(ids), []
         for start in range(0, len(ordered), _CANCELS_PER_TRANSACTION):
-            cancelled += self._cancel_unstarted(ordered[start : start + _CANCELS_PER_TRANSACTION], durable)
+            cancelled += self._cancel_unstarted(ordered[start : start + _CANCELS_PER_TRANSACTION])
         return cancelled
 
-    def _cancel_unstarted(self, ids: Sequence[int], durable: bool) -> list[int]:
-        """Only a task with something `unmet` can be reserved. For the others, no host has to close its ready list."""
-        with self._database.write(durable) as transaction:
+    def _cancel_unstarted(self, ids: Sequence[int]) -> list[int]:
+        """Only a task with something `unmet` can be reserved. For the others, no host has to close its ready list.
+
+        SQLite is not synced, since callers cancel in loops, and a power cut ends the caller too.
+        """
+        with self._database.write(durable=self._database.shared) as transaction:
             rows = transaction.rows_for_ids(_UNSTARTED, ids)
             if not any(unmet for *_, unmet in rows):
                 return self._cancel(transaction, rows)

@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 from zlib import crc32
 
@@ -18,7 +18,7 @@ from ptaskd.errors import StoreError, UsageError, describe
 from ptaskd.model.calls import MAX_PAYLOAD, Buffer, decode_call, digest_of
 from ptaskd.model.task import Draft
 from ptaskd.store import schema
-from ptaskd.store.blobs import CHUNK_SIZE, UPLOAD_LASTS, Blobs, split
+from ptaskd.store.blobs import UPLOAD_LASTS, Blobs, split
 from ptaskd.store.database import Database
 from ptaskd.store.transaction import Transaction
 from ptaskd.system import flock
@@ -197,7 +197,7 @@ class Payloads:
         with open(self._paths.call_result(task, token), "rb") as file, self._turn_to_transfer(token, tick):
             with self._database.unlocked_write() as transaction:
                 transaction.run(_ADD_RESULT, token, os.fstat(file.fileno()).st_size, task)
-            self.blobs.write(token, iter(partial(file.read, CHUNK_SIZE), b""), tick)
+            self.blobs.send_file(token, file, tick)
 
     @cached_property
     def _boot(self) -> str:

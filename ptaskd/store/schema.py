@@ -69,11 +69,14 @@ class Migration(NamedTuple):
     tables: str = ""
     triggers: tuple[Trigger, ...] = ()
     guards: tuple[Guard, ...] = ()
+    on_postgres: tuple[str, ...] = ()
+    """Tuning of the tables that this migration makes."""
 
     def statements(self, dialect: Mapping[str, str]) -> list[str]:
         guards = [Trigger(each.name, each.event, dialect["refusal"].format_map(each._asdict())) for each in self.guards]
         triggers = [dialect["trigger"].format_map(trigger._asdict()) for trigger in (*self.triggers, *guards)]
-        return ";\n".join(filter(None, [self.tables.format_map(dialect), *triggers])).split(";\n")
+        tuning = self.on_postgres if dialect is POSTGRES else ()
+        return ";\n".join(filter(None, [self.tables.format_map(dialect), *triggers, *tuning])).split(";\n")
 
 
 _FIRST = """
@@ -289,6 +292,7 @@ MIGRATIONS = (
             Trigger("use_goes", "DELETE ON payload_uses", _FORGET_UNUSED_PAYLOAD),
             Trigger("payload_goes", "DELETE ON payloads", "UPDATE blobs SET expires_at = 0 WHERE name = OLD.blob"),
         ),
+        on_postgres=("ALTER TABLE chunks ALTER content SET STORAGE EXTERNAL",),  # compressing them is very slow
     ),
 )
 HOST_CODE, RESERVATIONS, NEWER_OPTIONS, CALLS = 2, 3, 4, 5

@@ -47,7 +47,9 @@ def test_the_released_migration_never_changes(dialect, digest):
 def test_later_migrations_only_add(dialect):
     assert schema.VERSION == 1
     for migration in schema.MIGRATIONS[1:]:
-        assert {statement.split()[0] for statement in migration.statements(dialect)} == {"CREATE"}
+        for statement in migration.statements(dialect):
+            verb, _, table, *_ = statement.split()
+            assert verb == "CREATE" or (verb == "ALTER" and f"CREATE TABLE {table} " in migration.tables)
 
 
 def test_using_a_store_does_not_migrate_it(old_store):

@@ -10,18 +10,22 @@ from stored_calls import finish_next, leftovers, submit
 from stores import FAILURE, add, claim_next, dispatch, only, show, steps, value
 
 from ptaskd.errors import StoreError, UsageError
+from ptaskd.ipc import slot_notes
+from ptaskd.ipc.log import Log
+from ptaskd.ipc.slots import Slots
 from ptaskd.model.calls import decode_call
 from ptaskd.model.task import Outcome
 from ptaskd.pool import retention
-from ptaskd.store import blobs, calls, payloads
+from ptaskd.pool.pool import Pool
+from ptaskd.pool.supervisor import recovery
+from ptaskd.store import blobs, calls
 
 LARGE = os.urandom(100_000)
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    for module in (blobs, payloads):
-        monkeypatch.setattr(module, "CHUNK_SIZE", 7000)
+    monkeypatch.setattr(blobs, "CHUNK_SIZE", 7000)
 
 
 def prune(store, ids):
@@ -103,9 +107,10 @@ def test_large_data_travels_between_hosts_while_another_writer_has_the_lock(open
     with busy.transaction() as transaction:
         assert transaction.now
         path = worker.payloads.local_path(decode_call(claim.command).arguments, lambda: ticks.append(1))
-        worker.payloads.publish_result(task, claim.token)
-        worker.payloads.publish_result(task, claim.token)
-    assert (Path(path).read_bytes(), len(ticks)) == (LARGE, 15)
+        with pytest.raises(ZeroDivisionError):
+            worker.payloads.publish_result(task, claim.token, lambda: 1 / 0)
+        worker.payloads.publish_result(task, claim.token, lambda: ticks.append(1))
+    assert (Path(path).read_bytes(), len(ticks)) == (LARGE, 15 + 14)
     worker.attempts.finish(claim, Outcome(exit_code=0))
     [ending] = caller.calls.endings([task])
     assert caller.calls.open_value(ending).read() == LARGE[::-1]
@@ -209,3 +214,19 @@ def test_a_submit_closes_the_ready_list_only_to_go_ahead_of_it(reserving):
     assert reserving.scoreboard.has_entries()
     submit(reserving, b"x", priority=1)
     assert not reserving.scoreboard.has_entries()
+
+
+@pytest.mark.parametrize("result", [b"small", LARGE], ids=["small", "large"])
+def test_recovery_gives_other_hosts_the_value_that_a_worker_left_in_its_slot(open_store, url, result):
+    caller, worker = (open_store(name, store=url, host=name) for name in ("caller", "worker"))
+    worker.join()
+    [task] = submit(caller, b"x")
+    claim, slots = claim_next(worker, 1), Slots(paths := worker._paths)
+    (file := Path(paths.call_result(task, claim.token))).parent.mkdir(parents=True)
+    file.write_bytes(result)
+    Path(paths.slots, "1").touch()
+    slot_notes.Writer(slots, 1).ended(claim.token, Outcome(exit_code=0, value=result))
+    assert recovery.recover(Pool(paths, worker._settings, Log(paths.log)), worker, slots, 1, [claim])
+    [ending] = caller.calls.endings([task])
+    with caller.calls.open_value(ending) as stored:
+        assert (ending.state, stored.read()) == ("succeeded", result)

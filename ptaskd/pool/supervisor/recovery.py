@@ -62,7 +62,9 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
         known = note if note and note.token == claim.token else None
         if not known and not _end_by_token(pool, claim):
             return False
-        outcome = _with_what_files_hold(pool.paths, claim, known.outcome) if known and known.outcome else _CRASH
+        outcome = _CRASH
+        if known and known.outcome:
+            outcome = _with_value(pool.paths, store, claim, _with_empty_streams(pool.paths, claim, known.outcome))
         with store.transaction():
             store.reservations.settle()  # the task may be next again, or its failure may stop a batch
             state = store.attempts.finish(claim, outcome)
@@ -76,19 +78,21 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
     return True
 
 
-def _with_what_files_hold(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome:
-    """A note holds no output and no value. A stream that has no file either was empty."""
+def _with_empty_streams(paths: Paths, claim: Claim, outcome: Outcome) -> Outcome:
+    """A note holds no output. A stream that has no file either was empty."""
     directory = paths.attempt_output(claim.id, claim.token)
     stdout, stderr = (None if Reader(directory, stream).has_files() else b"" for stream in STREAMS)
-    return outcome._replace(stdout=stdout, stderr=stderr, value=_small_value(paths.call_result(claim.id, claim.token)))
+    return outcome._replace(stdout=stdout, stderr=stderr)
 
 
-def _small_value(path: str) -> bytes | None:
-    """It goes into the store, where other hosts can read it. A large one was published before the note was written."""
-    with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
-        if len(value := file.read(INLINE_LIMIT + 1)) <= INLINE_LIMIT:
-            return value
-    return None
+def _with_value(paths: Paths, store: Store, claim: Claim, outcome: Outcome) -> Outcome:
+    """A note holds no value of a call either. That is in a file, which the worker may not have published."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        with open(paths.call_result(claim.id, claim.token), "rb") as file:
+            if len(value := file.read(INLINE_LIMIT + 1)) <= INLINE_LIMIT:
+                return outcome._replace(value=value)
+        store.payloads.publish_result(claim.id, claim.token)
+    return outcome
 
 
 def _end_by_token(pool: Pool, claim: Claim) -> bool:
