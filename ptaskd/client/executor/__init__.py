@@ -1,1 +1,1 @@
-"""`ptaskd.Executor`: calls of Python functions as tasks. Start reading at `executor.py`, and then `background.py`."""
+"""`ptaskd.Executor`: calls of Python functions as tasks. Start reading at `executor.py`, and then `loop.py`."""

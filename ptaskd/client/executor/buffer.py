@@ -56,16 +56,11 @@ class SubmitBuffer:
             self._removed += count
             self._shrunk.notify_all()
 
-    def wait_for_room(self) -> None:
-        if not self._has_room():
-            with self._lock:
-                self._shrunk.wait_for(self._has_room)
+    def is_full(self) -> bool:
+        return len(self._calls) >= MAX_CALLS or self._bytes >= MAX_BYTES
 
     def wait_until_stored(self) -> None:
         """Wait for the calls that are in the buffer now."""
         with self._lock:
             goal = self._removed + len(self._calls)
             self._shrunk.wait_for(lambda: self._removed >= goal)
-
-    def _has_room(self) -> bool:
-        return len(self._calls) < MAX_CALLS and self._bytes < MAX_BYTES

@@ -18,9 +18,8 @@ class CallbackThread(threading.Thread):
     def call(self, callback: Callable[[Any], object], future: object) -> None:
         self._pending.put((callback, future))
 
-    def finish(self, last_step: Callable[[], None]) -> None:
+    def finish(self) -> None:
         """End the thread after the callbacks that are pending."""
-        self.call(lambda _: last_step(), None)
         self._pending.put(None)
 
     def wait(self) -> None:

@@ -21,6 +21,7 @@ class Collector:
     def adopt(self, future: TaskFuture[Any]) -> None:
         """Follow a task that was submitted elsewhere, and may have ended since."""
         session, task = self._connection.session, future.task_id
+        self._connection.watch()
         with session.store.snapshot():
             endings, exists = session.store.calls.endings([task]), any(session.tasks([task]))
         if exists:
@@ -31,8 +32,12 @@ class Collector:
 
     def collect(self) -> bool:
         """Returns whether there is more to collect at once."""
-        progress = self._connection.watcher.look(self.futures)
+        self._connection.check_same_store()
+        progress = self._connection.watch().look(self.futures)
         self._ended += progress.ended
+        for task in progress.pruned:
+            if future := self.futures.pop(task, None):
+                future.set_exception(outcomes.pruned(task))
         if private := self._connection.private:
             private.forward_output()  # what a call has printed comes before its result
         for task in progress.running:
@@ -41,9 +46,6 @@ class Collector:
         while self._ended:
             self._resolve(self._ended[0])
             resolved.append(self._ended.popleft().task)
-        for task in progress.pruned:
-            if future := self.futures.pop(task, None):
-                future.set_exception(outcomes.pruned(task))
         self._release(resolved)
         return progress.more
 
@@ -52,7 +54,8 @@ class Collector:
         tasks = {task for future in futures if (task := future._task) is not None and task in self.futures}
         if not tasks:
             return
-        cancelled = self._connection.session.store.calls.cancel_unstarted(list(tasks), self._connection.is_durable)
+        self._connection.check_same_store()
+        cancelled = self._connection.session.store.calls.cancel_unstarted(list(tasks))
         for task in cancelled:
             self.futures.pop(task)._is_withdrawn = True
         for task in tasks.difference(cancelled):

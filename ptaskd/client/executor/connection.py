@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from ptaskd.client.executor import pickling
 from ptaskd.client.executor.private_pool import PrivatePool
 from ptaskd.client.session import Session
 from ptaskd.config.paths import Paths
+from ptaskd.errors import StoreError
 
 if TYPE_CHECKING:
     from ptaskd.client.executor.reuse import Reuse
@@ -26,16 +27,32 @@ class Connection:
         self.is_durable = is_durable
         """False if the store ends with the executor, so that nothing needs to be synced."""
         self._resources = ExitStack()
+        self._watcher: Watcher | None = None
+        self._identity = ""
 
     @cached_property
     def session(self) -> Session:
         """The first use waits until a private pool has started."""
         return self._new_session()
 
-    def open(self) -> None:
-        """Begin to watch for endings, which must come before the first submit. It does nothing the second time."""
-        if not hasattr(self, "watcher"):
-            self.watcher: Watcher = self._resources.enter_context(closing(self.session.store.calls.watch()))
+    def watch(self) -> Watcher:
+        """It tells of the tasks that end after the first call of this, so that must come before a submit."""
+        if self._watcher is None:
+            self._identity = self._store_identity()
+            self._watcher = self.session.store.calls.watch()
+        return self._watcher
+
+    def check_same_store(self) -> None:
+        """A store that was deleted and made anew gives the same ids to other tasks."""
+        if not self.private and self._store_identity() != self._identity:
+            raise StoreError(f"the store of {self.session.paths.directory} was replaced; submit the calls again")
+
+    def hang_up(self) -> None:
+        """Stop watching, and give back the connection to a server. No task may be open."""
+        if self._watcher is not None:
+            self._watcher.close()
+            self._watcher = None
+            self.session.store.hang_up()
 
     def workers(self) -> int:
         """How many calls can run at once, on all hosts."""
@@ -62,10 +79,15 @@ class Connection:
     def close(self, stop: bool) -> None:
         """With `stop`, a private pool ends its running calls."""
         try:
-            self._resources.close()
+            with self._resources:
+                self.hang_up()
         finally:
             if self.private:
                 self.private.close(stop)
+
+    def _store_identity(self) -> str:
+        identity, _ = self.session.store.queries.mark()
+        return identity
 
     def _new_session(self) -> Session:
         paths = self._pool if isinstance(self._pool, Paths) else self._pool.paths

@@ -145,14 +145,16 @@ class Executor(concurrent.futures.Executor):
         if buffersize is not None and buffersize < 1:
             raise ValueError("buffersize must be None or > 0")
         self._background.check_open()
-        items: Iterator[Item] = ((args, {}) for args in zip(*iterables, strict=False))
-        chunks = iter(lambda: list(islice(items, chunksize)), [])
+        chunks = self._chunks(zip(*iterables, strict=False), chunksize)
         return ordered_results(self._background, self._caller.submit_chunks(fn, chunks), timeout, buffersize)
+
+    def _chunks(self, arguments: Iterator[tuple[Any, ...]], size: int) -> Iterator[list[Item]]:
+        """Being a method, this keeps the executor from being dropped while a map has more to submit."""
+        while chunk := list(islice(arguments, size)):
+            yield [(args, {}) for args in chunk]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. Ctrl-C during the wait ends a private pool; on a running pool, the calls go on."""
-        if self._background.is_inherited():
-            return
         self._background.finish()
         with exiting.aborting_on_interrupt(self._background):
             if cancel_futures:

@@ -13,8 +13,6 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import cloudpickle
-
 from ptaskd.client.executor import pickling
 from ptaskd.client.executor.pickling import Payload
 
@@ -71,7 +69,7 @@ class _Snapshot:
         return bound
 
 
-class _NotingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _NotingPickler(pickling.Pickler):
     """Notes the functions and classes that it copies. Those that can be imported are only named in a pickle."""
 
     def __init__(self, file: io.BytesIO, protocol: int) -> None:
@@ -118,7 +116,7 @@ def _may_change(value: object) -> bool:
 def _is_small(value: object) -> bool:
     """A value that cannot be pickled is not small. The function's pickle does not hold it, or would have failed."""
     try:
-        cloudpickle.dump(value, _LimitedFile(), pickling.PROTOCOL)
+        pickling.Pickler(_LimitedFile(), pickling.PROTOCOL).dump(value)
     except Exception:
         return False
     return True

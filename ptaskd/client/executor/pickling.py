@@ -58,6 +58,18 @@ class RemoteTraceback(Exception):
         return f'\n"""\n{self.args[0]}"""'
 
 
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A proxy of a `multiprocessing.Manager()` takes along the random key that a child process would have inherited."""
+
+    def reducer_override(self, value: Any) -> Any:
+        managers = sys.modules.get("multiprocessing.managers")
+        if managers is None or not issubclass(type(value), managers.BaseProxy):
+            return super().reducer_override(value)
+        rebuild, (*arguments, keywords) = value.__reduce__()
+        key = bytes(managers.process.current_process().authkey)
+        return rebuild, (*arguments, keywords | {"authkey": key})
+
+
 def dump_setup(initializer: Callable[..., object] | None, initargs: Iterable[Any]) -> Payload:
     """The random part keeps executors from sharing a process, whose modules might be out of date."""
     path = [str(entry) for entry in sys.path if isinstance(entry, str)]
@@ -66,8 +78,8 @@ def dump_setup(initializer: Callable[..., object] | None, initargs: Iterable[Any
 
 
 def dump(value: object) -> bytes:
-    pickled: bytes = cloudpickle.dumps(value, PROTOCOL)
-    return pickled
+    Pickler(output := BytesIO(), PROTOCOL).dump(value)
+    return output.getvalue()
 
 
 def dump_arguments(items: list[Item]) -> bytes | Payload:

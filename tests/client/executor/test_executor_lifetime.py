@@ -11,9 +11,7 @@ import pytest
 from harness import WAIT_LIMIT, until
 
 import ptaskd
-from ptaskd.client.session import Session
-from ptaskd.config.paths import Paths
-from ptaskd.model.task import Selection
+from ptaskd.store import sqlite
 
 
 @contextmanager
@@ -85,9 +83,8 @@ with ptaskd.Executor(1) as executor:
 
 
 def test_call_outlives_its_script_and_a_stopped_pool_is_waited_for(any_pool, caplog):
-    any_pool.start()
-    any_pool.run("stop")
-    assert output_of(any_pool, "ptaskd.Client().executor().submit(lambda: 6 * 7)") == ""
+    with script(any_pool, "ptaskd.Client().executor().submit(lambda: 6 * 7)") as process:
+        assert "is not running" in process.communicate(timeout=WAIT_LIMIT)[1]
     future = any_pool.client.future(1)
     until(lambda: "is not running" in caplog.text)
     any_pool.start(workers=1)
@@ -114,10 +111,11 @@ def test_future_never_gets_the_result_of_another_store(pool):
     with pool.client.executor() as executor:
         future = executor.submit(abs, -1)
         assert future.task_id == 1
-        shutil.rmtree(pool / ".ptaskd")
-        pool.client.submit("true")
-        pool.client.cancel(1)
-        with pytest.raises(BrokenProcessPool):
+        with sqlite._IN_TRANSACTION:  # the executor's thread cannot look in between
+            shutil.rmtree(pool / ".ptaskd")
+            pool.client.submit("true")
+            pool.client.cancel(1)
+        with pytest.raises(BrokenProcessPool, match="replaced"):
             future.result(WAIT_LIMIT)
 
 
@@ -126,8 +124,8 @@ def test_future_of_a_pruned_task_raises(pool):
     with pool.client.executor() as executor:
         future = executor.submit(abs, -1)
         task = future.task_id
-        with Session(Paths(pool.directory)) as session, session.store.transaction():
-            session.store.calls.cancel_unstarted([task])
-            session.prune(Selection(ids=(task,)))
+        with sqlite._IN_TRANSACTION:  # the executor's thread cannot look in between
+            pool.client.cancel(task)
+            pool.client.prune(task)
         with pytest.raises(ptaskd.NoSuchTask, match="pruned"):
             future.result(WAIT_LIMIT)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
@@ -96,7 +97,7 @@ def test_more_calls_than_the_buffer_holds(executor, monkeypatch):
     futures = []
     for number in range(200):
         futures.append(executor.submit(abs, -number))
-        assert len(executor._background._buffer) <= 10
+        assert len(executor._background._inbox.calls) <= 10
     assert [future.result() for future in futures] == list(range(200))
 
 
@@ -264,6 +265,14 @@ def test_bad_options_are_refused_by_the_constructor(client, options):
         with pytest.raises(ptaskd.UsageError):
             make(**options)
     assert len(client.list()) == len(before)
+
+
+def test_proxy_of_a_manager_reaches_the_call(executor):
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        queue = manager.Queue()
+        executor.submit(lambda: queue.put(1)).result()
+        executor.submit(lambda given: given.put(2), queue).result()
+        assert [queue.get(), queue.get()] == [1, 2]
 
 
 def test_asyncio_awaits_calls(executor):
