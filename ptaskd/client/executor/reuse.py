@@ -16,6 +16,9 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from ptaskd.client.executor.keys import Hasher
+from ptaskd.client.executor.pickling import load_results
+from ptaskd.model.task import State
+from ptaskd.store.calls import Calls, Ending
 
 KEY_SIZE = 16
 NO_KEY = bytes(KEY_SIZE)
@@ -25,6 +28,7 @@ _ENTRY = struct.Struct(f"{KEY_SIZE}sqI")
 """A key, the id of a task, and the position of the item in its chunk."""
 _LOADED_CHUNKS = 16
 """The results of so many chunks stay unpickled, for the other items in them."""
+_READ_AHEAD = 256
 
 
 class Stored(NamedTuple):
@@ -88,6 +92,27 @@ class Reuse:
         if len(self._loaded) > _LOADED_CHUNKS:
             self._loaded.popitem(last=False)
         return results
+
+
+class ResultReader:
+    """Reads the results of tasks that have succeeded. While they are asked for in order, it reads many at a time."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._endings: dict[int, Ending] = {}
+        self._previous = 0
+
+    def load(self, task_id: int) -> list[Any]:
+        """There are none if the task has been pruned."""
+        if task_id not in self._endings:
+            count = _READ_AHEAD if 0 < task_id - self._previous <= _READ_AHEAD else 1
+            self._endings = {ending.task: ending for ending in self._calls.endings(range(task_id, task_id + count))}
+        self._previous = task_id
+        ending = self._endings.get(task_id)
+        if ending is None or ending.state != State.SUCCEEDED or not (value := self._calls.open_value(ending)):
+            return []
+        with value:
+            return load_results(value)
 
 
 class _Index:

@@ -6,7 +6,11 @@ from hashlib import md5
 
 import pytest
 
-from ptaskd.client.executor.reuse import NO_KEY, Reuse
+import ptaskd
+from ptaskd.client.executor.reuse import NO_KEY, ResultReader, Reuse
+from ptaskd.client.session import Session
+from ptaskd.config.paths import Paths
+from ptaskd.store.calls import Calls
 
 
 def key(number):
@@ -69,3 +73,16 @@ def test_the_index_holds_no_object_for_each_call():
         tracemalloc.stop()
     assert blocks < 2000
     assert [reuse.take(key(number % 100)).value for number in range(20_000)] == list(range(20_000))
+
+
+def test_results_that_are_asked_for_in_order_are_read_in_bulk(pool, monkeypatch):
+    with ptaskd.Executor(2, record="record") as executor:
+        futures = [executor.submit(abs, -number) for number in range(300)]
+    reads, endings = [], Calls.endings
+    monkeypatch.setattr(Calls, "endings", lambda calls, ids: reads.append(len(ids)) or endings(calls, ids))
+    with Session(Paths(str(pool / "record"))) as session:
+        reader = ResultReader(session.store.calls)
+        assert [reader.load(future.task_id) for future in futures] == [[number] for number in range(300)]
+        assert [reader.load(futures[number].task_id) for number in (20, 10)] == [[20], [10]]
+        assert reader.load(10_000) == []
+    assert reads == [256, 256, 1, 1, 1]
