@@ -3,9 +3,6 @@
 The calling process is the foreground. It feeds tasks from a source into the store, and prints what the store
 then says about them. A forked supervisor runs the same workers as a daemon does. However the foreground ends,
 the supervisor outlives it long enough to end the tasks and clean up. Start reading at run.py.
+
+An Executor's private pool is a batch with another foreground, in private_pool.py.
 """
-
-from ptaskd.batch.options import Result, RunOptions
-from ptaskd.batch.run import run
-
-__all__ = ["Result", "RunOptions", "run"]

@@ -16,7 +16,7 @@ from ptaskd.model.units import show_duration
 from ptaskd.report import text
 
 if TYPE_CHECKING:
-    from ptaskd.batch import Result, RunOptions
+    from ptaskd.batch.options import Result, RunOptions
     from ptaskd.batch.source import OpenInput
 
 _SETTINGS = ("workers", "shell", "handler", "call", "timeout", "retries", "retry_delay", "grace")
@@ -46,7 +46,7 @@ def end_on_interrupt() -> None:
 
 def make_options(flags: Mapping[str, Any], task_options: Mapping[str, Any]) -> "RunOptions":
     """Check a command's flags. Each is a setting or a field of `RunOptions`. `task_options` are already parsed."""
-    from ptaskd.batch import RunOptions
+    from ptaskd.batch.options import RunOptions
     from ptaskd.batch.pool_settings import make_pool_settings
 
     if flags["resume"] and not flags["record"]:
@@ -63,13 +63,13 @@ def run_batch(options: "RunOptions", open_input: "OpenInput") -> NoReturn:
     """Run a batch, say how it went, and exit with its code."""
     import tempfile
 
-    from ptaskd import batch
+    from ptaskd.batch.run import run
     from ptaskd.pool import requirements
 
     for warning in requirements.check(options.record or tempfile.gettempdir()):
         say(warning)
     began = time.monotonic()
-    result = batch.run(options, open_input)
+    result = run(options, open_input)
     if result.signal != signal.SIGPIPE:
         for line in (*text.name_failures(result.failures, result.failed), *result.complaints):
             say(line)

@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import NamedTuple
+from weakref import WeakSet
 
 from ptaskd.errors import StoreBusy, StoreHeld
 from ptaskd.system.files import is_deleted, open_private
@@ -49,6 +50,7 @@ class Flock:
         self._holder = Holder(0)
         self._check_at = 0.0
         self._idle_checks = 0
+        _FLOCKS.add(self)
 
     def __enter__(self) -> None:
         while True:
@@ -105,6 +107,19 @@ class Flock:
             self._check_at = now + _CHECK_INTERVAL
         if self._idle_checks >= (1 if self._holder.suspended else _IDLE_CHECKS):
             raise StoreHeld(self._holder.complaint(self._path))
+
+
+_FLOCKS: WeakSet[Flock] = WeakSet()
+
+
+def _close_inherited() -> None:
+    """A child's copy of a descriptor would keep the lock for good, if the parent were killed while it held it."""
+    for flock in list(_FLOCKS):
+        with suppress(OSError):
+            flock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 def acquire(path: str, timeout: float) -> ExitStack:
