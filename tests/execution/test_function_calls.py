@@ -76,8 +76,8 @@ class Worker:
         outcome = self.run(*call, **options)
         assert (outcome.reason, outcome.value[:1]) == ("exception", b"E"), outcome
         pickled, summary, traceback = marshal.loads(outcome.value[1:])
-        assert summary == outcome.error
-        return pickled and pickle.loads(pickled), summary, traceback
+        assert outcome.error.endswith(summary)
+        return pickled and pickle.loads(pickled), outcome.error, traceback
 
     def close(self):
         self.launcher.close()

@@ -235,6 +235,13 @@ def test_what_a_thread_prints_between_calls_is_discarded(pool, start):
     assert pool.stdout(pool.finish("print('own')")[-1]) == "own\n"
 
 
+def test_a_process_is_kept_although_its_calls_run_programs_and_leave_threads(pool, start):
+    start()
+    thread = "threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
+    tasks = pool.finish(*[f"os.system('true'); {PID}"] * 3, *[f"{thread}; {PID}"] * 3)
+    assert len({int(pool.stdout(task)) for task in tasks}) == 1
+
+
 def test_each_call_begins_as_the_import_left_the_process(pool, start):
     start()
     probe = (

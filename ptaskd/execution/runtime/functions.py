@@ -106,14 +106,14 @@ class FunctionRunner(Runner):
         if isinstance(error, NoCloudpickle):
             return _CANNOT_RUN, str(error), None
         line, traceback = summary(error), format_traceback(error)
+        task_error = f"{self._step}: {line}"[:LONGEST_ERROR] if self._step else line
         if self._step:
-            line = f"{self._step}: {line}"[:LONGEST_ERROR]
             traceback += f"The call failed because {self._step}.\n"
             _add_note(error, f"The call failed because {self._step}.")
         is_fork = os.getpid() != self._pid
         if self._options.prints_tracebacks or is_fork:
             print_error(traceback)
-        return None, line, None if is_fork else self._write_exception(error, line, traceback)
+        return None, task_error, None if is_fork else self._write_exception(error, line, traceback)
 
     def _set_up(self, setup_file: str) -> None:
         with open(setup_file, "rb") as file:

@@ -41,7 +41,7 @@ class Terminated(SystemExit):
 
 class Callee:
     def __init__(self, runner: Runner, may_detach: bool) -> None:
-        self.outputs = Outputs()
+        self._outputs = Outputs()
         self.terminated = False
         self._runner = runner
         self._may_detach = may_detach
@@ -76,11 +76,15 @@ class Callee:
             if self._baseline.streams != state_of_streams() or self._baseline.is_short_of_descriptors():
                 self._reusable = False
             if must_detach:
-                self.outputs.detach()
+                self._outputs.detach()
                 self._baseline.streams, detached = state_of_streams(), True
         except (OSError, ValueError):
             self._reusable = False
         return code, error, self._cpu_time - before, own.ru_maxrss * 1024, self._reusable, detached, value
+
+    def attach(self, pipes: list[int]) -> None:
+        self._outputs.attach(pipes)
+        self._baseline.streams = state_of_streams()
 
     def _run(self, target: str, item: object) -> Ending:
         runner = self._runner
@@ -140,7 +144,7 @@ def serve(
             while unsent := unsent[os.write(replies, unsent) :]:
                 pass
             if reply[_DETACHED] and (pipes := socket.recv_fds(channel, 1, 2)[1]):
-                callee.outputs.attach(pipes)
+                callee.attach(pipes)
 
 
 def main(runner: Runner, is_first_release: bool) -> None:
