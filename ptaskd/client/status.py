@@ -38,9 +38,9 @@ def read_status(paths: Paths, settings: Settings, store: Store) -> Status:
     if supervisor == OUT_OF_REACH:
         warnings.append("the pool runs in another PID namespace or on another machine, so its PIDs are unknown here")
     if supervisor:
-        warnings += _suspended_processes(
-            [supervisor, *(worker.pid for worker in workers if worker.pid)]
-        ) + _replaced_fifos(settings)
+        warnings += _suspended_processes([supervisor, *(worker.pid for worker in workers if worker.pid)])
+        if not os.path.lexists(paths.batch_lock):  # a batch has no FIFO
+            warnings += _replaced_fifos(settings)
     return Status(
         supervisor_pid=supervisor or None,
         workers=workers,

@@ -33,6 +33,7 @@ def bench(pool, *arguments, **variables):
         ("soak", 3),
         ("million", 14),
         ("disk", 2),
+        ("executor futures", 3),
     ],
 )
 def test_measures_print_their_rows_and_leave_nothing(pool, measures, rows):

@@ -51,6 +51,7 @@ def follow(pool, page):
         ("docs/map-inputs.md", ["a 1\nb 2\n", "007 gets 1,5 from a 1.fq\n", "n=4 n=5 n=6\n"]),
         ("docs/map-peers.md", ["ONE\nTWO\n"]),
         ("docs/python.md", []),
+        ("docs/executor.md", []),
         ("docs/results.md", ["0.01 1\t{"]),
     ],
 )

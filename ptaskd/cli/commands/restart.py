@@ -37,7 +37,8 @@ def restart(grace: float | None, drain: bool) -> None:
     if (own := own_slot(paths, "restart")) == SUPERVISOR:
         raise UsageError("on_finish cannot restart its own pool, which would run it again; use 'ptaskd reload'")
     if launch.batch:
-        raise UsageError(f"{paths.directory} holds the record of a batch, which only 'ptaskd run' can start")
+        owner = "an Executor, which only its program" if launch.is_executor else "a batch, which only 'ptaskd run'"
+        raise UsageError(f"{paths.directory} holds the record of {owner} can start")
     if slots.holder(SUPERVISOR) is not None and slots.note(SUPERVISOR).get("systemd"):
         raise PtaskdError("systemd runs this pool; use 'systemctl restart' on its unit")
     if own is not None:
