@@ -96,6 +96,12 @@ class Session:
             durable,
         )
 
+    def check_submit(self, drafts: Sequence[Draft]) -> None:
+        """Raise what `submit` would raise for the options of `drafts`, and add nothing."""
+        self._refuse_finished_batch()
+        stored_options.require_support(self.store.migrations, (draft.options for draft in drafts))
+        self.store.enqueue.try_out(drafts)
+
     def select(self, selection: Selection) -> list[int]:
         return self.store.queries.select(self._checked(selection))
 

@@ -36,10 +36,9 @@ def prune(paths: Paths, store: Store, ids: Sequence[int]) -> list[int]:
             pruned += discard(paths, store, chunk)
         time.sleep(store.pruning.rest)
     delete_orphaned_output(paths, store, output_directories(paths))
-    if store.payloads.is_supported():
-        store.payloads.delete_unused_copies(store.payloads.copies())
-        while store.payloads.blobs.delete_garbage():
-            pass
+    copies = store.payloads.copies()
+    while store.payloads.free(copies):
+        copies = []
     while store.pruning.shrink():
         time.sleep(store.pruning.rest)
     return pruned

@@ -140,6 +140,8 @@ class Watcher:
             """No task with an ending up to this one can be missed any more."""
         self._positions = {state.value: (self._safe_to_prune, MAX_ID) for state in ENDED}
         """For each state, the ending and the id of the last task that was seen."""
+        self._may_have_missed = False
+        """Finding the pruned tasks takes a search for each open one, so it waits until all endings are read."""
 
     def look(self, wanted: Collection[int]) -> Progress:
         """What has become of `wanted`, which must have every open id that was submitted before this call."""
@@ -151,9 +153,11 @@ class Watcher:
             running = [task for (task,) in transaction.rows(_RUNNING) if task in wanted]
             latest, latest_pruned = transaction.counter(POOL, "endings"), transaction.counter(POOL, PRUNED_ENDING)
             ended = _endings(transaction, sorted(task for page in pages.values() for _, task in page if task in wanted))
-            pruned = _deleted(transaction, wanted) if latest_pruned > self._safe_to_prune else []
+            unread = [page[-1][0] - 1 for page in pages.values() if len(page) >= _ENDINGS_PER_LOOK]
+            may_have_missed = self._may_have_missed or latest_pruned > self._safe_to_prune
+            pruned = _deleted(transaction, wanted) if may_have_missed and not unread else []
+        self._may_have_missed = may_have_missed and bool(unread)
         self._positions |= {state: page[-1] for state, page in pages.items() if page}
-        unread = [page[-1][0] - 1 for page in pages.values() if len(page) >= _ENDINGS_PER_LOOK]
         self._safe_to_prune = min(unread, default=latest)
         return Progress(running, ended, pruned, bool(unread))
 

@@ -13,16 +13,12 @@ from ptaskd.store.database import Database
 from ptaskd.store.hosts import Hosts, check_needs
 from ptaskd.store.reservations import Reservations
 from ptaskd.store.selection import select_ids
-from ptaskd.store.transaction import POOL, Transaction, id_lists
+from ptaskd.store.transaction import POOL, Transaction, Undo, id_lists
 
 Redraft = Callable[[Draft], Draft]
 """Given a task's kind, command and options, its new kind and command, and its new queue's runner."""
 
 _STATES = "SELECT id, queue, has_dependents, state FROM tasks WHERE id IN {ids} ORDER BY id"
-
-
-class _DryRun(Exception):
-    """Rolls a transaction back."""
 
 
 class _Editable(NamedTuple):
@@ -99,10 +95,10 @@ class Changes:
             with self._reservations.revoked() as transaction:
                 changed = work(transaction, select_ids(transaction, selection, among=matches))
                 if dry_run:
-                    raise _DryRun
+                    raise Undo
                 if changed:
                     transaction.wake_worker = transaction.wake_supervisor = True
-        except _DryRun:
+        except Undo:
             pass
         return sorted(changed)
 

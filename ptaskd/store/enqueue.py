@@ -1,6 +1,7 @@
 """New tasks: from a spool, whose position is committed with them, or from `submit`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ptaskd.store.hosts import Hosts, check_needs
 from ptaskd.store.reservations import Reservations
 from ptaskd.store.schema import OPEN
 from ptaskd.store.stored_options import KEPT_OPTIONS
-from ptaskd.store.transaction import POOL, Row, Transaction
+from ptaskd.store.transaction import POOL, Row, Transaction, Undo
 
 if TYPE_CHECKING:
     from ptaskd.store.payloads import Payloads
@@ -88,6 +89,12 @@ class Enqueuer:
         if drafts and "function" in drafts[0].options:  # an executor submits nothing but calls
             return self._payloads().submit(drafts, lambda: self._add(drafts, environment, durable), durable)
         return self._add(drafts, environment, durable)
+
+    def try_out(self, drafts: Sequence[Draft]) -> None:
+        """Raise what `submit` would raise for the options of `drafts`, and add nothing."""
+        with suppress(Undo), self._database.write():
+            self._add(drafts, None, durable=False)
+            raise Undo
 
     def _add(self, drafts: Sequence[Draft], environment: bytes | None, durable: bool) -> list[int]:
         ids = []

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ptaskd.errors import StoreBusy, UsageError
 from ptaskd.store import schema
 from ptaskd.store.database import Database
-from ptaskd.store.transaction import Transaction
+from ptaskd.store.transaction import Transaction, Undo
 
 _SECONDS_FOR_TABLE_LOCKS = 10
 _RECORD = """INSERT INTO host_code (host, supervisor, workers) VALUES (?, ?, ?)
@@ -27,10 +27,6 @@ class Code(NamedTuple):
 
     supervisor: int = 1
     workers: int = 1
-
-
-class _Undo(Exception):
-    """Rolls a transaction back."""
 
 
 class Migrations:
@@ -68,12 +64,12 @@ class Migrations:
         def migrate_and_undo(transaction: Transaction) -> None:
             self._migrate(transaction)
             self._applied(transaction)  # a server gets the statements only when an answer is needed
-            raise _Undo
+            raise Undo
 
         with self._database.read() as transaction:
             is_behind = self._applied(transaction) < len(schema.MIGRATIONS)
         if is_behind:
-            with suppress(_Undo):
+            with suppress(Undo):
                 self._write(migrate_and_undo)
 
     def require(self, migration: int, feature: str) -> None:
@@ -91,7 +87,7 @@ class Migrations:
                 )
             if self._applied(transaction) < migration:
                 self._migrate(transaction)
-        self._supported = migration
+            transaction.on_commit(lambda: setattr(self, "_supported", migration))
 
     def _write(self, change: Callable[[Transaction], None]) -> None:
         """PostgreSQL locks a table to add a trigger. Each wait for that is short, so that other hosts go on."""

@@ -65,6 +65,7 @@ class Payloads:
         self._uploaded: dict[str, str] = {}
         """The blob that was written for each large payload of the present submit."""
         self._renew_at = 0.0
+        self._has_tables = False
 
     # For the caller
 
@@ -81,7 +82,10 @@ class Payloads:
         return digest
 
     def submit(self, drafts: Sequence[Draft], add_tasks: Callable[[], list[int]], durable: bool) -> list[int]:
-        """Store the payloads and the keys of `drafts`, in one transaction with `add_tasks`, which returns their ids."""
+        """Store the payloads and the keys of `drafts`, in one transaction with `add_tasks`, which returns their ids.
+
+        It must not be called inside a transaction, whose lock would be held while blobs are written.
+        """
         if any("unique" in draft.options for draft in drafts):
             raise UsageError("unique: a call of a Python function cannot have this option; leave it out")
         uses = _uses(drafts)
@@ -222,9 +226,15 @@ class Payloads:
 
     # For whoever prunes
 
-    def is_supported(self) -> bool:
-        with self._database.read() as transaction:
-            return int(transaction.value(schema.APPLIED)) >= schema.CALLS
+    def free(self, copies: Sequence[str]) -> bool:
+        """Delete those of `copies` that no task needs, and some blobs. Returns whether more blobs may be garbage."""
+        if not self._has_tables:
+            with self._database.read() as transaction:
+                self._has_tables = int(transaction.value(schema.APPLIED)) >= schema.CALLS
+        if not self._has_tables:
+            return False
+        self._delete_unused_copies(copies)
+        return self.blobs.delete_garbage()
 
     def copies(self) -> list[str]:
         """The names of this host's copies, whole or not."""
@@ -232,7 +242,7 @@ class Payloads:
             return os.listdir(self._paths.payload_copies)
         return []
 
-    def delete_unused_copies(self, names: Sequence[str]) -> None:
+    def _delete_unused_copies(self, names: Sequence[str]) -> None:
         """A copy loses its name under the store's lock, so no task can come to need it meanwhile."""
         for start in range(0, len(names), _COPIES_PER_TRANSACTION):
             digests = {name: name.partition(".")[0] for name in names[start : start + _COPIES_PER_TRANSACTION]}

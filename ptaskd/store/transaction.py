@@ -30,6 +30,10 @@ class Access(IntEnum):
     DURABLE_WRITE = auto()  # is on disk when it returns, and finds out what became of a commit whose reply was lost
 
 
+class Undo(Exception):
+    """Raised inside a transaction to roll it back."""
+
+
 class Bookkeeping(str):
     """A write that changes no queued task and no queue. Answers that were prefetched about those outlive it."""
 
@@ -155,4 +159,5 @@ def _add_to_counters(count: int) -> str:
 def id_lists(ids: Sequence[int]) -> Iterator[str]:
     """`ids` as SQL lists, such as `(1, 2, 3)`, each of a size that suits one statement."""
     for start in range(0, len(ids), _IDS_PER_STATEMENT):
-        yield f"({', '.join(format(each, 'd') for each in ids[start : start + _IDS_PER_STATEMENT])})"
+        some = tuple(ids[start : start + _IDS_PER_STATEMENT])
+        yield f"({', '.join(['%d'] * len(some))})" % some

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from stored_calls import finish_next, leftovers, submit
+from stored_calls import drafts, finish_next, leftovers, submit
 from stores import FAILURE, add, claim_next, dispatch, only, show, steps, value
 
 from ptaskd.errors import StoreError, UsageError
@@ -81,6 +81,13 @@ def test_a_refused_submit_leaves_nothing(store):
     assert leftovers(store) == []
 
 
+def test_trying_out_a_submit_raises_its_error_and_adds_nothing(store):
+    with pytest.raises(UsageError, match="no resource"):
+        store.enqueue.try_out(drafts(store, LARGE, needs={"gpu": 1}))
+    store.enqueue.try_out(drafts(store, LARGE))
+    assert (store.queries.last_id(), leftovers(store)) == (0, [])
+
+
 def test_the_upload_of_a_killed_caller_is_kept_for_a_while_and_then_freed(store):
     store.payloads.put([LARGE])
     store.payloads._upload(durable=False)
@@ -139,6 +146,16 @@ def test_a_watcher_sees_each_ending_once_and_only_the_latest_value(store, monkey
     store.changes.retry(only(first))
     claim = finish_next(store, None)
     assert watcher.look({first}).ended == [(first, "succeeded", None, claim.token, None, False)]
+
+
+def test_a_watcher_that_is_behind_names_pruned_tasks_once_it_has_caught_up(store, monkeypatch):
+    monkeypatch.setattr(calls, "_ENDINGS_PER_LOOK", 2)
+    watcher = store.calls.watch()
+    ids = submit(store, *[b"x"] * 6)
+    for _ in ids:
+        finish_next(store, b"value")
+    prune(store, [1])
+    assert [watcher.look(set(ids)).pruned for _ in range(4)] == [[], [], [1], []]
 
 
 def test_a_watcher_names_the_tasks_that_were_pruned_before_it_looked(store):

@@ -26,8 +26,7 @@ class Maintenance:
         self._store = store
         self._intake = intake
         self._payloads = store.payloads
-        self._free_at = 0.0
-        self._has_pruned = False
+        self._free_at = self._freed_at = 0.0
         self._unchecked_copies: list[str] = []
         self._active_at = time.monotonic()
         self._sync_at: float | None = self._active_at
@@ -59,7 +58,6 @@ class Maintenance:
         due, wait = self._store.pruning.expired(keep)
         gone = retention.discard(self._pool.paths, self._store, due)
         self._may_shrink |= bool(gone)
-        self._has_pruned |= bool(gone)
         self._sweep(now, _PRUNE_INTERVAL)
         if wait != 0 and self._may_shrink and self._sync_at is None:  # a busy pool would fill the space again
             self._may_shrink = self._store.pruning.shrink()
@@ -73,20 +71,17 @@ class Maintenance:
         return None if wait is None else max(wait, _PRUNE_INTERVAL)
 
     def free_payloads(self) -> float | None:
-        """Delete the data of calls that are gone, whoever pruned them. It sets a timer only while it has work."""
-        if (now := time.monotonic()) < self._free_at:
-            return self._free_at - now if self._has_pruned or self._unchecked_copies else None
-        self._free_at = now + _PRUNE_INTERVAL
-        if not self._payloads.is_supported():
-            return None
-        if not (copies := self._unchecked_copies):
-            copies, self._has_pruned = self._payloads.copies(), False
-        self._unchecked_copies = copies[_COPIES_PER_SWEEP:]
-        self._payloads.delete_unused_copies(copies[:_COPIES_PER_SWEEP])
-        if self._payloads.blobs.delete_garbage():
-            self._free_at = now
-            return _REST_BETWEEN_DELETIONS
-        return _PRUNE_INTERVAL if self._has_pruned or self._unchecked_copies else None
+        """Delete the data of calls that are gone, whoever pruned them. Its last timer comes just after any activity."""
+        if (now := time.monotonic()) >= self._free_at:
+            self._free_at = now + _PRUNE_INTERVAL
+            if not (copies := self._unchecked_copies):
+                copies, self._freed_at = self._payloads.copies(), now
+            self._unchecked_copies = copies[_COPIES_PER_SWEEP:]
+            if self._payloads.free(copies[:_COPIES_PER_SWEEP]):
+                self._free_at = now
+                return _REST_BETWEEN_DELETIONS
+        is_done = not self._unchecked_copies and self._freed_at > self._active_at + ACTIVITY_INTERVAL
+        return None if is_done else self._free_at - now
 
     def renew_lease(self, workers: int) -> float | None:
         """Renew this host's lease, and take back the tasks of hosts whose lease has ended.
