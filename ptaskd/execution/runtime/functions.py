@@ -90,13 +90,13 @@ class FunctionRunner(Runner):
         self._step = ""
         results = [_finished(function(*args, **kwargs)) for args, kwargs in arguments]
         del arguments
-        if os.getpid() != self._pid:  # the function forked, and the result's file is its parent's
-            return 0, None, None
         self._step = "its result cannot be sent back"
         if _ATOMS.issuperset(map(type, results)):  # cloudpickle takes longer to begin than this takes in all
             value = b"R" + pickle.dumps(results, _PROTOCOL)
             if len(value) <= self._options.inline_limit:
                 return 0, None, value
+        if os.getpid() != self._pid:  # the function forked, and the result's file is its parent's
+            return 0, None, None
         with self._open_result() as file:
             file.write(b"R")
             self._cloudpickle.dump(results, file, _PROTOCOL)

@@ -10,9 +10,10 @@ import select
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 from math import inf
 
-from ptaskd.errors import PtaskdError, StoreAway, StoreBusy, StoreError, UsageError, describe
+from ptaskd.errors import PtaskdError, StoreBusy, UsageError, describe
 from ptaskd.execution.attempt import Attempt
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.output import Capture, save_excerpts, save_inline, save_value
@@ -26,7 +27,7 @@ from ptaskd.model.task import Assignment, Claim, Outcome, Reason
 from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool
-from ptaskd.pool.worker import stand_in
+from ptaskd.pool.worker import stand_in, transfers
 from ptaskd.pool.worker.lease import Lease, is_overdue
 from ptaskd.store import Store
 from ptaskd.store.dispatch import Request
@@ -63,7 +64,7 @@ class Worker:
         self._scoreboard.require()
         self._dispatcher = Dispatcher(pool, self._store, slots, index, intake)
         self._launcher = pool.launcher(pool.paths, pool.settings)
-        self._launcher.payload_path = self._fetch_payload
+        self._launcher.payload_path = partial(transfers.fetch_payload, self._store, self._may_still_begin)
         self._interpreters = self._launcher.interpreters
         self._notes = slot_notes.Writer(slots, index)
         self._signals = Signals(ORDER_SIGNAL, signal.SIGHUP, *_TERMINATING)
@@ -148,7 +149,8 @@ class Worker:
         claim, outcome, record, closes = self._claim, self._outcome, None, False
         if claim and outcome:
             if self._has_result_to_publish:
-                self._outcome = outcome = self._publish_result(claim, outcome)
+                self._outcome = outcome = transfers.publish_result(self._store, claim, outcome)
+                self._has_result_to_publish = False
             record, closes = (
                 journal.encode_end(claim.id, claim.token, outcome),
                 bool(outcome.reason) or not self._is_plain,
@@ -199,7 +201,7 @@ class Worker:
         except CannotSpawn as failure:
             self._keep_outcome(claim, Outcome(Reason.SPAWN, str(failure), failure.exit_code, stdout=b"", stderr=b""))
             return
-        except (StoreAway, StoreBusy):  # a payload could not be fetched for now
+        except transfers.PASSING_ERRORS:  # a payload could not be fetched for now
             self._claim = self._lease = None
             self._decline(assignment)
             raise
@@ -207,6 +209,16 @@ class Worker:
         timeout = pool.settings.policy(claim.queue, claim.options).get("timeout")
         self._attempt = Attempt(child, claim.token, self._new_capture, self._busy_poller, timeout, pool.settings.grace)
         self._end_attempt_if_told(claim, self._attempt)
+
+    def _may_still_begin(self) -> bool:
+        assert self._claim
+        if self._signals.caught:
+            self._handle_signals()
+        if self._lease:
+            self._lease.extend(self._scoreboard.renewed_at)
+            if self._lease.is_lost():
+                return False
+        return self._grace is None and not self._scoreboard.is_cancelled(self._index, self._claim.token)
 
     def _new_capture(self, stream: str) -> Capture:
         assert self._claim
@@ -237,38 +249,6 @@ class Worker:
             save_inline(self._outcome, self._pool.paths.attempt_output(self._claim.id, self._claim.token))
             save_value(self._outcome, self._pool.paths.call_result(self._claim.id, self._claim.token))
             self._notes.ended(self._claim.token, self._outcome)
-
-    # The payloads and results of an Executor's calls
-
-    def _fetch_payload(self, digest: str) -> str:
-        try:
-            return self._store.payloads.local_path(digest, self._check_during_fetch)
-        except (StoreAway, StoreBusy):
-            raise
-        except (StoreError, OSError) as error:
-            raise CannotSpawn(f"cannot fetch its function or its arguments: {describe(error)}") from None
-
-    def _check_during_fetch(self) -> None:
-        """A fetch may take long. It is given up if the attempt could not begin after it."""
-        assert self._claim
-        if self._signals.caught:
-            self._handle_signals()
-        if self._lease:
-            self._lease.extend(self._scoreboard.renewed_at)
-        is_cancelled = self._scoreboard.is_cancelled(self._index, self._claim.token)
-        if is_cancelled or self._grace is not None or (self._lease and self._lease.is_lost()):
-            raise StoreBusy("the fetch of a call's data was given up")
-
-    def _publish_result(self, claim: Claim, outcome: Outcome) -> Outcome:
-        """While the store is away this raises, and is tried again. Any other error fails the attempt."""
-        try:
-            self._store.payloads.publish_result(claim.id, claim.token)
-        except (StoreAway, StoreBusy):
-            raise
-        except (StoreError, OSError) as error:
-            outcome = outcome._replace(reason=Reason.SPAWN, error=f"its result could not be stored: {describe(error)}")
-        self._has_result_to_publish = False
-        return outcome
 
     # Dispatches
 
