@@ -44,6 +44,16 @@ class TaskFuture(Future[T]):
             self._background.cancel([self])
         return self.cancelled()
 
+    def result(self, timeout: float | None = None) -> T:
+        """In older Pythons the base class returns None for an exception that is false, such as one of length 0."""
+        try:
+            value = super().result(timeout)
+            if self._exception is not None:
+                raise self._exception
+            return value
+        finally:
+            del self  # the exception's traceback holds this frame
+
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         super().add_done_callback(partial(self._background.run_callback, fn) if self._background else fn)
 

@@ -107,6 +107,15 @@ def test_exception_keeps_its_type_and_remote_traceback(executor):
     assert "in fail" in str(error.__cause__)
 
 
+def test_exception_that_is_false_is_raised(executor):
+    class Empty(Exception):
+        def __len__(self):
+            return 0
+
+    with pytest.raises(Empty):
+        executor.submit(fail, Empty()).result()
+
+
 def test_what_cannot_be_pickled_fails_only_its_own_future(executor):
     class NeedsTwo(Exception):
         def __init__(self, first, second):
