@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ptaskd.client.executor import pickling
 from ptaskd.client.executor.private_pool import PrivatePool
 from ptaskd.client.session import Session
 from ptaskd.config.paths import Paths
@@ -63,18 +62,10 @@ class Connection:
 
     def reuse(self, initializer: Callable[..., object] | None, initargs: Sequence[object]) -> Reuse:
         """The successes of the record. The threads that submit read them, through a session of their own."""
-        from ptaskd.client.executor.reuse import Reuse
+        from ptaskd.client.executor.reuse import ResultReader, Reuse
 
         calls = self._new_session().store.calls
-
-        def load(task: int) -> list[Any]:
-            for ending in calls.endings([task]):
-                if value := calls.open_value(ending):
-                    with value:
-                        return pickling.load_results(value)
-            return []
-
-        return Reuse(calls.successes(), load, initializer, initargs)
+        return Reuse(calls.successes(), ResultReader(calls).load, initializer, initargs)
 
     def close(self, stop: bool) -> None:
         """With `stop`, a private pool ends its running calls."""

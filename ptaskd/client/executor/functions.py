@@ -9,6 +9,7 @@ import io
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -34,12 +35,19 @@ class FunctionPickles:
 
         `key` is the function's key in a record. A pickle is never used under another key than its own.
         """
+        if isinstance(function, BuiltinFunctionType) and isinstance(function.__self__, ModuleType):
+            return _dump_builtin(function)
         if not isinstance(function, FunctionType):
             return Payload.of(pickling.dump(function))
         snapshot = self._snapshots.get(function)
         if snapshot is None or snapshot.key != key or not snapshot.is_current(function):
             snapshot = self._snapshots[function] = _Snapshot(function, key)
         return snapshot.pickled
+
+
+@lru_cache
+def _dump_builtin(function: BuiltinFunctionType) -> Payload:
+    return Payload.of(pickling.dump(function))
 
 
 class _Snapshot:

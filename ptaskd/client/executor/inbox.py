@@ -15,7 +15,7 @@ Futures = list[TaskFuture[Any]]
 
 class Cancellation(NamedTuple):
     futures: Futures | None
-    """None stands for all."""
+    """None stands for all that wait."""
     withdrawn: Future[Futures]
     """The answer: those whose calls will never start."""
 

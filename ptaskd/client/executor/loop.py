@@ -113,7 +113,7 @@ class Loop:
             self._inbox.followed.popleft()
 
     def _cancel(self, cancellation: Cancellation) -> None:
-        futures = self._open_futures() if cancellation.futures is None else cancellation.futures
+        futures = self._waiting_futures() if cancellation.futures is None else cancellation.futures
         for future in futures:
             if future._task is None and not future.done():
                 future._is_withdrawn = True
@@ -154,6 +154,14 @@ class Loop:
 
     def _open_futures(self) -> Futures:
         return [*self._collector.futures.values(), *self._inbox.futures()]
+
+    def _waiting_futures(self) -> Futures:
+        """As in ProcessPoolExecutor, a call for which a worker is free does not wait, even while the pool starts."""
+        private = self._connection.private
+        futures = [future for future in self._open_futures() if not future._is_withdrawn]
+        if private and self._submitter and self._submitter.needs_only_a_worker:
+            return futures[private.workers :]
+        return futures
 
     def _fail_open_futures(self, cause: BaseException) -> None:
         from ptaskd.client.executor.broken import broken_by

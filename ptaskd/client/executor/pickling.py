@@ -51,13 +51,6 @@ class Pickled(NamedTuple):
     """With a record, the keys of all items."""
 
 
-class RemoteTraceback(Exception):
-    """The cause of an exception that a call raised: its traceback, as text."""
-
-    def __str__(self) -> str:
-        return f'\n"""\n{self.args[0]}"""'
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A proxy of a `multiprocessing.Manager()` takes along the random key that a child process would have inherited."""
 
@@ -108,18 +101,20 @@ def load_results(value: BinaryIO) -> list[Any]:
 
 
 def load_exception(value: BinaryIO) -> BaseException:
-    """What a call raised, with the remote traceback as its cause."""
-    mark = value.read(len(_INITIALIZER_RAISED))
-    pickled, summary, traceback = marshal.loads(value.read())
-    error = _initializer_failed(summary) if mark == _INITIALIZER_RAISED else _rebuilt(pickled, summary)
-    BaseException.__setattr__(error, "__cause__", RemoteTraceback(traceback))  # its class may be a frozen dataclass
-    return error
+    """What a call raised. Its cause is the remote traceback, in the form that ProcessPoolExecutor gives it."""
+    from concurrent.futures.process import _RemoteTraceback
 
-
-def _initializer_failed(summary: str) -> BaseException:
     from ptaskd.client.executor.broken import InitializerFailed
 
-    return InitializerFailed(f"the Executor's initializer raised {summary}")
+    mark = value.read(len(_INITIALIZER_RAISED))
+    pickled, summary, traceback = marshal.loads(value.read())
+    if mark == _INITIALIZER_RAISED:
+        error: BaseException = InitializerFailed(f"the Executor's initializer raised {summary}")
+    else:
+        error = _rebuilt(pickled, summary)
+    cause = _RemoteTraceback(f'\n"""\n{traceback}"""')  # type: ignore[arg-type]
+    BaseException.__setattr__(error, "__cause__", cause)  # its class may be a frozen dataclass
+    return error
 
 
 def _rebuilt(pickled: bytes | None, summary: str) -> BaseException:

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -17,10 +16,6 @@ from ptaskd.model.calls import Call, encode_command
 from ptaskd.model.task import Draft, Kind
 
 
-class _Rollback(Exception):
-    pass
-
-
 class Submitter:
     """Calls get the directory and the environment that the process has when this is made."""
 
@@ -28,6 +23,7 @@ class Submitter:
         self._connection = connection
         self._setup = setup
         self._given = given
+        self.needs_only_a_worker = given.keys().isdisjoint(("delay", "at", "needs"))
         self._directory = os.getcwd()
         self._environment = current_environment()
         self._function = {
@@ -43,9 +39,7 @@ class Submitter:
         for parent in (*self._options.get("after", ()), *self._options.get("after_any", ())):
             if name and isinstance(parent, str) and fnmatchcase(name, parent):
                 raise UsageError(f"the calls would wait for each other, since {parent!r} matches their own name")
-        with suppress(_Rollback), self._connection.session.store.transaction():
-            self.submit([Pickled("", Payload.of(b"check"), b"", b"")])
-            raise _Rollback
+        self._connection.session.check_submit([Draft(Kind.DATA, b"", self._options)])
 
     def submit(self, calls: Sequence[Pickled]) -> list[int]:
         """The store keeps a payload only while a task names it, so each submit offers those of its calls again."""

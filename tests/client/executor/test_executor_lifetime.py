@@ -37,6 +37,20 @@ def test_exit_without_shutdown_finishes_the_calls_of_a_private_pool(batch):
     assert output_of(batch, source) == "called\ndone\n"
 
 
+@pytest.mark.parametrize("options, cancelled", [("", [False, True, True]), ("delay='1h'", [True, True, True])])
+def test_shutdown_cancels_only_the_calls_that_have_to_wait(batch, options, cancelled):
+    source = f"""
+executor = ptaskd.Executor(1, {options})
+futures = [executor.submit(lambda: [time.sleep(0.01) for _ in iter(lambda: os.path.exists("go"), True)]) for _ in "abc"]
+executor.shutdown(wait=False, cancel_futures=True)
+open("go", "w").close()
+executor.shutdown()
+os.remove("go")
+print([future.cancelled() for future in futures])
+"""
+    assert output_of(batch, source) == f"{cancelled}\n"
+
+
 def test_rerun_returns_stored_instances_of_its_own_classes(batch):
     source = """
 import dataclasses

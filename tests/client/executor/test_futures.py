@@ -248,7 +248,7 @@ def test_only_a_call_has_a_future(client):
 
 def test_failed_initializer_breaks_the_executor(client):
     with client.executor(initializer=fail, initargs=[ValueError("no model")]) as executor:
-        with pytest.raises(BrokenProcessPool, match="no model"):
+        with pytest.raises(BrokenProcessPool, match="initializer raised ValueError: no model"):
             executor.submit(abs, 1).result()
         with pytest.raises(BrokenProcessPool):
             executor.submit(abs, 1)
