@@ -26,14 +26,12 @@ class Environment:
 
     def change(self, variables: Variables) -> None:
         self._wanted, self._entries = self._from_imports | variables, []
+        self._sync()
 
     def enter(self, entries: list[bytes]) -> None:
         """Undo what the last call changed, and set this attempt's own variables."""
         if self._current != self._wanted:
-            for name in self._current.keys() - self._wanted.keys():
-                del os.environb[name]
-            for name, value in self._wanted.items() - self._current.items():
-                self._put(name + b"=" + value)
+            self._sync()
         for entry in entries:
             if entry not in self._entries:
                 self._put(entry)
@@ -43,6 +41,13 @@ class Environment:
         """What a module sets as it is imported holds for all of its calls."""
         self._from_imports |= dict(self._current.items() - self._wanted.items())
         self._wanted |= self._from_imports
+
+    def _sync(self) -> None:
+        for name in self._current.keys() - self._wanted.keys():
+            del os.environb[name]
+        for name, value in self._wanted.items() - self._current.items():
+            self._put(name + b"=" + value)
+        self._wanted = dict(self._current)  # the very same objects, so that the next comparison reads none of them
 
     def _put(self, entry: bytes) -> None:
         name, _, value = entry.partition(b"=")
