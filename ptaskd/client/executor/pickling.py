@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from io import BytesIO
+from types import CodeType
 from typing import Any, BinaryIO, NamedTuple, Self
 
 import cloudpickle
@@ -52,15 +53,19 @@ class Pickled(NamedTuple):
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A proxy of a `multiprocessing.Manager()` takes along the random key that a child process would have inherited."""
-
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:  # cloudpickle drops the file's name, and so a traceback would show no source
+            return marshal.loads, (marshal.dumps(value),)
         managers = sys.modules.get("multiprocessing.managers")
-        if managers is None or not issubclass(type(value), managers.BaseProxy):
-            return super().reducer_override(value)
-        rebuild, (*arguments, keywords) = value.__reduce__()
-        key = bytes(managers.process.current_process().authkey)
-        return rebuild, (*arguments, keywords | {"authkey": key})
+        if managers and issubclass(type(value), managers.BaseProxy):
+            return _reduce_proxy(value, bytes(managers.process.current_process().authkey))
+        return super().reducer_override(value)
+
+
+def _reduce_proxy(proxy: Any, key: bytes) -> tuple[object, ...]:
+    """A proxy of a `multiprocessing.Manager()` takes along the key that a child process would have inherited."""
+    rebuild, (*arguments, keywords) = proxy.__reduce__()
+    return rebuild, (*arguments, keywords | {"authkey": key})
 
 
 def dump_setup(initializer: Callable[..., object] | None, initargs: Iterable[Any]) -> Payload:

@@ -104,7 +104,7 @@ def test_more_calls_than_the_buffer_holds(executor, monkeypatch):
 def test_exception_keeps_its_type_and_remote_traceback(executor):
     error = executor.submit(fail, KeyError("missing")).exception()
     assert type(error) is KeyError and error.args == ("missing",)
-    assert "in fail" in str(error.__cause__)
+    assert "in fail\n    raise error\n" in str(error.__cause__)
 
 
 def test_exception_that_is_false_is_raised(executor):
