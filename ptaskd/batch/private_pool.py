@@ -31,6 +31,7 @@ from ptaskd.pool import requirements, retention
 from ptaskd.store import Store
 from ptaskd.system import libc
 from ptaskd.system.descriptors import close_all_but, is_readable
+from ptaskd.system.process import is_suspended
 from ptaskd.system.signals import Signals
 from ptaskd.system.startup import undo_locale_coercion
 
@@ -38,6 +39,8 @@ _FOR_THE_CALLER = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1,
 """These come to the whole process group. The pool goes on if the caller survives them."""
 _PRUNE_AFTER = 0.25
 _TASKS_PER_TRANSACTION = 1000
+_TIME_TO_STOP = 1.0
+_LOOK_AT_CALLER_EVERY = 0.1
 _TIME_TO_DIE = 1.0
 """A killed process closes its pipes a moment before its pidfd turns readable."""
 
@@ -96,13 +99,12 @@ class _Foreground:
         processes: BatchProcesses,
     ) -> None:
         self._connection = connection
-        self._caller = caller
+        self._caller, self._caller_pid = caller, os.getppid()
         self._record = record
         self._store = store
         self._supervisor = supervisor
         self._processes = processes
-        suspending = [] if signal.getsignal(signal.SIGTSTP) is signal.SIG_IGN else [signal.SIGTSTP]
-        self._signals = Signals(signal.SIGTERM, *_FOR_THE_CALLER, *suspending)
+        self._signals = Signals(signal.SIGTERM, signal.SIGTSTP, *_FOR_THE_CALLER)
         self._poller = select.poll()
         for descriptor in (connection.fileno(), caller, self._signals.fileno(), supervisor.pidfd):
             self._poller.register(descriptor, select.POLLIN)
@@ -134,7 +136,17 @@ class _Foreground:
         if signal.SIGTERM in caught:
             self._supervisor.shut_down(Shutdown.STOP)
         if signal.SIGTSTP in caught:
-            self._processes.suspend(spared_pid=self._supervisor.pid)
+            self._suspend_with_caller()
+
+    def _suspend_with_caller(self) -> None:
+        """Keep the calls stopped for as long as the caller is. It may ignore Ctrl-Z, or be continued alone."""
+        deadline = time.monotonic() + _TIME_TO_STOP
+        while not is_suspended(self._caller_pid):
+            if time.monotonic() > deadline or is_readable(self._caller, 0.01):
+                return
+        with self._processes.suspended(spared_pid=self._supervisor.pid):
+            while is_suspended(self._caller_pid):
+                is_readable(self._caller, _LOOK_AT_CALLER_EVERY)
 
     def _handle_stop(self) -> None:
         self._poller.unregister(self._supervisor.pidfd)

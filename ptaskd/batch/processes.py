@@ -3,7 +3,8 @@
 import os
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from ptaskd.system import libc
 from ptaskd.system.process import Process, ProcessTree, live_processes
@@ -23,16 +24,24 @@ class BatchProcesses:
 
     def suspend(self, spared_pid: int) -> None:
         """Stop the batch's processes and then this one, as Ctrl-Z does. Returns when all have been continued."""
+        with self.suspended(spared_pid):
+            handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTSTP)
+            signal.signal(signal.SIGTSTP, handler)
+
+    @contextmanager
+    def suspended(self, spared_pid: int) -> Iterator[None]:
+        """The batch's processes are stopped inside the block."""
         stopped: dict[tuple[int, int], Process] = {}
         for _ in range(_MOST_ROUNDS):
             new = [each for each in self._find() if each.identity not in stopped and each.pid != spared_pid]
             stopped |= {process.identity: process for process in new}
             if not _signal_all(new, signal.SIGSTOP):
                 break
-        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTSTP)
-        signal.signal(signal.SIGTSTP, handler)
-        _signal_all(list(reversed(stopped.values())), signal.SIGCONT)
+        try:
+            yield
+        finally:
+            _signal_all(list(reversed(stopped.values())), signal.SIGCONT)
 
     def kill(self, spared_groups: Collection[int] = ()) -> None:
         for _ in range(_MOST_ROUNDS):

@@ -179,6 +179,8 @@ class PrivatePool:
 
 def _spawn(given: Mapping[str, object]) -> tuple[socket.socket, int, int]:
     """Returns the socket to the new process, its PID and a pidfd of it."""
+    if not sys.executable or getattr(sys, "frozen", False):  # a frozen program would start itself again
+        raise UsageError("an Executor needs a Python interpreter, and sys.executable is none; run the program with one")
     flags = ("-P", "-S", "-Wignore", f"-Xutf8={sys.flags.utf8_mode}")
     argv = [sys.executable, *flags, "-c", _PROGRAM, json.dumps(given), _PACKAGE_PARENT]
     _fill_standard_streams()
