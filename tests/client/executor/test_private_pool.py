@@ -299,6 +299,7 @@ def test_record_has_one_user_and_a_rerun_after_a_kill_just_works(batch):
         with pytest.raises(ptaskd.UsageError, match="another Executor is using"):
             ptaskd.Executor(record=batch / "record")
         assert "count(2)" in batch.run("-C", "record", "list").stdout
+        assert batch.run("-C", "record", "status").stderr == ""
         (batch / "go on").touch()
         process.kill()
         assert output_of(batch, _RECORDED) == "called 2\ncalled 3\n[0, 1, 2, 3]\n"
