@@ -19,6 +19,7 @@ from ptaskd.client.executor.submitter import Submitter
 
 CANCEL_TIMEOUT = 10.0
 """A `cancel` that the store has not answered by then returns False."""
+_ABANDONED_AT_ONCE = 5000
 
 
 class Background:
@@ -81,19 +82,19 @@ class Background:
 
     def cancel(self, futures: Futures | None) -> None:
         """Cancel those that have not started. Their callbacks run in this thread, as in the standard library."""
-        if futures == [] or self.is_inherited() or sys.is_finalizing():
-            return
-        withdrawn: Future[Futures] = Future()
+        withdrawn = self._request_cancellation(futures)
         try:
-            with self._inbox.lock:
-                if self._inbox.is_closed:
-                    return
-                self._inbox.cancellations.append(Cancellation(futures, withdrawn))
-                self._inbox.wake()
             with suppress(TimeoutError):
                 withdrawn.result(0 if self._is_own_thread() else CANCEL_TIMEOUT)
         finally:
             withdrawn.add_done_callback(_mark_cancelled)
+
+    def abandon(self, futures: Futures) -> None:
+        """Ctrl-C has ended a wait for these. A private pool cancels them in parts, since `abort` may well follow."""
+        if self._is_private:
+            for start in range(0, len(futures), _ABANDONED_AT_ONCE):
+                part = futures[start : start + _ABANDONED_AT_ONCE]
+                self._request_cancellation(part).add_done_callback(_mark_cancelled)
 
     def run_callback(self, callback: Callable[[Any], object], future: object) -> None:
         if self._is_own_thread():
@@ -129,6 +130,17 @@ class Background:
             self.wait()
         else:
             self.flush()
+
+    def _request_cancellation(self, futures: Futures | None) -> Future[Futures]:
+        withdrawn: Future[Futures] = Future()
+        if futures != [] and not (self.is_inherited() or sys.is_finalizing()):
+            with self._inbox.lock:
+                if not self._inbox.is_closed:
+                    self._inbox.cancellations.append(Cancellation(futures, withdrawn))
+                    self._inbox.wake()
+                    return withdrawn
+        withdrawn.set_result([])
+        return withdrawn
 
     def _run(self) -> None:
         try:

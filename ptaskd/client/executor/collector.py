@@ -32,12 +32,13 @@ class Collector:
 
     def collect(self) -> bool:
         """Returns whether there is more to collect at once."""
-        self._connection.check_same_store()
-        progress = self._connection.watch().look(self.futures)
-        self._ended += progress.ended
-        for task in progress.pruned:
-            if future := self.futures.pop(task, None):
-                future.set_exception(outcomes.pruned(task))
+        watcher = self._connection.watch()
+        with self._connection.session.store.snapshot():
+            self._connection.check_same_store()
+            progress = watcher.look(self.futures)
+            self._ended += progress.ended
+            for task in progress.pruned:
+                self.futures.pop(task).set_exception(outcomes.pruned(task))
         if private := self._connection.private:
             private.forward_output()  # what a call has printed comes before its result
         for task in progress.running:

@@ -71,7 +71,7 @@ class Loop:
 
     def _step(self) -> bool:
         """Returns whether there is more to do at once."""
-        while self._inbox.cancellations:
+        while self._inbox.cancellations and not self._inbox.is_aborted:
             self._cancel(self._inbox.cancellations.popleft())
         private = self._connection.private
         pool_error = private.error if private else None

@@ -27,7 +27,7 @@ def ordered_results(
 def _results(
     background: Background, futures: deque[Chunk], later: Iterator[Chunk], deadline: float | None
 ) -> Iterator[Any]:
-    """It keeps no result that it has yielded. However it ends, the calls that have not started are cancelled."""
+    """It keeps no result that it has yielded. If it ends early, the calls that have not started are cancelled."""
     try:
         while futures:
             results = deque(futures[0].result(None if deadline is None else deadline - time.monotonic()))
@@ -35,6 +35,11 @@ def _results(
             futures.extend(islice(later, 1))
             while results:
                 yield results.popleft()
-    finally:
+    except KeyboardInterrupt:
+        background.abandon(list(futures))
+        raise
+    except BaseException:
         background.cancel([future for future in futures if not future.done()])
+        raise
+    finally:
         futures.clear()

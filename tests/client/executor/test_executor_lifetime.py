@@ -67,10 +67,12 @@ with ptaskd.Executor(1, record="record") as executor:
     assert output_of(batch, source.format([0, 1, 2, 3, 4])).split() == ["0", "2", "4"]
 
 
-@pytest.mark.parametrize("block", ["with executor: work()", "with executor: work(); time.sleep(99)", "work(); input()"])
+@pytest.mark.parametrize(
+    "block", ["with executor: work()", "with executor: work(); time.sleep(99)", "work(); time.sleep(99)"]
+)
 def test_ctrl_c_ends_a_private_pool(batch, block):
     source = f"""
-executor, input = ptaskd.Executor(1), lambda: time.sleep(99)
+executor = ptaskd.Executor(1)
 work = lambda: [executor.submit(lambda: print("running", flush=True) or time.sleep(99)) for _ in range(2)]
 {block}
 """
@@ -78,6 +80,22 @@ work = lambda: [executor.submit(lambda: print("running", flush=True) or time.sle
         assert process.stdout.readline() == "running\n"
         process.send_signal(signal.SIGINT)
         assert process.wait(WAIT_LIMIT) == -signal.SIGINT
+
+
+def test_ctrl_c_leaves_the_calls_of_a_running_pool(pool):
+    pool.configure("")
+    source = """
+import signal
+with ptaskd.Client().executor() as executor:
+    results = executor.map(abs, [1, 2])
+    executor.submit(abs, 3).task_id
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    next(results)
+"""
+    with script(pool, source) as process:
+        assert process.wait(WAIT_LIMIT) == -signal.SIGINT
+    assert [task.state for task in pool.client.list()] == ["queued"] * 3
 
 
 def test_forked_child_leaves_the_executor_to_its_parent(batch):
