@@ -179,6 +179,11 @@ class Session:
         """No pool ever starts on a batch's record, so a task that is queued there would never run."""
         if self.slots.holder(SUPERVISOR) is None and (launch := Launch.load(self.paths)) and launch.batch:
             record = self.paths.directory
+            if launch.is_executor:
+                raise UsageError(
+                    f"{record} is the record of an Executor; "
+                    "run its program again, which repeats only the calls that have not succeeded"
+                )
             raise UsageError(
                 f"{record} is the record of a batch; run the batch again with '--record {record} --resume'"
             )

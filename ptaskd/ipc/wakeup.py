@@ -64,15 +64,17 @@ class Broadcast:
         """A descriptor that the next wake-up makes readable. None if one may have come since the last call."""
         if self._poller is not None and not is_deleted(self._listening.fileno()):
             return None if self._poller.poll(0) else self._poller.fileno()
-        self.close()
+        self.stop_listening()
         self._listening.install()
         descriptor, self._poller = self._listening.fileno(), select.epoll()
         self._poller.register(descriptor, select.EPOLLIN | select.EPOLLET)
         return None
 
-    def close(self) -> None:
+    def stop_sending(self) -> None:
+        self._sending.close()
+
+    def stop_listening(self) -> None:
         if self._poller is not None:
             self._poller.close()
             self._poller = None
-        self._sending.close()
         self._listening.close()

@@ -138,7 +138,7 @@ def _engine(paths: Paths, settings: Settings, timeout: float | None, create: boo
     if settings.store is None:
         from ptaskd.store.sqlite import SQLite
 
-        return SQLite(paths, timeout, create)
+        return SQLite(paths, timeout, create, settings.durable)
     try:
         from ptaskd.store.postgres import Postgres
     except ImportError as error:

@@ -104,7 +104,7 @@ class Calls:
             yield from ((task, keys) for task, keys, state in rows if state == State.SUCCEEDED)
             last, _, _ = rows[-1]
 
-    def cancel_unstarted(self, ids: Sequence[int], durable: bool = True) -> list[int]:
+    def cancel_unstarted(self, ids: Sequence[int]) -> list[int]:
         """Cancel those of `ids` that have had no attempt, and return them. None of those ever starts."""
         ordered, cancelled = sorted(ids), []
         for start in range(0, len(ordered), _CANCELS_PER_TRANSACTION):

@@ -69,10 +69,11 @@ class Database(ABC):
         return self._caller_wakeup.listen()
 
     def stop_listening_for_calls(self) -> None:
-        self._caller_wakeup.close()
+        """`close` leaves this undone, since a fork calls it from another thread than the one that listens."""
+        self._caller_wakeup.stop_listening()
 
     def close(self) -> None:
-        self._caller_wakeup.close()
+        self._caller_wakeup.stop_sending()
         self._worker_wakeup.close()
         self._supervisor_wakeup.close()
 

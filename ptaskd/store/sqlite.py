@@ -19,7 +19,6 @@ from ptaskd.system.flock import Flock
 _PAGE = 2048
 _NEW_FILE = f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY"
 _EACH_CONNECTION = """
-    PRAGMA synchronous = NORMAL;
     PRAGMA secure_delete = ON;
     PRAGMA cache_size = -512;
     PRAGMA temp_store = MEMORY;
@@ -53,8 +52,10 @@ os.register_at_fork(
 class SQLite(Database):
     shared = False
 
-    def __init__(self, paths: Paths, timeout: float | None, create: bool) -> None:
+    def __init__(self, paths: Paths, timeout: float | None, create: bool, durable: bool) -> None:
         super().__init__(paths)
+        self._durable = durable
+        self._synchronous = f"PRAGMA synchronous = {'NORMAL' if durable else 'OFF'};"
         self._path = paths.database
         self._may_create = create
         self._lock = Flock(paths.store_lock, timeout)
@@ -117,6 +118,8 @@ class SQLite(Database):
 
     def sync_log(self) -> None:
         """What `synchronous = FULL` would do in a commit, but without holding up other writers."""
+        if not self._durable:
+            return
         try:
             sync_file(f"{self._path}-wal")
         except FileNotFoundError:
@@ -159,14 +162,15 @@ class SQLite(Database):
             os.close(open_private(new_file, os.O_CREAT | os.O_EXCL))
             try:
                 with closing(sqlite3.connect(new_file, isolation_level=None)) as connection:
-                    connection.executescript(_NEW_FILE)
+                    connection.executescript(_NEW_FILE if self._durable else self._synchronous + _NEW_FILE)
                     for statement in ("BEGIN", *schema.statements(0, schema.SQLITE), "COMMIT"):
                         connection.execute(statement)
                     connection.executescript("PRAGMA journal_mode = WAL")
             except sqlite3.Error as error:
                 raise self._explain(error) from None
             os.rename(new_file, self._path)
-        sync_file(os.path.dirname(self._path))
+        if self._durable:
+            sync_file(os.path.dirname(self._path))
 
     def _connect(self) -> sqlite3.Connection:
         if os.path.islink(self._path) or not os.path.isfile(self._path):
@@ -182,7 +186,7 @@ class SQLite(Database):
                 isolation_level=None,
                 check_same_thread=False,
             )
-            connection.executescript(_EACH_CONNECTION)
+            connection.executescript(self._synchronous + _EACH_CONNECTION)
             self._log_at_open = self._log_identity()
         except sqlite3.Error as error:
             raise self._explain(error) from None

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -274,6 +275,23 @@ def test_bad_options_are_refused_by_the_constructor(client, options):
         with pytest.raises(ptaskd.UsageError):
             make(**options)
     assert len(client.list()) == len(before)
+
+
+def test_fork_in_another_thread_does_not_disturb_the_executor(client):
+    source = f"""
+import os, ptaskd, threading, warnings
+warnings.simplefilter("ignore")
+with ptaskd.Client({client._paths.directory!r}).executor() as executor:
+    results = []
+    thread = threading.Thread(target=lambda: results.extend(executor.submit(abs, -n).result() for n in range(100)))
+    thread.start()
+    while thread.is_alive():
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+assert results == list(range(100))
+"""
+    subprocess.run([sys.executable, "-c", source], check=True, timeout=WAIT_LIMIT)
 
 
 def test_proxy_of_a_manager_reaches_the_call(executor):

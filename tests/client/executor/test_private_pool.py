@@ -306,6 +306,7 @@ def test_record_has_one_user_and_a_rerun_after_a_kill_just_works(batch):
     states = [task.state for task in ptaskd.Client(batch / "record").list()]
     assert states == ["succeeded"] * 2 + ["cancelled"] * 2 + ["succeeded"] * 2
     assert batch.run("-C", "record", "logs", 1).stdout == "called 0\n"
+    assert "run its program again" in batch.run("-C", "record", "retry", 3, code=2).stderr
     assert "record of an Executor" in batch.run("run", "--record", "record", "-", input="true\n", code=2).stderr
 
 
