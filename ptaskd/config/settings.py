@@ -169,11 +169,12 @@ def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, An
     flagged = parse_keys(flags, TOP_KEYS, "--")
     tables = {DEFAULT_QUEUE: {}} | top.pop("queues", {})
     top = _override(top, flagged)
+    for_default = {key: top[key] for key in top if key != "on_finish"}  # there it is the pool's hook, not a task's
     queues = {}
     for name, table in tables.items():
         own = _parse_table(table, QUEUE_KEYS, f"{SETTINGS}: [queues.{name}] ")
         if name == DEFAULT_QUEUE:
-            queues[name] = _make_queue(paths, name, _override(_override(top, own), flagged))
+            queues[name] = _make_queue(paths, name, _override(_override(for_default, own), flagged))
         else:
             queues[name] = _make_queue(paths, name, {key: top[key] for key in INHERITED if key in top} | own)
     if len({os.path.realpath(queue.fifo) for queue in queues.values()}) < len(queues):

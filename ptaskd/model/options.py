@@ -14,6 +14,7 @@ from ptaskd.model.task import MAX_ID, MAX_LINE, Task
 MAX_TEXT = 4096
 MAX_KEY = 512
 MAX_NUMBER = 1_000_000_000
+MAX_CPUS = 100_000
 
 Duration = float | str | timedelta
 Parser = Callable[[Any], Any]
@@ -41,6 +42,12 @@ class TaskOptions(TypedDict, total=False):
     on_interrupt: Literal["requeue", "fail"] | None
     ok_exit: int | str | Collection[int] | None
     params: Mapping[str, str | float] | None
+    max_memory: int | str | None
+    max_cpus: float | None
+    nice: int | None
+    idle_timeout: Duration | None
+    tty: bool | None
+    on_finish: str | None
 
 
 class Option(NamedTuple):
@@ -168,6 +175,13 @@ def _exit_codes(value: object) -> list[int]:
     return sorted({whole(0, 255)(code) for code in codes})
 
 
+def _cpus(value: object) -> float:
+    is_number = type(value) in (int, float) or (isinstance(value, str) and re.fullmatch(r"\d{0,9}\.?\d{1,9}", value))
+    if not is_number or not ((cpus := float(str(value))) == 0 or 0.01 <= cpus <= MAX_CPUS):
+        raise ValueError(f"{value!r:.80} is not a number of CPUs from 0.01 to {MAX_CPUS}, or 0 for no limit")
+    return cpus
+
+
 def _on_interrupt(value: object) -> str:
     if value not in ("requeue", "fail"):
         raise ValueError(f"{value!r:.80} is neither 'requeue' nor 'fail'")
@@ -193,6 +207,12 @@ OPTIONS = {
     "on_interrupt": Option(_on_interrupt, "requeue|fail", "What follows a stop or a crash in mid-attempt."),
     "ok_exit": Option(_exit_codes, "CODES", "The exit codes that count as success, such as 0,1. [default: 0]"),
     "params": Option(_params, "K=V", "A parameter of the task, which 'ptaskd results' shows.", True, flag="param"),
+    "max_memory": Option(units.size, "SIZE", "End an attempt whose processes use more than SIZE; 0 means never."),
+    "max_cpus": Option(_cpus, "N", "Use at most N CPUs' time. It needs a delegated cgroup."),
+    "nice": Option(whole(-20, 19), "N", "Run at this niceness."),
+    "idle_timeout": Option(units.duration, "D", "End an attempt that has printed nothing for D; 0 means never."),
+    "tty": Option(switch, None, "Run on a pseudo-terminal, with both streams as stdout."),
+    "on_finish": Option(text, "CMD", "Run the shell line CMD when the task has ended."),
 }
 PARSERS = {key: option.parse for key, option in OPTIONS.items()}
 

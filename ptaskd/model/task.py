@@ -43,6 +43,7 @@ class Reason(StrEnum):
     REJECTED = "rejected"
     INTERRUPTED = "interrupted"
     DEPENDENCY = "dependency"
+    MEMORY = "memory"
 
 
 class Kind(StrEnum):
@@ -176,6 +177,9 @@ class Task:
     params: dict[str, str] = field(default_factory=dict, hash=False)
     inputs: str | None = None
     """The items that `ptaskd map` made it from, with spaces between them."""
+    grants: dict[str, int | list[str]] = field(default_factory=dict, hash=False)
+    """What it holds of each resource, or last held: an amount, or named items."""
+    suspended: bool = False
 
     @property
     def command_base64(self) -> str | list[str] | None:

@@ -13,7 +13,10 @@ from ptaskd.model.options import POLICY
 from ptaskd.store import schema
 from ptaskd.store.migrations import Migrations
 
-_NEWER = {"ok_exit": "--ok-exit", "inputs": "'ptaskd map'", "params": "--param"}
+_FOR_NEWER_WORKERS = ("max_memory", "max_cpus", "nice", "idle_timeout", "tty", "on_finish")
+_NEWER = {"ok_exit": "--ok-exit", "inputs": "'ptaskd map'", "params": "--param"} | {
+    key: "--" + key.replace("_", "-") for key in _FOR_NEWER_WORKERS
+}
 """The options that the first release does not know, and what a user calls each."""
 KEPT_OPTIONS = (
     "function", "handler", "call", "cwd", "env", "berth", "variant", "block", "item_digests", *POLICY, *_NEWER
@@ -33,7 +36,7 @@ def is_call(encoded: str) -> bool:
 
 
 def needs_newer_worker(options: Mapping[str, Any]) -> bool:
-    return "function" in options or "block" in options or any(options.get("ok_exit", ()))
+    return not options.keys().isdisjoint(("function", "block", *_FOR_NEWER_WORKERS)) or any(options.get("ok_exit", ()))
 
 
 def require_support(migrations: Migrations, each_task: Iterable[Mapping[str, Any]]) -> None:

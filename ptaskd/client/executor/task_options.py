@@ -28,10 +28,16 @@ class CallOptions(TypedDict, total=False):
     cwd: str | os.PathLike[str] | None
     on_interrupt: Literal["requeue", "fail"] | None
     params: Mapping[str, str | float] | None
+    max_memory: int | str | None
+    max_cpus: float | None
+    nice: int | None
+    idle_timeout: Duration | None
+    on_finish: str | None
 
 
 _REFUSED = {
     "unique": "all calls would share one key, and so one result; for that, submit once and keep the future",
+    "tty": "its calls share a process, and so cannot each have a terminal; print with flush=True instead",
     "ok_exit": "a call returns or raises, and has no exit code; catch the exception in the function",
 }
 _NEED_RUNNING_POOL = ("queue", "after", "after_any")

@@ -1,0 +1,5 @@
+"""When each schedule last gave a task."""
+
+from ptaskd.store.schema.migration import Migration
+
+MIGRATION = Migration()

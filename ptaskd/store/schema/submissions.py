@@ -1,0 +1,5 @@
+"""Each user's latest submission."""
+
+from ptaskd.store.schema.migration import Migration
+
+MIGRATION = Migration()
