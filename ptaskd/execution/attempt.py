@@ -1,4 +1,4 @@
-"""One attempt, from its spawn to its outcome: keeping its output, and ending it early."""
+"""One attempt, from its spawn to its outcome: keeping its output, holding it to its limits, and ending it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from math import inf
+from types import MappingProxyType
+from typing import Any
 
 from ptaskd.execution.child import Child
 from ptaskd.execution.output import STREAMS, Capture
@@ -30,13 +32,15 @@ class Attempt:
     """A running attempt. It registers its descriptors with its owner's `poller`, and its owner does the waiting.
 
     The owner calls `handle` whenever the poller returns, and at `due_at` at the latest. Once `ended` is true, it
-    calls `outcome`. Before that, `end` may cut the attempt short, and so may its `timeout`. A stream gets its capture
-    from `new_capture` when it first has output.
+    calls `outcome`. Before that, `end` may cut the attempt short, and so may its `timeout` or a limit in its task's
+    `options`. A stream gets its capture from `new_capture` when it first has output.
     """
 
     # Most attempts print nothing and end by themselves. They never change these, so `__init__` need not set them.
     ended = _exited = _may_have_output = False
     _spill_at = _kill_at = _recheck_at = inf
+    _suspended_at: float | None = None
+    _printed_at = 0.0
     _end_cause: tuple[Reason, str] | None = None
     _processes: AttemptProcesses | None = None
     """Set once the attempt is being ended early. From then on, all of its processes must end."""
@@ -53,12 +57,15 @@ class Attempt:
         poller: select.poll,
         timeout: float | None = None,
         grace: float = 0,
+        options: Mapping[str, Any] = MappingProxyType({}),
     ) -> None:
         self._child = child
         self._token = token
         self._new_capture = new_capture
         self._captures: dict[str, Capture] = {}
         self._timeout = timeout
+        self._idle_timeout: float | None = options.get("idle_timeout")
+        self._max_memory: int | None = options.get("max_memory")
         self._grace = grace
         stdout, stderr = child.outputs
         self._open = {stdout: STREAMS[0], stderr: STREAMS[1]}
@@ -66,13 +73,17 @@ class Attempt:
         # A poll looks in this order. So the poll that shows the end also shows all output from before the end.
         for descriptor in (*child.ends, stdout, stderr):
             poller.register(descriptor, select.POLLIN)
-        self._set_deadline()
+        self._start_clock()
         child.release()
 
     @property
     def due_at(self) -> float:
         """The monotonic time of its next timer."""
         return min(self._deadline, self._spill_at, self._kill_at, self._recheck_at)
+
+    @property
+    def is_suspended(self) -> bool:
+        return self._suspended_at is not None
 
     def handle(self, readable: Collection[int]) -> None:
         """Read output, notice the end of processes, and act on timers. Other descriptors are ignored."""
@@ -81,7 +92,7 @@ class Attempt:
             if descriptor in self._child.ends:
                 child_is_readable = True
             elif descriptor in self._open:
-                self._may_have_output = True
+                self._may_have_output, self._printed_at = True, time.monotonic()
                 self._read_or_pause(descriptor)
             elif descriptor == self._survivor:
                 self._forget_survivor()
@@ -96,11 +107,44 @@ class Attempt:
     def end(self, reason: Reason, error: str, grace: float) -> None:
         """Send TERM to all of its processes now, and KILL after `grace`. The first reason given stands."""
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
-        if self._processes is None and not self._exited:
-            self._end_cause, self._deadline = (reason, error), inf
+        if self._is_running:
+            self._end_cause, self._deadline, self._suspended_at = (reason, error), inf, None
             self._child.expect_end()
             self._processes = AttemptProcesses(self._token, self._child.leader)
             self._processes.send(signal.SIGTERM, signal.SIGCONT)
+
+    def suspend(self) -> None:
+        """Stop all of its processes, and its timeouts with them."""
+        if self._is_running and not self.is_suspended:
+            AttemptProcesses(self._token, self._child.leader).send(signal.SIGSTOP)
+            self._suspended_at, self._deadline = time.monotonic(), inf
+
+    def unsuspend(self) -> None:
+        if self._suspended_at is not None:
+            AttemptProcesses(self._token, self._child.leader).send(signal.SIGCONT)
+            now = time.monotonic()
+            self._began_at += now - self._suspended_at
+            self._printed_at = min(now, self._printed_at + now - self._suspended_at)
+            self._suspended_at = None
+            self._set_deadline()
+
+    def send_signal(self, number: int) -> None:
+        """Signal its process group."""
+        if not self._exited:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.leader.pid, number)
+
+    def type_line(self, data: bytes) -> bool:
+        """Type `data` and a newline. False if it has no terminal, or the terminal is full of unread input."""
+        return False
+
+    def change_limits(self, timeout: float | None = None, max_memory: int | None = None) -> None:
+        """None leaves a limit as it is, and 0 removes it. The timeout still counts from the attempt's start."""
+        if timeout is not None:
+            self._timeout = timeout
+            self._set_deadline()
+        if max_memory is not None:
+            self._max_memory = max_memory
 
     def outcome(self) -> Outcome:
         outcome = self._child.collect()
@@ -117,17 +161,47 @@ class Attempt:
             outcome = outcome._replace(reason=reason, error=error, value=None)
         return outcome
 
+    @property
+    def _is_running(self) -> bool:
+        """False once it has ended, or is being ended."""
+        return self._processes is None and not self._exited
+
+    def _start_clock(self) -> None:
+        self._began_at = self._printed_at = time.monotonic()
+        self._set_deadline()
+
     def _set_deadline(self) -> None:
-        self._deadline = time.monotonic() + (IMPORT_LIMIT if self._child.importing else self._timeout or inf)
+        if self._suspended_at is not None or not self._is_running:
+            self._deadline = inf
+        elif self._child.importing:
+            self._deadline = self._began_at + IMPORT_LIMIT
+        else:
+            self._deadline = min(self._began_at + (self._timeout or inf), self._printed_at + (self._idle_timeout or inf))
+
+    def _check_deadline(self, now: float) -> None:
+        """Output does not move the deadline as it comes, so it may turn out that there is more time."""
+        if self._child.importing:
+            self.end(Reason.TIMEOUT, f"its import ran past the limit of {show_duration(IMPORT_LIMIT)}", self._grace)
+        elif self._timeout and now >= self._began_at + self._timeout:
+            self.end(Reason.TIMEOUT, f"it ran past its timeout of {show_duration(self._timeout)}", self._grace)
+        elif self._idle_timeout and now >= self._printed_at + self._idle_timeout:
+            error = f"it printed nothing for its idle timeout of {show_duration(self._idle_timeout)}"
+            self.end(Reason.TIMEOUT, error, self._grace)
+        else:
+            self._set_deadline()
 
     def _check_child(self) -> None:
-        was_importing = self._child.importing
+        was_importing, was_suspended = self._child.importing, self._suspended_at is not None
+        if was_suspended:  # what outlives the attempt must not stay stopped, and a stopped callee takes no request
+            self.unsuspend()
         if self._child.has_ended():
             self._exited, self._deadline = True, inf
             for descriptor in self._child.ends:
                 self._poller.unregister(descriptor)
-        elif was_importing and self._processes is None:
-            self._set_deadline()
+        elif was_importing:
+            self._start_clock()
+        if was_suspended:
+            self.suspend()
 
     def _run_timers(self, now: float) -> None:
         if now >= self._spill_at:
@@ -139,10 +213,8 @@ class Attempt:
             paused, self._paused = self._paused, ()
             for descriptor in paused:
                 self._poller.register(descriptor, select.POLLIN)
-        if now >= self._deadline and self._child.importing:
-            self.end(Reason.TIMEOUT, f"its import ran past the limit of {show_duration(IMPORT_LIMIT)}", self._grace)
-        elif now >= self._deadline:
-            self.end(Reason.TIMEOUT, f"it ran past its timeout of {show_duration(self._timeout or 0)}", self._grace)
+        if now >= self._deadline:
+            self._check_deadline(now)
 
     def _recheck_soon(self) -> None:
         self._recheck_at = min(self._recheck_at, time.monotonic() + _RECHECK_INTERVAL)
