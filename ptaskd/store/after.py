@@ -1,4 +1,4 @@
-"""Resolving `--after` and `--after-any`: the tasks that their ids, ranges and name globs stand for.
+"""Resolving `--after` and `--after-any`: the tasks that their ids, ranges, name globs and `last` stand for.
 
 The store is asked once, for all the new tasks of a transaction.
 """
@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from ptaskd.errors import NoSuchTask
 from ptaskd.model.task import OPEN, State
-from ptaskd.store import retention
+from ptaskd.store import retention, submissions
 from ptaskd.store.dependencies import Parents
 from ptaskd.store.selection import WILDCARD, name_bounds
 from ptaskd.store.transaction import Row, Transaction
@@ -38,13 +38,18 @@ Range = tuple[int, int]
 
 
 class ParentFinder:
-    """Create it before taking the lock. Under the lock, call `read`, and then `add` each new task."""
+    """Create it before taking the lock. Under the lock, call `read`, and then `add` each new task.
 
-    def __init__(self, all_options: Iterable[Mapping[str, Any]]) -> None:
+    Without a `submitter`, as for the lines of a FIFO, `last` is a name like any other.
+    """
+
+    def __init__(self, all_options: Iterable[Mapping[str, Any]], submitter: str | None = None) -> None:
         wanted = {each for options in all_options for key in _KEYS for each in options.get(key, ())}
         self._ranges = [each for each in wanted if not isinstance(each, str)]
         self._globs = Globs(each for each in wanted if isinstance(each, str))
         self._is_needed = bool(wanted)
+        self._submitter = submitter if submissions.LAST in wanted else None
+        self._submitted: submissions.Runs | None = None
         self._stored: dict[Range, list[Row]] = {}
         self._pruned_failures: dict[Range, int] = {}
         self._added: list[Row] = []
@@ -54,6 +59,9 @@ class ParentFinder:
     def read(self, transaction: Transaction, last_id: int) -> None:
         if not self._is_needed:
             return
+        if self._submitter:
+            self._submitted = submissions.latest(transaction, self._submitter)
+            self._ranges += self._submitted or ()
         self._stored = transaction.rows_for_each(
             _IN_RANGE, ((first, last) for first, last in self._ranges if first <= last_id)
         )
@@ -96,8 +104,21 @@ class ParentFinder:
 
     def _named(self, key: str, glob: str) -> list[Row]:
         if glob not in self._names_of_glob:
+            if glob == submissions.LAST and self._submitter:
+                return self._latest_submission(key)
             raise _missing(key, f"named {glob!r}")
         return sorted(row for name in self._names_of_glob[glob] for row in self._tasks_of_name[name])
+
+    def _latest_submission(self, key: str) -> list[Row]:
+        runs = self._submitted or []
+        if key == "after" and (pruned := [self._pruned_failures[run] for run in runs if run in self._pruned_failures]):
+            raise NoSuchTask(
+                f"after: task {pruned[0]} of your latest submit did not succeed and was pruned; "
+                "name the others by id, or use --after-any"
+            )
+        if found := [row for run in runs for row in self._stored[run]]:
+            return found
+        raise submissions.no_tasks(self._submitted, f"{key}: ")
 
     def _in_range(self, key: str, wanted: Range) -> list[Row]:
         first, last = wanted

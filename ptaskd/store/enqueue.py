@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ptaskd.errors import UsageError
 from ptaskd.model.escaping import printable
 from ptaskd.model.task import DEFAULT_QUEUE, Draft, Reason, State
-from ptaskd.store import dependencies, lanes, stored_options
+from ptaskd.store import dependencies, lanes, stored_options, submissions
 from ptaskd.store.after import ParentFinder
 from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import Database
@@ -65,7 +65,7 @@ class Enqueuer:
     def ingest(self, stream: str, position: int, drafts: Iterable[Draft]) -> None:
         """Add the lines of a stream up to `position`. A draft that cannot be a task becomes a rejected one."""
         drafts = list(drafts)
-        new_tasks = _NewTasks(self._completion, self._hosts, drafts, None)
+        new_tasks = _NewTasks(self._completion, self._hosts, drafts, None, None)
         with self._database.write() as transaction:
             new_tasks.read(transaction)
             for draft in drafts:
@@ -83,12 +83,17 @@ class Enqueuer:
                 position,
             )
 
-    def submit(self, drafts: Iterable[Draft], environment: bytes | None = None, durable: bool = True) -> list[int]:
-        """Add all of `drafts` or none, and return their ids. `environment` never leaves this host."""
+    def submit(
+        self, drafts: Iterable[Draft], environment: bytes | None = None, durable: bool = True, as_last: bool = False
+    ) -> list[int]:
+        """Add all of `drafts` or none, and return their ids. `environment` never leaves this host.
+
+        With `as_last` they become what this user means by `last`, unless they are the calls of an executor.
+        """
         drafts = list(drafts)
         if drafts and "function" in drafts[0].options:  # an executor submits nothing but calls
             return self._payloads().submit(drafts, lambda: self._add(drafts, environment, durable), durable)
-        return self._add(drafts, environment, durable)
+        return self._add(drafts, environment, durable, as_last)
 
     def try_out(self, drafts: Sequence[Draft]) -> None:
         """Raise what `submit` would raise for the options of `drafts`, and add nothing."""
@@ -96,10 +101,12 @@ class Enqueuer:
             self._add(drafts, None, durable=False)
             raise Undo
 
-    def _add(self, drafts: Sequence[Draft], environment: bytes | None, durable: bool) -> list[int]:
+    def _add(
+        self, drafts: Sequence[Draft], environment: bytes | None, durable: bool, as_last: bool = False
+    ) -> list[int]:
         ids = []
         kept = None if self._database.shared else environment
-        new_tasks = _NewTasks(self._completion, self._hosts, drafts, kept)
+        new_tasks = _NewTasks(self._completion, self._hosts, drafts, kept, self._hosts.submitter)
         with self._database.write(durable) as transaction:
             if new_tasks.depend_on_others() or any(draft.rejection for draft in drafts):
                 self._reservations.settle()
@@ -112,6 +119,8 @@ class Enqueuer:
                 except UsageError as error:
                     raise type(error)(f"line {draft.line}: {error}" if draft.line else str(error)) from None
             new_tasks.finish(transaction)
+            if as_last:
+                submissions.record(transaction, self._hosts.submitter, ids)
             return ids
 
 
@@ -119,13 +128,18 @@ class _NewTasks:
     """The new tasks of one transaction. All that they ask of the store is read first, and rows go in in bulk."""
 
     def __init__(
-        self, completion: Completion, hosts: Hosts, drafts: Sequence[Draft], environment: bytes | None
+        self,
+        completion: Completion,
+        hosts: Hosts,
+        drafts: Sequence[Draft],
+        environment: bytes | None,
+        submitter: str | None,
     ) -> None:
         self._completion = completion
         self._hosts = hosts
         self._environment = environment
         self._options = {id(draft.options): draft.options for draft in drafts}.values()
-        self._finder = ParentFinder(self._options)
+        self._finder = ParentFinder(self._options, submitter)
         self._holders: dict[str | None, int] = {}
         self._digest: int | None = None
         self._last_id = 0

@@ -51,6 +51,11 @@ class Hosts:
         self.lease = settings.lease if database.shared else None
         """How long this host keeps its tasks without a renewal. None where no one could take them."""
 
+    @property
+    def submitter(self) -> str:
+        """This user on this host. A pool on SQLite has one host, which may get a new name at any start."""
+        return f"{os.geteuid()}@{self._settings.host if self._database.shared else ''}"
+
     def runners(self) -> dict[str, Runner]:
         """What each queue that takes data last had for a handler."""
         with self._database.read() as transaction:
