@@ -2,18 +2,21 @@
 
 import sys
 from collections.abc import Iterable
+from functools import partial
 
 from ptaskd.cli.output import say, write_lines
 from ptaskd.client.session import Session
+from ptaskd.client.waiting import read_obstacles
 from ptaskd.model.task import Task
 from ptaskd.report import text
 from ptaskd.report.table import table
 from ptaskd.report.text import plural
 
 
-def write_table(tasks: Iterable[Task], last_id: int) -> None:
+def write_table(session: Session, tasks: Iterable[Task], last_id: int) -> None:
     if last_id:
-        write_lines(table(tasks, last_id, text.width_of(sys.stdout), text.wants_colour(sys.stdout)))
+        obstacles = partial(read_obstacles, session)
+        write_lines(table(tasks, last_id, obstacles, text.width_of(sys.stdout), text.wants_colour(sys.stdout)))
     else:
         say("no tasks")
 
@@ -21,5 +24,5 @@ def write_table(tasks: Iterable[Task], last_id: int) -> None:
 def report_change(session: Session, ids: list[int], verb: str, past: str, dry_run: bool) -> None:
     """Say how many tasks were changed. A dry run lists them too."""
     if dry_run and ids:
-        write_table(session.tasks(ids), ids[-1])
+        write_table(session, session.tasks(ids), ids[-1])
     say(f"{f'would {verb}' if dry_run else past} {plural(len(ids), 'task')}")

@@ -8,8 +8,8 @@ from ptaskd.config.settings import Settings
 from ptaskd.errors import StoreError, with_real_paths
 from ptaskd.ipc.slots import OUT_OF_REACH, SUPERVISOR, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
-from ptaskd.model.status import Status, WorkerStatus
-from ptaskd.model.task import DEFAULT_QUEUE
+from ptaskd.model.status import Holder, ResourceStatus, Status, WorkerStatus
+from ptaskd.model.task import DEFAULT_QUEUE, Task
 from ptaskd.store import Store
 from ptaskd.system.flock import holder_of
 from ptaskd.system.process import is_suspended
@@ -51,7 +51,22 @@ def read_status(paths: Paths, settings: Settings, store: Store) -> Status:
         hosts=hosts,
         warnings=warnings,
         out_of_reach=supervisor == OUT_OF_REACH,
+        resources=None if counts is None else _resources(settings, running),
+        suspended=None if counts is None else [task.id for task in running if task.suspended],
     )
+
+
+def _resources(settings: Settings, running: list[Task]) -> list[ResourceStatus]:
+    found = {
+        name: ResourceStatus(name, len(each.items) * each.share or each.amount, list(each.items), [])
+        for name, each in settings.resources.items()
+    }
+    for task in running:
+        for name, held in task.grants.items():
+            if task.host == settings.host and name in found:
+                holder = Holder(task.id, held, []) if isinstance(held, int) else Holder(task.id, len(held), held)
+                found[name].holders.append(holder)
+    return list(found.values())
 
 
 def _suspended_lock_holders(paths: Paths) -> list[str]:

@@ -1,4 +1,4 @@
-"""What can keep a queued task from starting. The store finds these facts, and `report` words them."""
+"""What can keep a queued task from starting. `client.waiting` finds these facts, and `report` words them."""
 
 from typing import NamedTuple
 
@@ -41,6 +41,21 @@ class ResourceReserved(NamedTuple):
     task: int
 
 
+class GateClosed(NamedTuple):
+    """This host's load is too high, or its free memory too low."""
+
+    explanation: str
+
+
+class PoolDown(NamedTuple):
+    pass
+
+
+class NoFreeWorker(NamedTuple):
+    pass
+
+
 Obstacle = (
     OpenParents | Delayed | QueuePaused | QueueFull | RateLimited | HostTooSmall | ResourcesHeld | ResourceReserved
-)
+    | GateClosed | PoolDown | NoFreeWorker
+)  # fmt: skip

@@ -43,8 +43,32 @@ class WorkerStatus(NamedTuple):
     task: Task | None
 
 
+class Holder(NamedTuple):
+    """A running task's part of a resource: an `amount`, and for a resource of named items, which."""
+
+    task: int
+    amount: int
+    items: list[str]
+
+
+class ResourceStatus(NamedTuple):
+    """A resource of this host. `capacity` is its amount, or its `items` times the tasks that may share each."""
+
+    name: str
+    capacity: int
+    items: list[str]
+    holders: list[Holder]
+
+    @property
+    def used(self) -> int:
+        return sum(holder.amount for holder in self.holders)
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"used": self.used, "holders": [holder._asdict() for holder in self.holders]}
+
+
 class Status(NamedTuple):
-    """`counts`, `paused` and `hosts` are None when the store cannot be read. Then no worker's task is known either."""
+    """What comes from the store is None when that cannot be read: tasks, counts, pauses, hosts and resources."""
 
     supervisor_pid: int | None
     workers: list[WorkerStatus]
@@ -56,6 +80,9 @@ class Status(NamedTuple):
     warnings: list[str]
     out_of_reach: bool = False
     """The supervisor runs in another PID namespace or on another machine, so the PIDs are None."""
+    resources: list[ResourceStatus] | None = None
+    suspended: list[int] | None = None
+    """The running tasks of all hosts that are suspended."""
 
     @classmethod
     def without_pool(cls, warning: str) -> "Status":
@@ -83,6 +110,7 @@ class Status(NamedTuple):
         hosts = None if self.hosts is None else [host._asdict() for host in self.hosts]
         counts = self.counts or dict.fromkeys(State)
         fields = {name: value for name, value in self._asdict().items() if name != "out_of_reach"}
+        fields["resources"] = None if self.resources is None else [each.to_json() for each in self.resources]
         return {"running": self.running, **fields, "workers": workers, "counts": counts, "hosts": hosts}
 
 

@@ -129,6 +129,12 @@ class Selection(NamedTuple):
     reasons: tuple[Reason, ...] = ()
     nothing: bool = False
     """An empty list of ids was given, which must not mean all tasks."""
+    names: tuple[str, ...] = ()
+    """Exact names, or `last`. They add to the ids and ranges, once `store.names.resolve` has looked them up."""
+    found: tuple[int, ...] = ()
+    """The ids that `names` stood for. Unlike `ids`, they need not exist any more."""
+    since: float | None = None
+    """Only tasks that are open, or that ended in the last so many seconds."""
 
 
 class Output(NamedTuple):

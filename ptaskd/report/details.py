@@ -1,18 +1,33 @@
 """What `show` prints: one task, why it waits, and each of its attempts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ptaskd.model.escaping import printable
-from ptaskd.model.task import Attempt, Task
+from ptaskd.model.task import Attempt, State, Task
 from ptaskd.model.units import show_duration, show_size
 from ptaskd.report import text
 
 _MOST_PARENTS = 20
+_OPTIONS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "timeout": ("Timeout", show_duration),
+    "idle_timeout": ("Idle limit", lambda seconds: f"{show_duration(seconds)} without output"),
+    "max_memory": ("Max memory", show_size),
+    "max_cpus": ("Max CPUs", "{:g}".format),
+    "nice": ("Nice", str),
+    "retries": ("Retries", str),
+    "ok_exit": ("OK exit", lambda codes: ",".join(map(str, codes))),
+    "tty": ("Terminal", lambda _: "yes"),
+    "on_finish": ("On finish", str),
+}
 
 
-def details(task: Task, attempts: Sequence[Attempt], obstacles: Sequence[str], colour: bool) -> Iterator[str]:
+def details(
+    task: Task, attempts: Sequence[Attempt], obstacles: Sequence[str], colour: bool, options: Mapping[str, Any] = {}
+) -> Iterator[str]:
     state = text.paint(task.state, text.COLOURS.get(task.state) if colour else None)
-    yield f"Task {task.id}: {state}" + (f" ({task.reason})" if task.reason else "")
+    why = "suspended" if task.suspended else task.reason
+    yield f"Task {task.id}: {state}" + (f" ({why})" if why else "")
     more = f" and {len(task.after) - _MOST_PARENTS} more" if len(task.after) > _MOST_PARENTS else ""
     fields = [
         ("Error", task.error),
@@ -25,17 +40,21 @@ def details(task: Task, attempts: Sequence[Attempt], obstacles: Sequence[str], c
         ("Priority", str(task.priority) if task.priority else None),
         ("After", ", ".join(map(str, task.after[:_MOST_PARENTS])) + more),
         ("Needs", ", ".join(f"{name}={count}" for name, count in task.resources.items())),
+        ("Holds" if task.state is State.RUNNING else "Last held", text.show_grants(task.grants)),
+        *((title, show(options[key])) for key, (title, show) in _OPTIONS.items() if options.get(key)),
         ("Submitted", text.local(task.submitted_at)),
         ("Finished", text.local(task.finished_at) if task.finished_at else None),
     ]
     yield from (f"  {title:<10} {printable(value)}" for title, value in fields if value)
     for attempt in attempts:
         yield ""
-        yield from _attempt(attempt)
+        yield from _attempt(attempt, task.suspended)
 
 
-def _attempt(attempt: Attempt) -> Iterator[str]:
-    how = "running" if attempt.finished_at is None else attempt.error or "succeeded"
+def _attempt(attempt: Attempt, is_suspended: bool) -> Iterator[str]:
+    how = "suspended" if is_suspended else "running"
+    if attempt.finished_at:
+        how = attempt.error or "succeeded"
     if attempt.exit_code and not attempt.reason:
         how += f", with exit code {attempt.exit_code}"
     yield f"Attempt {attempt.number}: {how}"

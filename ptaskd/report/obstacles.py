@@ -1,9 +1,10 @@
-"""The sentences that say why a queued task is not running."""
+"""Why a queued task is not running: in a sentence for `show`, and in a word or two for `list`."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 from ptaskd.model import obstacles
 from ptaskd.model.units import show_duration
+from ptaskd.report.text import brief_time
 
 _MOST_NAMED = 8
 
@@ -30,3 +31,35 @@ def describe_obstacle(obstacle: obstacles.Obstacle) -> str:
             return f"it waits for the resource {', '.join(f'{name}={count}' for name, count in needs.items())}"
         case obstacles.ResourceReserved(resource, task):
             return f"the resource {resource} goes to task {task} first"
+        case obstacles.GateClosed(explanation):
+            return explanation
+        case obstacles.PoolDown():
+            return "the pool is not running"
+        case obstacles.NoFreeWorker():
+            return "it waits for a free worker"
+
+
+def name_obstacle(obstacle: obstacles.Obstacle, now: datetime) -> str:
+    match obstacle:
+        case obstacles.OpenParents(ids):
+            return f"after {ids[0]}" + (f" +{len(ids) - 1}" if len(ids) > 1 else "")
+        case obstacles.Delayed(due_at, _, is_retry):
+            return f"{'retry' if is_retry else 'at'} {brief_time(datetime.fromtimestamp(due_at, UTC), now)}"
+        case obstacles.QueuePaused():
+            return "paused"
+        case obstacles.QueueFull():
+            return "queue limit"
+        case obstacles.RateLimited():
+            return "queue rate"
+        case obstacles.HostTooSmall(_, resource):
+            return f"lacks {resource}"
+        case obstacles.ResourcesHeld(needs):
+            return f"needs {','.join(needs)}"
+        case obstacles.ResourceReserved(resource, _):
+            return f"needs {resource}"
+        case obstacles.GateClosed():
+            return "load gate"
+        case obstacles.PoolDown():
+            return "pool down"
+        case obstacles.NoFreeWorker():
+            return "workers busy"

@@ -10,12 +10,17 @@ from ptaskd.report import text
 def status_lines(status: Status, width: int | None, colour: bool) -> Iterator[str]:
     for slot, pid, task in status.workers:
         line = f"Worker {slot} active, PID {pid or 'unknown'}"
-        yield text.clip(f"{line}, task {task.id}: {text.label_of(task)}" if task else line, width)
+        if task:
+            line += f", task {task.id}{' (suspended)' if task.suspended else ''}: {text.label_of(task)}"
+        yield text.clip(line, width)
     for host in status.hosts or ():
         how = f"{host.running} of {text.plural(host.workers, 'worker')} busy" if host.alive else "down"
         yield f"Host {printable(host.name)}: {how}"
     if status.paused:
         yield f"Paused: {', '.join(status.paused)}"
+    if status.suspended:
+        ids = " ".join(map(str, status.suspended))
+        yield f"Suspended: {'task' if len(status.suspended) == 1 else 'tasks'} {ids}"
     if status.counts is None:
         yield "Tasks: unknown"
     else:

@@ -1,46 +1,127 @@
-"""The table of `list`. The first rows decide the widths, so that the rest can be streamed."""
+"""The table of `list`. It is made a page at a time, so that any number of tasks can be streamed."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import islice
 
 from ptaskd.model.escaping import printable
-from ptaskd.model.task import DEFAULT_QUEUE, Task
+from ptaskd.model.obstacles import Obstacle
+from ptaskd.model.task import DEFAULT_QUEUE, State, Task
 from ptaskd.report import text
+from ptaskd.report.obstacles import name_obstacle
+from ptaskd.report.shortening import shorten, titles_of
 
-_SAMPLE = 1000
-_WIDEST_NAME = 20
-_COLUMNS: dict[str, Callable[[Task], str]] = {
-    "ID": lambda task: str(task.id),
-    "STATE": lambda task: task.state,
-    "REASON": text.result_of,
-    "QUEUE": lambda task: task.queue,
-    "NAME": lambda task: printable(task.name or ""),
-    "TIME": text.run_time,
-}
+_PAGE = 1000
 _RIGHT_ALIGNED = ("ID", "TIME")
+_USUAL_WIDTHS = {"STATE": 9, "STARTED": 19, "TIME": 6}
+"""For a long table in a pipe, whose first page decides the widths of all."""
+_WIDTH_RANGES = {"REASON": (12, 24), "QUEUE": (8, 16), "NAME": (10, 32), "DIR": (10, 48)}
+"""The columns that a terminal's table cuts, besides the command, with their least and greatest widths."""
+_NARROWEST_COMMAND = 28
+_COMFORTABLE_COMMAND = 60
+
+FindObstacles = Callable[[Sequence[Task]], Mapping[int, Sequence[Obstacle]]]
+_Columns = dict[str, list[str]]
 
 
-def table(tasks: Iterable[Task], last_id: int, width: int | None, colour: bool) -> Iterator[str]:
-    """The lines, cut to `width` if that is given. A short table leaves out the columns that would be empty."""
-    rest = iter(tasks)
-    first = list(islice(rest, _SAMPLE))
-    widths = {}
-    for title, cell in _COLUMNS.items():
-        values = {cell(task) for task in first}
-        if len(first) == _SAMPLE or values - {"", DEFAULT_QUEUE if title == "QUEUE" else ""}:
-            widths[title] = max(map(text.cells, [title, *values]))
-    widths["ID"] = max(2, len(str(last_id)))
-    if len(first) == _SAMPLE:
-        widths["STATE"], widths["TIME"] = 9, 6
-    if width and "NAME" in widths:
-        widths["NAME"] = min(widths["NAME"], _WIDEST_NAME)
-    room = max(width - sum(each + 2 for each in widths.values()), 10) if width else None
-    titles = [text.pad(title, each, title in _RIGHT_ALIGNED) for title, each in widths.items()]
-    yield text.paint("  ".join([*titles, "COMMAND"]), text.BOLD if colour else None)
-    for task in chain(first, rest):
-        row = []
-        for title, each in widths.items():
-            value = text.clip(_COLUMNS[title](task) or "-", each if width and title == "NAME" else None)
-            shade = text.COLOURS.get(task.state) if colour and title == "STATE" else None
-            row.append(text.paint(text.pad(value, each, title in _RIGHT_ALIGNED), shade))
-        yield "  ".join([*row, text.clip(text.command_of(task), room)])
+def table(
+    tasks: Iterable[Task], last_id: int, find_obstacles: FindObstacles, width: int | None, colour: bool
+) -> Iterator[str]:
+    """The lines, cut to `width` if that is given. Columns that would tell nothing are left out."""
+    rest, widths = iter(tasks), dict[str, int]()
+    while page := list(islice(rest, _PAGE)):
+        columns, before = _cells(page, find_obstacles(page), is_brief=width is not None), widths
+        if width is not None:
+            columns, widths = _fit(page, _telling(columns), last_id, width)
+        elif not widths:
+            is_long = len(page) == _PAGE
+            widths = _widths(columns if is_long else _telling(columns), last_id) | (_USUAL_WIDTHS if is_long else {})
+        if widths != before:
+            titles = [text.pad(title, each, title in _RIGHT_ALIGNED) for title, each in widths.items()]
+            yield text.paint("  ".join([*titles, "COMMAND"]), text.BOLD if colour else None)
+        for index, task in enumerate(page):
+            shades = _shades(task) if colour else {}
+            row = [
+                text.paint(text.pad(columns[title][index] or "-", each, title in _RIGHT_ALIGNED), shades.get(title))
+                for title, each in widths.items()
+            ]
+            yield "  ".join([*row, columns["COMMAND"][index]])
+
+
+def _cells(tasks: Sequence[Task], obstacles: Mapping[int, Sequence[Obstacle]], is_brief: bool) -> _Columns:
+    now = datetime.now().astimezone()
+    starts = [None if task.state is State.QUEUED else task.started_at for task in tasks]
+    directories = {path: printable(_from_home(path) if is_brief else path) for path in {task.cwd for task in tasks}}
+    return {
+        "ID": [str(task.id) for task in tasks],
+        "STATE": [task.state for task in tasks],
+        "REASON": [_reason(task, obstacles.get(task.id), now) for task in tasks],
+        "QUEUE": [task.queue for task in tasks],
+        "NAME": [printable(task.name or "") for task in tasks],
+        "STARTED": ["" if at is None else text.brief_time(at, now) if is_brief else text.local(at) for at in starts],
+        "TIME": [text.run_time(task) for task in tasks],
+        "DIR": [directories[task.cwd] for task in tasks],
+        "COMMAND": [text.command_of(task) for task in tasks],
+    }
+
+
+def _reason(task: Task, obstacles: Sequence[Obstacle] | None, now: datetime) -> str:
+    """Why a task waits, stands still or has failed."""
+    if obstacles:
+        return name_obstacle(obstacles[0], now)
+    return "suspended" if task.suspended else text.result_of(task)
+
+
+def _shades(task: Task) -> dict[str, str | None]:
+    if task.suspended:
+        return {"STATE": text.YELLOW, "REASON": text.YELLOW}
+    return {"STATE": text.COLOURS.get(task.state), "REASON": text.DIM if task.state is State.QUEUED else None}
+
+
+def _from_home(path: str) -> str:
+    home = os.path.expanduser("~").rstrip("/")
+    return "~" + path.removeprefix(home) if home and f"{path}/".startswith(f"{home}/") else path
+
+
+def _telling(columns: _Columns) -> _Columns:
+    """Without the columns that are empty, the queue if it is the default, and the directory if all have the same."""
+    dull = {"QUEUE": DEFAULT_QUEUE, "DIR": columns["DIR"][0], "COMMAND": None}
+    return {title: cells for title, cells in columns.items() if set(cells) != {dull.get(title, "")}}
+
+
+def _widths(columns: _Columns, last_id: int) -> dict[str, int]:
+    """Of each column but the command, which is last and needs no padding."""
+    widths = {title: max(map(text.cells, {title, *cells})) for title, cells in columns.items() if title != "COMMAND"}
+    return widths | {"ID": max(2, len(str(last_id)))}
+
+
+def _fit(tasks: Sequence[Task], columns: _Columns, last_id: int, width: int) -> tuple[_Columns, dict[str, int]]:
+    """The cells as cut for a terminal, and the widths. If it is too narrow, the queue goes, and the name moves."""
+    wanted = _widths(columns, last_id)
+    widths = {title: min(each, _WIDTH_RANGES.get(title, (each,))[0]) for title, each in wanted.items()}
+    longest = max(text.cells(command[:width]) for command in set(columns["COMMAND"]))
+
+    def room() -> int:
+        return width - sum(each + 2 for each in widths.values())
+
+    if room() < min(longest, _NARROWEST_COMMAND):
+        widths.pop("QUEUE", None)
+    if room() < min(longest, _NARROWEST_COMMAND) and "NAME" in widths:
+        del widths["NAME"]
+        columns = columns | {"COMMAND": titles_of(tasks, room())}
+        longest = max(text.cells(command[:width]) for command in columns["COMMAND"])
+    most = {title: min(wanted[title], _WIDTH_RANGES[title][1]) for title in widths if title in _WIDTH_RANGES}
+    while room() > min(longest, max(_COMFORTABLE_COMMAND, width * 2 // 5)):
+        if not (cut := [title for title in most if widths[title] < most[title]]):
+            break
+        widths[min(cut, key=widths.__getitem__)] += 1
+    rooms = {title: widths[title] for title in most} | {"COMMAND": max(room(), 10)}
+    return columns | {title: _cut(title, columns[title], each) for title, each in rooms.items()}, widths
+
+
+def _cut(title: str, cells: list[str], width: int) -> list[str]:
+    if title == "REASON":
+        return [text.clip(cell, width) for cell in cells]
+    shown = shorten(cells, width, end_share=1) if title == "DIR" else shorten(cells, width)
+    return [shown[cell] for cell in cells]

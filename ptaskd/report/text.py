@@ -9,7 +9,7 @@ from typing import TextIO
 from unicodedata import combining, east_asian_width
 
 from ptaskd.model.escaping import printable
-from ptaskd.model.task import State, Task, failure_cause
+from ptaskd.model.task import Grants, State, Task, failure_cause
 from ptaskd.model.units import show_duration
 
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
@@ -42,6 +42,14 @@ def command_of(task: Task) -> str:
 
 def label_of(task: Task) -> str:
     return printable(task.name) if task.name else command_of(task)
+
+
+def show_grants(grants: Grants) -> str:
+    """Named items in brackets, and amounts as `--needs` takes them: "gpu[0,1] ram=8"."""
+    parts = (
+        f"{name}={held}" if isinstance(held, int) else f"{name}[{','.join(held)}]" for name, held in grants.items()
+    )
+    return printable(" ".join(parts))
 
 
 def result_of(task: Task) -> str:
@@ -82,6 +90,14 @@ def local(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
+def brief_time(moment: datetime, now: datetime) -> str:
+    """The local time of day, with the weekday unless it is today. For a moment a week or more away, the date."""
+    local_time = moment.astimezone()
+    if (days := abs((local_time.date() - now.date()).days)) >= 7:
+        return f"{local_time:%Y-%m-%d}"
+    return f"{local_time:%a %H:%M}" if days else f"{local_time:%H:%M}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
@@ -96,10 +112,15 @@ def cells(text: str) -> int:
 def clip(text: str, width: int | None) -> str:
     if width is None or (len(text) <= 4 * width and cells(text) <= width):
         return text
-    text = text[: max(width - 1, 0)]
-    while text and cells(text) >= width:
-        text = text[:-1]
-    return text + "…"
+    return first_cells(text, width - 1) + "…"
+
+
+def first_cells(text: str, width: int) -> str:
+    """The longest start of `text` that fits in `width` columns."""
+    text = text[: max(width, 0)]
+    while (excess := cells(text) - max(width, 0)) > 0:
+        text = text[: -((excess + 1) // 2)]
+    return text
 
 
 def pad(text: str, width: int, right: bool = False) -> str:

@@ -10,34 +10,39 @@ from rich.table import Table
 from rich.text import Text
 
 from ptaskd.model.escaping import printable
-from ptaskd.model.status import Snapshot, Usage
-from ptaskd.model.task import OPEN, State
+from ptaskd.model.status import ResourceStatus, Snapshot, Usage
+from ptaskd.model.task import OPEN, State, Task
 from ptaskd.model.units import show_duration, show_size
 from ptaskd.report import text
 from ptaskd.report.progress import show_rate, time_left
+from ptaskd.report.shortening import shorten, titles_of
 
 _BARS = "▁▂▃▄▅▆▇"
 _STYLES = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.CANCELLED: "yellow"}
-_LEFT_ALIGNED = {"HOST", "QUEUE", "REASON", "AT", "COMMAND", "NOTE"}
+_LEFT_ALIGNED = {"HOST", "QUEUE", "REASON", "AT", "COMMAND", "NOTE", "RESOURCE", "HOLDS", "HELD BY"}
 _NARROWEST = {"CPU": 4, "MEMORY": 9, "TIME": 6, "OLDEST": 6}
 """These widths fit the usual values, so that columns stay in place from frame to frame."""
 _WIDEST_NAME = 16
 _MOST_WARNINGS = 2
+_WIDE_SCREEN = 100
+"""From this width on, each worker's row also says what its task holds."""
 _HEADER = "bold bright_white on grey27"
 
 
 class Section(NamedTuple):
-    """The last column takes the room that is left."""
+    """The last column takes the room that is left. With `tasks`, it shows those, and the first rows lack that cell."""
 
     titles: Sequence[str]
     rows: Sequence[Sequence[Text]]
+    tasks: Sequence[Task] = ()
 
 
 def frame(snapshot: Snapshot, width: int, height: int | None) -> RenderableType:
     """Long sections are cut so that all fit in `height` lines. If `height` is None, nothing is cut."""
     head = [_line(each) for each in (_title(snapshot, width), _counts(snapshot), _throughput(snapshot, width))]
     head += [_line(Text(printable(warning), "yellow")) for warning in snapshot.status.warnings[:_MOST_WARNINGS]]
-    sections = [each for part in (_workers, _hosts, _queues, _failures) if (each := part(snapshot)).rows]
+    parts = [_workers(snapshot, width), *(part(snapshot) for part in (_resources, _hosts, _queues, _failures))]
+    sections = [part for part in parts if part.rows]
     wanted = [len(each.rows) for each in sections]
     allowed = wanted if height is None else _share(wanted, height - len(head) - 2 * len(sections))
     return Group(*head, *(part for each in zip(sections, allowed, strict=True) for part in _draw(*each, width)))
@@ -60,11 +65,21 @@ def _draw(section: Section, most: int, width: int) -> Iterator[RenderableType]:
             title, justify="left" if title in _LEFT_ALIGNED else "right", no_wrap=True, min_width=_NARROWEST.get(title)
         )
     table.add_column(section.titles[-1], no_wrap=True, ratio=1)
-    for *cells, last in rows:
+    commands = _commands(section, len(rows), width)
+    for *cells, last in [*([*row, each] for row, each in zip(rows, commands, strict=False)), *rows[len(commands) :]]:
         table.add_row(*cells, last[: 2 * width])
     yield from (Text(), table)
     if hidden := len(section.rows) - len(rows):
         yield Text(f"… and {hidden:,} more", "dim")
+
+
+def _commands(section: Section, count: int, width: int) -> list[Text]:
+    """The last cell of those of the first `count` rows that show a task, cut to the room that the others leave."""
+    for index, title in enumerate(section.titles[:-1]):
+        width -= 2 + max(len(title), _NARROWEST.get(title, 0), *(row[index].cell_len for row in section.rows[:count]))
+    titles = titles_of(section.tasks[:count], width)
+    shown = shorten(titles, max(width, 10))
+    return [Text(shown[title]) for title in titles]
 
 
 def _line(content: Text) -> Text:
@@ -78,6 +93,8 @@ def _title(snapshot: Snapshot, width: int) -> Text:
     summary = (f"OK: {len(status.workers)}/{status.workers_wanted}", "green") if status.running else ("NOK", "red")
     name = text.clip(printable(os.path.basename(snapshot.directory)), 2 * _WIDEST_NAME)
     left = Text.assemble((" ptaskd ", "bold reverse cyan"), (f" {name}  ", "bold"), summary, f"  {busy} busy")
+    if status.counts and status.suspended:
+        left.append(f"  {len(status.suspended):,} suspended", "yellow")
     clock = f"{snapshot.at.astimezone():%H:%M:%S}"
     return Text.assemble(left, " " * max(2, width - left.cell_len - len(clock)), (clock, "dim"))
 
@@ -104,18 +121,44 @@ def _throughput(snapshot: Snapshot, width: int) -> Text:
     return line
 
 
-def _workers(snapshot: Snapshot) -> Section:
+def _workers(snapshot: Snapshot, width: int) -> Section:
     """Busy workers come first, so that they are the last to be cut."""
+    workers = sorted(snapshot.status.workers, key=lambda worker: worker.task is None)
+    tasks = [worker.task for worker in workers if worker.task]
+    titles = ["WORKER", "PID", "TASK", "CPU", "MEMORY", "TIME"]
+    if width >= _WIDE_SCREEN and any(task.grants for task in tasks):
+        titles.append("HOLDS")
     rows, no_task = [], "idle" if snapshot.status.counts else "unknown"
-    for slot, known_pid, task in sorted(snapshot.status.workers, key=lambda worker: worker.task is None):
-        pid = known_pid or "?"
-        cpu, memory = snapshot.usage.get(slot, Usage(0, 0))
+    for slot, pid, task in workers:
+        cells = [str(slot), str(pid or "?")]
         if task:
-            cells = (slot, pid, task.id, f"{cpu:.0%}", show_size(memory), text.run_time(task), text.label_of(task))
-            rows.append([Text(str(cell)) for cell in cells])
+            cpu, memory = snapshot.usage.get(slot, Usage(0, 0))
+            cells += [str(task.id), "suspended" if task.suspended else f"{cpu:.0%}", show_size(memory)]
+            cells += [text.run_time(task), text.clip(text.show_grants(task.grants), 2 * _WIDEST_NAME) or "-"]
+            rows.append([Text(cell, "yellow" if task.suspended else "") for cell in cells[: len(titles)]])
         else:
-            rows.append([Text(str(cell), "dim") for cell in (slot, pid, "-", "-", "-", "-", no_task)])
-    return Section(("WORKER", "PID", "TASK", "CPU", "MEMORY", "TIME", "COMMAND"), rows)
+            rows.append([Text(cell, "dim") for cell in (*cells, *["-"] * (len(titles) - len(cells)), no_task)])
+    return Section((*titles, "COMMAND"), rows, tasks)
+
+
+def _resources(snapshot: Snapshot) -> Section:
+    rows = [
+        [Text(text.clip(each.name, _WIDEST_NAME)), Text(f"{each.used:,}/{each.capacity:,}"), _holders(each)]
+        for each in sorted(snapshot.status.resources or (), key=lambda each: not each.holders)
+    ]
+    return Section(("RESOURCE", "USED", "HELD BY"), rows)
+
+
+def _holders(resource: ResourceStatus) -> Text:
+    """Each task with its part: "task 7 [0,1]" for named items, and "task 7 (16)" for an amount."""
+    parts = [
+        Text(printable(f"task {task} [{','.join(items)}]" if items else f"task {task} ({amount:,})"))
+        for task, amount, items in resource.holders
+    ]
+    held = {item for holder in resource.holders for item in holder.items}
+    if free := [item for item in resource.items if item not in held]:
+        parts.append(Text(printable(f"free [{','.join(free)}]"), "dim"))
+    return Text("  ").join(parts) or Text("-", "dim")
 
 
 def _hosts(snapshot: Snapshot) -> Section:
@@ -150,15 +193,10 @@ def _queues(snapshot: Snapshot) -> Section:
 def _failures(snapshot: Snapshot) -> Section:
     ended = sorted(((task.finished_at, task.id, task) for task in snapshot.failures if task.finished_at), reverse=True)
     rows = [
-        [
-            Text(str(task.id)),
-            Text(f"{at.astimezone():%m-%d %H:%M:%S}"),
-            Text(text.result_of(task), "red"),
-            Text(text.label_of(task)),
-        ]
+        [Text(str(task.id)), Text(f"{at.astimezone():%m-%d %H:%M:%S}"), Text(text.result_of(task), "red")]
         for at, _, task in ended
     ]
-    return Section(("FAILED", "AT", "REASON", "COMMAND"), rows)
+    return Section(("FAILED", "AT", "REASON", "COMMAND"), rows, [task for _, _, task in ended])
 
 
 def _style(state: State, count: int) -> str:

@@ -5,7 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ptaskd.model.calls import decode_label
 from ptaskd.model.task import (
@@ -54,6 +54,7 @@ class _TaskRow(NamedTuple):
     submitted_at: float
     started_at: float | None
     finished_at: float | None
+    grants: str | None
 
 
 class Queries:
@@ -141,6 +142,14 @@ class Queries:
             attempts.append(Attempt(task.attempts, task.host, task.worker, task.started_at, *[None] * 7))
         return attempts
 
+    def options(self, task: int) -> dict[str, Any]:
+        """The options that are kept with a task and have no column of their own. Empty if it is gone."""
+        with self._database.read() as transaction:
+            stored: dict[str, Any] = json.loads(
+                transaction.value("SELECT options FROM tasks WHERE id = ?", task) or "{}"
+            )
+        return stored
+
     def outputs(self, ids: Sequence[int], attempt: int | None = None) -> Iterator[Output]:
         """Where the output of each task's latest attempt is, or of the attempt with that number."""
         for start in range(0, len(ids), 32):
@@ -197,6 +206,7 @@ def _task(row: _TaskRow, parents: list[int], directory: str) -> Task:
         finished_at=_moment(row.finished_at),
         params=dict(options.get("params", ())),
         inputs=options.get("inputs"),
+        grants=json.loads(row.grants) if row.grants else {},
     )
 
 

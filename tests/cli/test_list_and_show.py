@@ -28,6 +28,8 @@ FIELDS = [
     "finished_at",
     "params",
     "inputs",
+    "grants",
+    "suspended",
 ]
 
 

@@ -41,7 +41,7 @@ def test_a_frame_shows_workers_queues_failures_and_time_left(pool, terminal, gat
     pool.client.submit_many(["true"] * 500, queue="slow")
     terminal.type(TOP, "Enter")
     screen = terminal.expect("OK: 3/3", "held", "exit 7", "▇", " left")
-    assert re.search(r"^ +\d +\d+ +2 +\d+% +[\d.]+ MiB +[\d.]+m?s +held$", screen, re.M)
+    assert re.search(r"^ +\d +\d+ +2 +\d+% +[\d.]+ MiB +[\d.]+m?s +held: ", screen, re.M)
     assert re.search(r"^slow +\d+ +[01] +\d+ +0 +[\d.]+m?s +limit 1, 5.0/s$", screen, re.M)
     pool.client.pause("slow")
     terminal.expect("paused")
@@ -68,7 +68,7 @@ def test_a_big_pool_fits_80_by_24_and_follows_a_resize(pool, terminal):
     assert "OK: 15/15" in small[0]
     assert [line for line in small if " more" in line] == ["… and 11 more", "… and 12 more"]
     terminal.tmux("resize-window", "-x", 120, "-y", 50)
-    large = terminal.expect("q14", "long " * 15)
+    large = terminal.expect("q14", "long " * 10)
     assert (large.count("idle"), " more" in large) == (15, False)
     terminal.tmux("resize-window", "-x", 12, "-y", 3)
     terminal.expect(" ptaskd", "Tasks")

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ptaskd.cli.options import (
+    Duration,
     json_option,
     pop_selection,
     selection_options,
@@ -21,6 +22,7 @@ _QUEUED_SHOWN, _ENDED_SHOWN = 50, 20
 
 @click.command("list")
 @selection_options
+@click.option("--since", metavar="D", type=Duration(), help="Only tasks that are open, or ended in the last D.")
 @json_option
 def list_tasks(as_json: bool, **flags: Any) -> None:
     """List the selected tasks, or what is open and what ended lately.
@@ -29,6 +31,7 @@ def list_tasks(as_json: bool, **flags: Any) -> None:
 
     \b
     Examples:
+      ptaskd list --since 12h
       ptaskd list --state failed
       ptaskd list --json | jq -r .command
     """
@@ -38,14 +41,15 @@ def list_tasks(as_json: bool, **flags: Any) -> None:
             write_lines(json.dumps(task.to_json()) for task in session.tasks(session.select(chosen or Selection())))
         elif chosen is not None:
             ids = session.select(chosen)
-            write_table(session.tasks(ids), ids[-1] if ids else 0)
+            write_table(session, session.tasks(ids), ids[-1] if ids else 0)
         else:
             with session.store.snapshot():
                 tasks = session.store.queries.running() + session.store.queries.next_and_latest(
                     _QUEUED_SHOWN, _ENDED_SHOWN
                 )
                 hidden = sum(session.store.stats.counts().values()) - len(tasks)
-            write_table(sorted(tasks, key=lambda task: task.id), max((task.id for task in tasks), default=0))
+            tasks.sort(key=lambda task: task.id)
+            write_table(session, tasks, tasks[-1].id if tasks else 0)
             if hidden:
                 sys.stdout.flush()
                 say(f"and {hidden:,} more; 'ptaskd list --all' shows every task")

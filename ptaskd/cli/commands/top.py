@@ -109,7 +109,7 @@ class Sampler:
         except (PtaskdError, OSError) as error:
             workers = [worker._replace(task=None) for worker in last.status.workers]
             unknown = last.status._replace(
-                workers=workers, counts=None, paused=None, hosts=None, warnings=[describe(error)]
+                workers=workers, counts=None, paused=None, hosts=None, resources=None, warnings=[describe(error)]
             )
             return last._replace(status=unknown, queues=[])
 
