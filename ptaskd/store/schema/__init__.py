@@ -14,7 +14,7 @@ import os
 from collections.abc import Mapping
 
 from ptaskd.errors import StoreError
-from ptaskd.store.schema import calls, first, host_code, newer_options, requests, reservations, schedules, submissions
+from ptaskd.store.schema import calls, first, host_code, newer_options, requests, reservations, schedules
 from ptaskd.store.schema.calls import LONGEST_USE as LONGEST_USE
 from ptaskd.store.schema.calls import PRUNED_ENDING as PRUNED_ENDING
 from ptaskd.store.schema.calls import START_OF_CALL as START_OF_CALL
@@ -29,10 +29,9 @@ STATE, ENDING, NAME = "state || ''", "ending + 0", "name || ''"
 """For conditions on rows that are found another way. No planner can be tempted to search by these instead."""
 
 MIGRATIONS = tuple(
-    module.MIGRATION
-    for module in (first, host_code, reservations, newer_options, calls, requests, submissions, schedules)
+    module.MIGRATION for module in (first, host_code, reservations, newer_options, calls, requests, schedules)
 )
-HOST_CODE, RESERVATIONS, NEWER_OPTIONS, CALLS, REQUESTS, SUBMISSIONS, SCHEDULES = range(2, 9)
+HOST_CODE, RESERVATIONS, NEWER_OPTIONS, CALLS, REQUESTS, SCHEDULES = range(2, 8)
 """A feature names the migration that it needs by its number, counted from 1."""
 
 VERSION = 1

@@ -1,5 +1,0 @@
-"""Each user's latest submission."""
-
-from ptaskd.store.schema.migration import Migration
-
-MIGRATION = Migration()
