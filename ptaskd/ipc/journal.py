@@ -15,7 +15,7 @@ from ptaskd.model.task import Outcome, Reason
 MARSHAL_VERSION = 4
 _HEADER = struct.Struct("<II")
 HEADER_SIZE = _HEADER.size
-_START, _END, _DECLINE = range(3)
+_START, _END, _DECLINE, _ANSWER = range(4)
 
 
 class Start(NamedTuple):
@@ -42,7 +42,17 @@ class Decline(NamedTuple):
     token: str
 
 
-Record = Start | End | Decline
+class Answer(NamedTuple):
+    """A worker has dealt with a request to its attempt. `refusal` is empty if the request took effect."""
+
+    task: int
+    token: str
+    number: int
+    refusal: str
+    is_suspended: bool
+
+
+Record = Start | End | Decline | Answer
 
 
 def encode_start(task: int, token: str, attempt: int, worker: int) -> bytes:
@@ -56,6 +66,10 @@ def encode_end(task: int, token: str, outcome: Outcome) -> bytes:
 
 def encode_decline(task: int, token: str) -> bytes:
     return marshal.dumps((_DECLINE, task, token), MARSHAL_VERSION)
+
+
+def encode_answer(answer: Answer) -> bytes:
+    return marshal.dumps((_ANSWER, *answer), MARSHAL_VERSION)
 
 
 def frame(payload: bytes, position: int) -> bytes:
@@ -79,4 +93,6 @@ def _record(fields: tuple[Any, ...]) -> Record:
     if (kind := fields[0]) == _END:
         _, task, token, at, reason = fields[:5]
         return End(task, token, at, Outcome(reason and Reason(reason), *fields[5:]))
+    if kind == _ANSWER:
+        return Answer(*fields[1:])
     return Start(*fields[1:]) if kind == _START else Decline(*fields[1:])

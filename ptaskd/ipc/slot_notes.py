@@ -50,7 +50,10 @@ class Writer:
 
     def ended(self, token: str, outcome: Outcome) -> None:
         brief = outcome._replace(error=outcome.error and outcome.error[:300], stdout=None, stderr=None)
-        self._slots.set_note(self._index, {"token": token, "outcome": brief[:_RELEASED_FIELDS]})
+        note: dict[str, object] = {"token": token}
+        if outcome.reason is Reason.MEMORY:  # the first release does not know it
+            brief, note["reason"] = brief._replace(reason=Reason.SIGNAL), outcome.reason
+        self._slots.set_note(self._index, note | {"outcome": brief[:_RELEASED_FIELDS]})
 
     def nothing(self) -> None:
         self._slots.write_note(self._index, "{}")
@@ -60,6 +63,7 @@ def read(slots: Slots, index: int) -> Note | None:
     note = slots.note(index)
     if "outcome" in note:
         reason, *rest = note["outcome"]
+        reason = note.get("reason", reason)
         return Note(note["token"], None, Outcome(Reason(reason) if reason else None, *rest))
     if note.get("boot") != boot_id():
         return None
@@ -71,3 +75,9 @@ def read(slots: Slots, index: int) -> Note | None:
         if (worker := Process.find(pid)) and worker.started == started:
             copied = True  # its writer lives but does not hold this slot, so it holds the original
     return Note(note["token"], Leader(*note["leader"]), None, copied)
+
+
+def is_from_first_release(slots: Slots, index: int, token: str) -> bool:
+    """Whether a worker of the first release runs the attempt with this token. Its notes name no directory."""
+    note = slots.note(index)
+    return note.get("token") == token and "leader" in note and "directory" not in note

@@ -1,4 +1,4 @@
-"""Recording what workers report: the starts and ends of attempts, any number in one go.
+"""Recording what workers report: the starts and ends of attempts and answers to requests, any number in one go.
 
 A start counts only for a task that this host has reserved. An end counts only if its token is that of the running
 attempt. So a report that comes twice, or after the task was given to another host, changes nothing.
@@ -13,11 +13,11 @@ from typing import NamedTuple
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.ipc import pending_output
-from ptaskd.ipc.journal import End, Record, Start
+from ptaskd.ipc.journal import Answer, End, Record, Start
 from ptaskd.model import schedule
 from ptaskd.model.escaping import printable
 from ptaskd.model.status import BUCKETS
-from ptaskd.model.task import State, parse_json
+from ptaskd.model.task import Reason, State, parse_json
 from ptaskd.store import lanes
 from ptaskd.store.completion import THIS_ENDING, Completion, Ended
 from ptaskd.store.schema import UNRESERVE
@@ -42,7 +42,12 @@ _UNCLAIM = """
     UPDATE tasks SET state = 'queued', attempts = attempts - 1, grants = NULL, (token, host, worker, started_at) = (
         SELECT token, host, worker, started_at FROM attempts WHERE task = tasks.id AND number = tasks.attempts - 1)
     WHERE id = ?"""
-_STATEMENTS = (_START, _START_AND_SUCCEED, _ADD_ATTEMPT, _ADD_VALUE, _END, _REQUEUE, _UNCLAIM)
+_ADD_REASON = Bookkeeping("INSERT INTO newer_reasons (task, attempt, reason) VALUES (?, ?, ?)")
+ANSWER = Bookkeeping("UPDATE requests SET answer = ?, argument = NULL WHERE task = ? AND number = ?")
+_SUSPEND = Bookkeeping("""INSERT INTO suspensions (task, token) VALUES (?, ?)
+                          ON CONFLICT (task) DO UPDATE SET token = excluded.token""")
+_UNSUSPEND = Bookkeeping("DELETE FROM suspensions WHERE task = ? AND token = ?")
+_STATEMENTS = (_START, _START_AND_SUCCEED, _ADD_ATTEMPT, _ADD_VALUE, _ADD_REASON, _END, _REQUEUE, _UNCLAIM)
 
 _WAIT_BUCKETS = [f"wait {index}" for index in range(len(BUCKETS) + 1)]
 _RUN_BUCKETS = [f"run {index}" for index in range(len(BUCKETS) + 1)]
@@ -78,6 +83,8 @@ class Recording:
         """Each end that counted, with its task's new state."""
         self.late: list[End] = []
         """The ends that came after the store had another ending for the attempt."""
+        self.answered: set[tuple[str, int]] = set()
+        """The token and the number of each request that was answered."""
         self._transaction = transaction
         self._settings = settings
         self._completion = completion
@@ -98,6 +105,9 @@ class Recording:
             if type(record) is Start:
                 if task and task.id in reserved and task.state == "queued" and task.attempts + 1 == record.attempt:
                     starts[record.token] = record
+                continue
+            if type(record) is Answer:
+                self._answer(task, record)
                 continue
             start = starts.pop(record.token, None)
             if task is None or not (start or (task.state == "running" and task.token == record.token)):
@@ -124,6 +134,12 @@ class Recording:
         count_start(self._transaction, task.queue, started_at - task.ready_at)
         return start.token, self._settings.host, start.worker, started_at
 
+    def _answer(self, task: _Task | None, answer: Answer) -> None:
+        self.answered.add((answer.token, answer.number))
+        self._transaction.run(ANSWER, answer.refusal, answer.task, answer.number)
+        if task and task.token == answer.token:
+            self._transaction.run(_SUSPEND if answer.is_suspended else _UNSUSPEND, task.id, task.token)
+
     def _end(self, task: _Task, start: Start | None, end: End) -> None:
         """Add the attempt, and end its task or queue it again."""
         outcome, counters = end.outcome, self._transaction.counter_changes
@@ -136,6 +152,9 @@ class Recording:
         if stdout != b"" or stderr != b"":
             stdout, stderr = self._take_pending_output(end)
         attempt = start.attempt if start else task.attempts
+        if outcome.reason is Reason.MEMORY:  # see `reasons`
+            self._rows[_ADD_REASON].append((task.id, attempt, reason))
+            reason = Reason.SIGNAL.value
         if outcome.value is not None:
             self._rows[_ADD_VALUE].append((task.id, attempt, outcome.value))
         self._rows[_ADD_ATTEMPT].append((

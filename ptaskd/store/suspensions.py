@@ -1,0 +1,12 @@
+"""Which running tasks are suspended. A worker says so with each of its answers, and `recording` keeps the table."""
+
+from ptaskd.store import schema
+from ptaskd.store.transaction import Transaction
+
+
+def is_suspended(transaction: Transaction) -> str:
+    """SQL for whether a row of `tasks` is suspended. It works on a store that is not migrated, too."""
+    if int(transaction.value(schema.APPLIED)) < schema.REQUESTS:
+        return "FALSE"
+    return f"""(tasks.{schema.STATE} = 'running' AND (SELECT suspensions.token FROM suspensions
+                WHERE suspensions.task = tasks.id AND suspensions.token = tasks.token) IS NOT NULL)"""
