@@ -17,6 +17,7 @@ class ForwardingLauncher(Launcher):
     """Unless the record is `temporary`, output is also kept for `logs`."""
 
     is_private = True
+    takes_input = False
 
     def __init__(self, paths: Paths, settings: Settings, temporary: bool) -> None:
         super().__init__(paths, settings)

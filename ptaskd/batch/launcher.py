@@ -16,6 +16,8 @@ from ptaskd.model.task import Claim, Kind
 class BatchLauncher(Launcher):
     """A batch that streams has a `pacer`. If its record is `temporary`, output is freed once it is printed."""
 
+    takes_input = False
+
     def __init__(self, paths: Paths, settings: Settings, pacer: Pacer | None, temporary: bool) -> None:
         super().__init__(paths, settings)
         self._pacer = pacer

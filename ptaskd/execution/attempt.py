@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import signal
@@ -67,11 +68,10 @@ class Attempt:
         self._idle_timeout: float | None = options.get("idle_timeout")
         self._max_memory: int | None = options.get("max_memory")
         self._grace = grace
-        stdout, stderr = child.outputs
-        self._open = {stdout: STREAMS[0], stderr: STREAMS[1]}
+        self._open = dict(zip(child.outputs, STREAMS, strict=False))
         self._poller = poller
         # A poll looks in this order. So the poll that shows the end also shows all output from before the end.
-        for descriptor in (*child.ends, stdout, stderr):
+        for descriptor in (*child.ends, *child.outputs):
             poller.register(descriptor, select.POLLIN)
         self._start_clock()
         child.release()
@@ -136,7 +136,10 @@ class Attempt:
 
     def type_line(self, data: bytes) -> bool:
         """Type `data` and a newline. False if it has no terminal, or the terminal is full of unread input."""
-        return False
+        if self._exited or not (self._child.terminal and self._child.terminal.type_line(data)):
+            return False
+        self._recheck_soon()
+        return True
 
     def change_limits(self, timeout: float | None = None, max_memory: int | None = None) -> None:
         """None leaves a limit as it is, and 0 removes it. The timeout still counts from the attempt's start."""
@@ -176,7 +179,9 @@ class Attempt:
         elif self._child.importing:
             self._deadline = self._began_at + IMPORT_LIMIT
         else:
-            self._deadline = min(self._began_at + (self._timeout or inf), self._printed_at + (self._idle_timeout or inf))
+            self._deadline = min(
+                self._began_at + (self._timeout or inf), self._printed_at + (self._idle_timeout or inf)
+            )
 
     def _check_deadline(self, now: float) -> None:
         """Output does not move the deadline as it comes, so it may turn out that there is more time."""
@@ -213,6 +218,8 @@ class Attempt:
             paused, self._paused = self._paused, ()
             for descriptor in paused:
                 self._poller.register(descriptor, select.POLLIN)
+            if self._child.terminal and not self._child.terminal.flush():
+                self._recheck_soon()
         if now >= self._deadline:
             self._check_deadline(now)
 
@@ -258,7 +265,15 @@ class Attempt:
             self._read(descriptor)
 
     def _read(self, descriptor: int) -> None:
-        if data := os.read(descriptor, _BLOCK):
+        try:
+            data = os.read(descriptor, _BLOCK)
+        except BlockingIOError:  # the task has flushed its terminal since the poll
+            return
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            data = b""  # this is how a terminal says that its last writer has gone
+        if data:
             self._capture(descriptor).write(data)
             self._spill_at = min(self._spill_at, time.monotonic() + _SPILL_AFTER)
         else:
@@ -283,6 +298,8 @@ class Attempt:
             for descriptor, _ in ready:
                 self._read(descriptor)
         if owned:
+            if self._child.terminal:
+                os.set_blocking(self._child.terminal.master, True)  # for whoever drains it
             discard_rest(self._child.outputs)
 
 

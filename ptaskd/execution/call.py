@@ -19,6 +19,7 @@ from ptaskd.execution import callee
 from ptaskd.execution.attempt import discard_rest
 from ptaskd.execution.child import Child, Program, open_two_pipes, outcome_of
 from ptaskd.execution.environment import TaskEnvironment
+from ptaskd.execution.process_options import ProcessOptions
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.system import libc
 from ptaskd.system.descriptors import close_all
@@ -50,15 +51,19 @@ class Startup(NamedTuple):
     directory: bytes
     variables: dict[bytes, bytes]
     max_calls: int | None
+    options: ProcessOptions | None
 
 
 class Interpreter(Child):
-    """Each `prepare` begins an attempt. `granted` are variables that libraries read once, at import."""
+    """Each `prepare` begins an attempt. `granted` are variables that libraries read once, at import.
+
+    A terminal belongs to one attempt, so a process that has one makes a single call.
+    """
 
     owns_outputs = False
 
     def __init__(self, startup: Startup, task: TaskEnvironment, null: int, pool_directory: str) -> None:
-        self.granted, self.holds_items = task.granted, task.holds_items
+        self.granted, self.holds_items, self.options = task.granted, task.holds_items, startup.options
         self.loaded: Container[str] = ()
         """The names of the functions that it can call without a load."""
         self.idle_since = inf
@@ -84,14 +89,15 @@ class Interpreter(Child):
             if startup.version:
                 files.append(os.open(pool_directory, os.O_PATH))
                 theirs.callback(os.close, files[-1])
-            self._program = Program(python, argv, environment, startup.directory, files)
+            self._program = Program(python, argv, environment, startup.directory, files, startup.options)
             ours.pop_all()
         os.set_blocking(self._replies, False)
         self._program.close_writing_ends()
         self._pidfd = self._program.ends[0]
         self._exit = select.poll()  # made once, because it is polled before every call
         self._exit.register(self._pidfd, select.POLLIN)
-        self._calls_left = startup.max_calls or inf
+        self.terminal = self._program.terminal
+        self._calls_left = 1 if self.terminal else startup.max_calls or inf
         self._exit_by = inf
         self._reply = b""
         self._sent_environment: TaskEnvironment | None = None
@@ -161,10 +167,12 @@ class Interpreter(Child):
 
     def collect(self) -> Outcome:
         self.idle_since = time.monotonic()
-        if self._outcome:
+        if self._outcome and not self.terminal:
             return self._outcome
         self.expect_end()
         outcome, self.owns_outputs = self._reap(), True
+        if self._outcome:
+            return self._outcome
         return outcome if outcome.reason else outcome._replace(reason=Reason.EXIT, error="it exited in mid-call")
 
     def close(self) -> None:

@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from ptaskd.execution.process_options import ProcessOptions, Refused, fork_and_execute, set_niceness
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.system import libc
 from ptaskd.system.descriptors import close_all
 from ptaskd.system.process import Leader, signal_name, ticks_since_boot
+from ptaskd.system.terminal import Terminal
 
 
 class CannotSpawn(Exception):
@@ -23,7 +25,8 @@ class CannotSpawn(Exception):
 class Child(ABC):
     leader: Leader
     outputs: Sequence[int]
-    """The reading ends of its stdout and stderr."""
+    """The reading ends of its stdout and stderr, or only the master of its terminal."""
+    terminal: Terminal | None = None
     ends: Sequence[int]
     """When one of these descriptors turns readable, the worker asks `has_ended`."""
     owns_outputs = True
@@ -46,30 +49,49 @@ class Child(ABC):
 
 
 class Program(Child):
-    """A program in a process group of its own, with pipes for its output."""
+    """A program in a process group of its own, with pipes or a terminal for its output."""
 
     diagnose: Callable[[], str | None] | None = None
     """Looks for a cause that the program itself would not name, if it exits with an error."""
 
     def __init__(
-        self, program: bytes, argv: Sequence[bytes], env: libc.Environment, cwd: bytes, files: Sequence[int]
+        self,
+        program: bytes,
+        argv: Sequence[bytes],
+        env: libc.Environment,
+        cwd: bytes,
+        files: Sequence[int],
+        options: ProcessOptions | None = None,
     ) -> None:
         """`files` are its stdin and then its descriptors from 3 on. After an OSError nothing has run."""
-        self.outputs, writers = open_two_pipes()
-        self._writing_ends: Sequence[int] = writers  # closed late, or an exit would wake the worker twice
+        self._writing_ends: Sequence[int]  # closed late, or an exit would wake the worker twice
+        if options and options.tty:
+            self.terminal = terminal = _open_terminal()
+            self.outputs, self._writing_ends = (terminal.master,), (terminal.slave,)
+            files = (terminal.slave if options.reads_terminal else files[0], terminal.slave, terminal.slave, *files[1:])
+        else:
+            self.outputs, self._writing_ends = open_two_pipes()
+            files = (files[0], *self._writing_ends, *files[1:])
         try:
             os.close(os.dup(files[0]))  # there must be room for the pidfd
-            self.pid = libc.spawn(program, argv, env, cwd, (files[0], *writers, *files[1:]))
+            if options is None:
+                self.pid = libc.spawn(program, argv, env, cwd, files)
+            else:
+                self.pid = fork_and_execute(program, argv, env, cwd, files, lambda: self._apply(options))
             self.pidfd = self._open_pidfd()
-        except (OSError, CannotSpawn):
-            close_all((*self.outputs, *writers))
+        except (OSError, CannotSpawn, Refused):
+            if self.terminal:
+                self.terminal.release()
+            close_all((*self.outputs, *self._writing_ends))
             raise
         self.ends = (self.pidfd,)
         self.leader = Leader(self.pid, os.getsid(0), ticks_since_boot())
 
     def close_writing_ends(self) -> None:
-        close_all(self._writing_ends)
-        self._writing_ends = ()
+        """A terminal stays open until `collect`, which needs it to give it up."""
+        if self.terminal is None:
+            close_all(self._writing_ends)
+            self._writing_ends = ()
 
     def expect_end(self) -> None:
         """Free two descriptors. A worker at its limit needs them to find and signal the attempt's processes."""
@@ -77,11 +99,20 @@ class Program(Child):
 
     def collect(self) -> Outcome:
         _, status, usage = os.wait4(self.pid, 0)
+        if self.terminal:
+            self.terminal.release()
         close_all((self.pidfd, *self._writing_ends))
         outcome = outcome_of(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
         if outcome.exit_code and self.diagnose and (cause := self.diagnose()):
             return outcome._replace(error=f"{outcome.error}: {cause}")
         return outcome
+
+    def _apply(self, options: ProcessOptions) -> None:
+        """This runs in the child."""
+        if options.nice is not None:
+            set_niceness(options.nice)
+        if self.terminal:
+            self.terminal.take_foreground()
 
     def _open_pidfd(self) -> int:
         try:
@@ -93,6 +124,14 @@ class Program(Child):
             os.waitpid(self.pid, 0)
             cause = f"its worker could not watch it (pidfd_open: {error.strerror})"
             raise CannotSpawn(f"it was killed as it began, because {cause}; retry it", 126) from None
+
+
+def _open_terminal() -> Terminal:
+    try:
+        return Terminal()
+    except OSError as error:
+        remedy = "see that /dev/pts is mounted and has room (kernel.pty.max), or leave out --tty"
+        raise Refused(f"it could not get a terminal ({error.strerror}); {remedy}") from None
 
 
 def outcome_of(code: int, cpu_time: float | None = None, peak_memory: int | None = None) -> Outcome:

@@ -64,6 +64,8 @@ class TaskEnvironment:
             variables = _passed_on({name: value for name, _, value in entries}, paths)
         if not _names_directory(variables.get(b"PWD", b""), self.cwd):
             variables[b"PWD"] = os.path.realpath(self.cwd)
+        if claim.options.get("tty"):
+            variables = _on_terminal(variables)
         self.given = {os.fsencode(name): os.fsencode(value) for name, value in claim.options.get("env", {}).items()}
         self.granted = granted_variables(settings, claim)
         self.holds_items = any(self.granted.values()) and any(isinstance(each, list) for each in claim.grants.values())
@@ -90,7 +92,14 @@ class TaskEnvironment:
 
 def _source_of(claim: Claim) -> tuple[object, ...]:
     """All that a TaskEnvironment is made from. Other options, such as params, may differ for each task."""
-    return claim.environment, claim.options.get("cwd"), claim.options.get("env"), claim.grants
+    options = claim.options
+    return claim.environment, options.get("cwd"), options.get("env"), options.get("tty"), claim.grants
+
+
+def _on_terminal(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """The variables describe the task's terminal, not the submitter's. A pager would wait for a key for ever."""
+    kept = {name: value for name, value in variables.items() if name not in (b"COLUMNS", b"LINES")}
+    return kept | {b"TERM": b"xterm-256color", b"PAGER": b"cat", b"GIT_PAGER": b"cat"}
 
 
 def _in_c_form(variables: dict[bytes, bytes]) -> libc.Environment:

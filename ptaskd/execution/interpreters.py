@@ -14,6 +14,7 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.execution.call import POOL_DIRECTORY, Interpreter, Startup
 from ptaskd.execution.environment import TaskEnvironment, pool_variables
+from ptaskd.execution.process_options import ProcessOptions
 from ptaskd.model.calls import INLINE_LIMIT, MAX_PAYLOAD, decode_call
 from ptaskd.model.task import Claim
 
@@ -54,21 +55,31 @@ class Interpreters:
         self._last: Interpreter | None = None
 
     def call_target(
-        self, target: str, item: bytes | None, environment: TaskEnvironment, entries: list[bytes]
+        self,
+        target: str,
+        item: bytes | None,
+        environment: TaskEnvironment,
+        entries: list[bytes],
+        options: ProcessOptions | None,
     ) -> Interpreter:
         """Prepare a call of `MODULE:FUNCTION`, or with no item only its import."""
-        interpreter = self._find(_FOR_TARGETS, environment)
+        interpreter = self._find(_FOR_TARGETS, environment, options)
         if interpreter is None:
             python = python_for_targets(self._paths, self._settings)
             variables = pool_variables(self._paths) | environment.granted
-            startup = Startup(python, None, os.fsencode(self._paths.base), variables, self._settings.max_calls)
+            startup = Startup(python, None, os.fsencode(self._paths.base), variables, self._settings.max_calls, options)
             interpreter = self._start(_FOR_TARGETS, startup, environment)
         load = None if target in interpreter.loaded else target
         interpreter.prepare(load, target, item, environment, entries)
         return interpreter
 
     def call_function(
-        self, claim: Claim, environment: TaskEnvironment, entries: list[bytes], payload_path: PayloadPath
+        self,
+        claim: Claim,
+        environment: TaskEnvironment,
+        entries: list[bytes],
+        payload_path: PayloadPath,
+        options: ProcessOptions | None,
     ) -> Interpreter:
         """Prepare an Executor's call. `runtime.functions` describes the request."""
         executor = claim.options["function"]
@@ -76,13 +87,18 @@ class Interpreters:
         if isinstance(arguments, str):
             arguments = self._in_callee(payload_path(arguments))
         item = arguments, self._in_callee(self._paths.call_result(claim.id, claim.token))
-        interpreter, load = self._find(executor["setup"], environment), None
+        interpreter, load = self._find(executor["setup"], environment, options), None
         if interpreter is None or function not in interpreter.loaded:
             files = (self._in_callee(payload_path(digest)) for digest in (function, executor["setup"]))
             load = function, *files, item, self._options
         if interpreter is None:
             startup = Startup(
-                executor["python"], executor["version"], environment.cwd, environment.variables, executor["max_calls"]
+                executor["python"],
+                executor["version"],
+                environment.cwd,
+                environment.variables,
+                executor["max_calls"],
+                options,
             )
             interpreter = self._start(executor["setup"], startup, environment)
         interpreter.prepare(load, function, item, environment, entries)
@@ -114,13 +130,15 @@ class Interpreters:
             return _IDLE_LIMIT_WITH_ITEMS
         return inf if self._is_private else _IDLE_LIMIT
 
-    def _find(self, key: str, environment: TaskEnvironment) -> Interpreter | None:
+    def _find(self, key: str, environment: TaskEnvironment, options: ProcessOptions | None) -> Interpreter | None:
         interpreter = self._kept.get(key)
         if interpreter is not self._last:
             self._drop_holders()
             if interpreter := self._kept.pop(key, None):
                 self._kept[key] = self._last = interpreter
-        if interpreter and not (interpreter.is_usable() and interpreter.granted == environment.granted):
+        if interpreter and not (
+            interpreter.is_usable() and interpreter.granted == environment.granted and interpreter.options == options
+        ):
             self._drop(key)
             return None
         return interpreter

@@ -11,6 +11,7 @@ from ptaskd.execution.child import CannotSpawn, Child, Program
 from ptaskd.execution.environment import TaskEnvironment, attempt_variables
 from ptaskd.execution.interpreters import Interpreters, PayloadPath
 from ptaskd.execution.output import Capture
+from ptaskd.execution.process_options import ProcessOptions, Refused
 from ptaskd.execution.stdin import BLOCK_OPTION, Block, FedProgram
 from ptaskd.model import handler
 from ptaskd.model.task import Claim, Kind
@@ -28,6 +29,8 @@ class Launcher:
 
     is_private = False
     """Whether the pool serves one Executor alone."""
+    takes_input = True
+    """Whether someone can type to a task's terminal. If not, its stdin is /dev/null, so that it waits for nobody."""
     payload_path: PayloadPath
     """Whoever starts an Executor's calls sets this first."""
 
@@ -43,6 +46,8 @@ class Launcher:
         self.interpreters = Interpreters(paths, settings, self._null, self.is_private)
         self._block: Block | None = None
         """The stdin of the attempt that is being started. Without one it has /dev/null."""
+        self._options: ProcessOptions | None = None
+        """Those of the attempt that is being started."""
 
     def start(self, claim: Claim) -> Child:
         """Raises CannotSpawn."""
@@ -68,6 +73,7 @@ class Launcher:
             self._environment = TaskEnvironment(self._paths, self._settings, claim)
         environment, entries = self._environment, attempt_variables(claim)
         self._block = Block(**claim.options[BLOCK_OPTION]) if BLOCK_OPTION in claim.options else None
+        self._options = ProcessOptions.of(claim.options, self.takes_input and self._block is None)
         try:
             if claim.kind is Kind.SHELL:
                 return self._start_shell_line(claim.command, environment, entries)
@@ -84,11 +90,13 @@ class Launcher:
             )
         except OSError as error:
             raise _explain(error, environment.cwd) from None
+        except Refused as refusal:
+            raise CannotSpawn(str(refusal), 126) from None
 
     def call(self, target: str, item: bytes | None, environment: TaskEnvironment, entries: list[bytes]) -> Child:
         if environment.cwd != self._directory and not os.path.isdir(environment.cwd):
             raise FileNotFoundError
-        return self.interpreters.call_target(target, item, environment, entries)
+        return self.interpreters.call_target(target, item, environment, entries, self._options)
 
     def capture(self, directory: str, stream: str) -> Capture:
         """What keeps one stream of an attempt."""
@@ -100,7 +108,7 @@ class Launcher:
 
     def _call_function(self, claim: Claim, environment: TaskEnvironment, entries: list[bytes]) -> Child:
         try:
-            return self.interpreters.call_function(claim, environment, entries, self.payload_path)
+            return self.interpreters.call_function(claim, environment, entries, self.payload_path, self._options)
         except FileNotFoundError as error:
             if os.path.exists(python := claim.options["function"]["python"]) or not os.path.isdir(environment.cwd):
                 raise
@@ -150,8 +158,8 @@ class Launcher:
 
     def _spawn(self, program: bytes, argv: list[bytes], variables: libc.Environment, cwd: bytes) -> Program:
         if self._block is None:
-            return Program(program, argv, variables, cwd, (self._null,))
-        return FedProgram(program, argv, variables, cwd, self._block)
+            return Program(program, argv, variables, cwd, (self._null,), self._options)
+        return FedProgram(program, argv, variables, cwd, self._block, self._options)
 
 
 def _explain(error: OSError, cwd: bytes) -> CannotSpawn:

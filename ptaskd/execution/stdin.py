@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ptaskd.execution.child import CannotSpawn, Program
+from ptaskd.execution.process_options import ProcessOptions
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.system import libc
 
@@ -50,7 +51,15 @@ class Block(NamedTuple):
 class FedProgram(Program):
     """Its one end is an epoll, which is readable when the program has exited or has room for more input."""
 
-    def __init__(self, program: bytes, argv: Sequence[bytes], env: libc.Environment, cwd: bytes, block: Block) -> None:
+    def __init__(
+        self,
+        program: bytes,
+        argv: Sequence[bytes],
+        env: libc.Environment,
+        cwd: bytes,
+        block: Block,
+        options: ProcessOptions | None,
+    ) -> None:
         self._offset, self._end = block.offset, block.offset + block.length
         self._read_error: str | None = None
         with ExitStack() as feeding, ExitStack() as watching, ExitStack() as theirs:
@@ -63,7 +72,7 @@ class FedProgram(Program):
                 fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
             self._events = watching.enter_context(select.epoll())
             self._events.register(self._pipe, select.EPOLLOUT)
-            super().__init__(program, argv, env, cwd, (reader,))
+            super().__init__(program, argv, env, cwd, (reader,), options)
             self._feeding, self._watching = feeding.pop_all(), watching.pop_all()
         self._events.register(self.pidfd, select.EPOLLIN)
         self.ends = (self._events.fileno(),)

@@ -34,6 +34,8 @@ def _finite(text: str) -> float | None:
 
 
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_TERMINAL_CODES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+"""Colours and cursor movements, which a task on a terminal may print around its JSON."""
 
 
 def last_object(read_tail: Callable[[int], bytes]) -> Row:
@@ -43,7 +45,7 @@ def last_object(read_tail: Callable[[int], bytes]) -> Row:
     """
     for size in (SHORT_TAIL, MAX_RESULT_LINE + SHORT_TAIL):
         tail = read_tail(size)
-        text = tail.rstrip()
+        text = _TERMINAL_CODES.sub(b"", tail).rstrip()
         if text and not text.endswith(b"}"):
             return {}
         start = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
