@@ -43,8 +43,8 @@ class TaskOptions(TypedDict, total=False):
     ok_exit: int | str | Collection[int] | None
     params: Mapping[str, str | float] | None
     max_memory: int | str | None
-    max_cpus: float | None
-    nice: int | None
+    max_cpus: float | Literal[""] | None
+    nice: int | Literal[""] | None
     idle_timeout: Duration | None
     tty: bool | None
     on_finish: str | None
@@ -182,6 +182,11 @@ def _cpus(value: object) -> float:
     return cpus
 
 
+def _or_none(parse: Parser) -> Parser:
+    """An empty value takes the option away, from a task that is edited or from the defaults of its queue."""
+    return lambda value: None if isinstance(value, str) and not value else parse(value)
+
+
 def _on_interrupt(value: object) -> str:
     if value not in ("requeue", "fail"):
         raise ValueError(f"{value!r:.80} is neither 'requeue' nor 'fail'")
@@ -207,17 +212,19 @@ OPTIONS = {
     "on_interrupt": Option(_on_interrupt, "requeue|fail", "What follows a stop or a crash in mid-attempt."),
     "ok_exit": Option(_exit_codes, "CODES", "The exit codes that count as success, such as 0,1. [default: 0]"),
     "params": Option(_params, "K=V", "A parameter of the task, which 'ptaskd results' shows.", True, flag="param"),
-    "max_memory": Option(units.size, "SIZE", "End an attempt whose processes use more than SIZE; 0 means never."),
-    "max_cpus": Option(_cpus, "N", "Use at most N CPUs' time. It needs a delegated cgroup."),
-    "nice": Option(whole(-20, 19), "N", "Run at this niceness."),
-    "idle_timeout": Option(units.duration, "D", "End an attempt that has printed nothing for D; 0 means never."),
+    "max_memory": Option(_or_none(units.size), "SIZE", "End an attempt whose processes use more; 0 means never."),
+    "max_cpus": Option(_or_none(_cpus), "N", "Use at most N CPUs' time. It needs a delegated cgroup."),
+    "nice": Option(_or_none(whole(-20, 19)), "N", "Run at this niceness."),
+    "idle_timeout": Option(_or_none(units.duration), "D", "End an attempt that prints nothing for D; 0 means never."),
     "tty": Option(switch, None, "Run on a pseudo-terminal, with both streams as stdout."),
-    "on_finish": Option(text, "CMD", "Run the shell line CMD when the task has ended."),
+    "on_finish": Option(_or_none(text), "CMD", "Run the shell line CMD when the task has ended."),
 }
 PARSERS = {key: option.parse for key, option in OPTIONS.items()}
 
 POLICY = ("timeout", "retries", "retry_delay", "on_interrupt")
 """The defaults of these options are read when an attempt runs, so a change affects tasks that are already queued."""
+LIVE = ("timeout", "max_memory")
+"""An edit of these options also reaches a running attempt."""
 
 
 def parse_keys(given: Mapping[str, Any], parsers: Mapping[str, Parser], where: str = "") -> dict[str, Any]:

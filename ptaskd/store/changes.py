@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ptaskd.errors import UsageError
 from ptaskd.model.options import overlay
 from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selection, State
-from ptaskd.store import after, dependencies, enqueue, lanes, retention, retry, stored_options
+from ptaskd.store import after, dependencies, enqueue, environments, lanes, retention, retry, stored_options
 from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import Database
 from ptaskd.store.hosts import Hosts, check_needs
@@ -19,6 +19,20 @@ Redraft = Callable[[Draft], Draft]
 """Given a task's kind, command and options, its new kind and command, and its new queue's runner."""
 
 _STATES = "SELECT id, queue, has_dependents, state FROM tasks WHERE id IN {ids} ORDER BY id"
+
+
+class Edit(NamedTuple):
+    options: Mapping[str, Any]
+    redraft: Redraft
+    environment: bytes | None = None
+    """Replaces the one that was stored with the tasks."""
+
+
+class _PassedOver(Exception):
+    """Rolls back a retry that has edited these tasks, and then could not retry them."""
+
+    def __init__(self, ids: set[int]) -> None:
+        self.ids = ids
 
 
 class _Editable(NamedTuple):
@@ -46,18 +60,35 @@ class Changes:
         """Queued tasks end at once. Running ones are marked, for their workers to end."""
         return self._change(selection, OPEN, self._cancel, dry_run)
 
-    def retry(self, selection: Selection, dry_run: bool = False) -> list[int]:
+    def retry(self, selection: Selection, dry_run: bool = False, edit: Edit | None = None) -> list[int]:
+        """`edit` changes the selected tasks that are retried, and not the dependents that come with them.
+
+        It comes first, since a new command or other parents may be what allows the retry.
+        """
         states = ENDED if selection.ids or selection.ranges else UNSUCCESSFUL
-        return self._change(
-            selection, states, lambda transaction, ids: retry.retry(transaction, ids, selection.ids), dry_run
-        )
+        left_out: set[int] = set()
+
+        def work(transaction: Transaction, ids: list[int]) -> list[int]:
+            ids = [task for task in ids if task not in left_out]
+            if edit:
+                self._edit(transaction, ids, edit)
+            retried = retry.retry(transaction, ids, selection.ids)
+            if edit and (passed_over := set(ids).difference(retried)):
+                raise _PassedOver(passed_over)
+            return retried
+
+        while True:
+            try:
+                return self._change(selection, states, work, dry_run)
+            except _PassedOver as undone:
+                left_out |= undone.ids
 
     def edit(
         self, selection: Selection, options: Mapping[str, Any], redraft: Redraft, dry_run: bool = False
     ) -> list[int]:
         def work(transaction: Transaction, ids: list[int]) -> list[int]:
             self._refuse_running(transaction, selection)
-            self._edit(transaction, ids, options, redraft)
+            self._edit(transaction, ids, Edit(options, redraft))
             return ids
 
         return self._change(selection, (State.QUEUED, *ENDED), work, dry_run)
@@ -117,7 +148,8 @@ class Changes:
         if running := select_ids(transaction, _limited(selection, [State.RUNNING]), among=selection.ids):
             raise UsageError(f"task {running[0]} is running; cancel it, edit it, and retry it")
 
-    def _edit(self, transaction: Transaction, ids: list[int], given: Mapping[str, Any], redraft: Redraft) -> None:
+    def _edit(self, transaction: Transaction, ids: list[int], edit: Edit) -> None:
+        given = edit.options
         if "needs" in given:
             check_needs(given["needs"], self._hosts.capacities())
         if "queue" in given:
@@ -125,14 +157,17 @@ class Changes:
         if "unique" in given:
             self._refuse_duplicate_key(transaction, ids, given["unique"])
         doomed = self._edit_parents(transaction, ids, given) if "after" in given or "after_any" in given else {}
-        environments = set()
+        digests = set()
         for some in id_lists(ids):
             rows = transaction.rows(f"SELECT {', '.join(_Editable._fields)} FROM tasks WHERE id IN {some} ORDER BY id")
             for task in map(_Editable._make, rows):
-                self._edit_columns(transaction, task, given, redraft)
-                environments.add(task.environment)
-        if given.get("clean_env"):
-            retention.forget_environments(transaction, environments)
+                self._edit_columns(transaction, task, given, edit.redraft)
+                digests.add(task.environment)
+        if edit.environment is not None and ids:
+            digest = environments.add(transaction, edit.environment)
+            transaction.run_for_ids(f"UPDATE tasks SET environment = {digest:d} WHERE id IN {{ids}}", ids)
+        if given.get("clean_env") or edit.environment is not None:
+            retention.forget_environments(transaction, digests)
         self._fail_as_dependents(transaction, doomed)
         lanes.note_ready(transaction)
 
@@ -174,7 +209,7 @@ class Changes:
 
         Returns the tasks that cannot run with their new parents, each with the reason.
         """
-        finder = after.ParentFinder([given])
+        finder = after.ParentFinder([given], self._hosts.submitter)
         finder.read(transaction, transaction.counter(POOL, "ids"))
         new = finder.find(given)
         dependencies.refuse_circles(transaction, ids, new)

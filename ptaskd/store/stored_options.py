@@ -25,8 +25,9 @@ KEPT_OPTIONS = (
 
 
 def encode(options: Mapping[str, Any]) -> str:
-    kept = {key: options[key] for key in KEPT_OPTIONS if key in options}
-    is_newer = "function" in kept or not _NEWER.keys().isdisjoint(kept)
+    """An edit that takes the last newer option away must leave the key `newer`, or the trigger would refuse it."""
+    kept = {key: options[key] for key in KEPT_OPTIONS if key in options and _has_effect(key, options[key])}
+    is_newer = "newer" in options or "function" in kept or not _NEWER.keys().isdisjoint(kept)
     return json.dumps({"newer": True, **kept} if is_newer else kept)
 
 
@@ -36,7 +37,15 @@ def is_call(encoded: str) -> bool:
 
 
 def needs_newer_worker(options: Mapping[str, Any]) -> bool:
-    return not options.keys().isdisjoint(("function", "block", *_FOR_NEWER_WORKERS)) or any(options.get("ok_exit", ()))
+    fencing = options.keys() & ("function", "block", *_FOR_NEWER_WORKERS)
+    return any(_has_effect(key, options[key]) for key in fencing) or any(options.get("ok_exit", ()))
+
+
+def _has_effect(key: str, value: object) -> bool:
+    """A limit of 0, `tty = false` and an empty value are as good as no option. A niceness of 0 is not."""
+    if key not in _FOR_NEWER_WORKERS:
+        return True
+    return value is not None if key == "nice" else bool(value)
 
 
 def require_support(migrations: Migrations, each_task: Iterable[Mapping[str, Any]]) -> None:
