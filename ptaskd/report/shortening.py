@@ -6,7 +6,7 @@ their ends, as in `python train.py --con…--seed 2…`.
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ptaskd.model.escaping import printable
@@ -17,21 +17,30 @@ _MOST_DIFFERENCES = 6
 """For each text. More would not fit a column."""
 _SHORTEST_START = 7
 _SHORTEST_NAME = 8
-_BEFORE = (r"(?:(?<!\S)-\S{1,24} )?[^\s/,(]{0,24}\Z", r"[^\s/,(]{0,12}\Z", r"\w{0,4}\Z", r"\Z")
-_AFTER = (r".?[^\s/,]{0,24}", r".?[^\s/,]{0,8}", r".?\w{0,3}", r".?")
-"""What is kept around a difference, from its whole word with the option before it, down to one character."""
-_REACH = 50
+_NARROWEST_WITH_END = 28
+"""A narrower column has room only for the start of a text."""
+_CONTEXTS = [
+    (re.compile(before + r"\Z"), re.compile(".?" + after))
+    for before, after in (
+        ("", ""),
+        (r"\w{0,4}", r"\w{0,3}"),
+        (r"[^\s/,(]{0,12}", r"[^\s/,]{0,8}"),
+        (r"(?:(?<!\S)-\S{1,24} )?[^\s/,(]{0,24}", r"[^\s/,]{0,24}"),
+    )
+]
+"""What can be kept before and after a difference: from nothing, up to its whole word with the option before it."""
+_LONGEST_CONTEXT = 50
+_WORD_START = re.compile(r"(?<= )\S|/.")
 
 _Span = tuple[int, int]
 
 
-def shorten(texts: Iterable[str], width: int, end_share: float = 1 / 3) -> dict[str, str]:
-    """What to show for each of `texts`. Its end gets `end_share` of the width, unless a difference needs that room."""
+def shorten(texts: Iterable[str], width: int) -> dict[str, str]:
+    """What to show for each of `texts`, in a column of `width`."""
     shown = {text: text for text in texts}
     differences: dict[str, list[int]] = {text: [] for text in shown if len(text) > 4 * width or cells(text) > width}
     for text in differences:
-        end = first_cells(text[-width:][::-1], int((width - 1) * end_share))
-        shown[text] = _with_start(text, [(len(text) - len(end), len(text))], width)
+        shown[text] = _with_start(text, _last_words(text, width // 3 if width >= _NARROWEST_WITH_END else 0), width)
     for _ in range(_MOST_DIFFERENCES):
         alike = defaultdict(list)
         for text in differences:
@@ -50,19 +59,46 @@ def titles_of(tasks: Sequence[Task], width: int) -> list[str]:
     return [f"{names[printable(task.name)]}: {command_of(task)}" if task.name else command_of(task) for task in tasks]
 
 
+def shorten_paths(paths: Iterable[str], width: int) -> dict[str, str]:
+    """A path that is too long loses its first parts, but none that tells it from another."""
+    ends = {path: _ends_of(path) for path in paths}
+    sharing = Counter(end for each in ends.values() for end in each)
+    kept = {}
+    for path, each in ends.items():
+        own = [end for end in each if sharing[end] == 1]
+        fitting = (form for form in (path, *(f"…/{end}" for end in own)) if cells(form) <= width)
+        kept[path] = next(fitting, own[-1] if own else path)
+    shown = shorten(kept.values(), width)
+    return {path: shown[end] for path, end in kept.items()}
+
+
+def _ends_of(path: str) -> list[str]:
+    """What follows each slash, longest first."""
+    return [path[slash.end() :] for slash in re.finditer("/", path)]
+
+
+def _last_words(text: str, width: int) -> list[_Span]:
+    end = first_cells(text[::-1], width)
+    word = _WORD_START.search(text, len(text) - len(end))
+    return [(word.start(), len(text))] if word else []
+
+
 def _around(text: str, positions: Sequence[int], width: int) -> str | None:
     """`text` with as much around each of `positions` as fits. None if not even the characters there do."""
-    for before, after in zip(_BEFORE, _AFTER, strict=True):
-        spans = [_span(text, position, before, after) for position in positions]
-        spare = min(_SHORTEST_START, width // 3) if before != _BEFORE[-1] else 0
-        if cells(_join(text, spans)) + spare <= width:
-            return _with_start(text, spans, width)
-    return None
+    spans = [_span(text, position, *_CONTEXTS[0]) for position in positions]
+    if cells(_join(text, spans)) > width:
+        return None
+    start = (0, min(_SHORTEST_START, width // 3))
+    for context in _CONTEXTS[1:]:
+        for index, position in reversed(list(enumerate(positions))):
+            wider = [*spans[:index], _span(text, position, *context), *spans[index + 1 :]]
+            if cells(_join(text, [start, *wider])) <= width:
+                spans = wider
+    return _with_start(text, spans, width)
 
 
-def _span(text: str, position: int, before: str, after: str) -> _Span:
-    start = re.compile(before).search(text, max(0, position - _REACH), position)
-    end = re.compile(after).match(text, position)
+def _span(text: str, position: int, before: re.Pattern[str], after: re.Pattern[str]) -> _Span:
+    start, end = before.search(text, max(0, position - _LONGEST_CONTEXT), position), after.match(text, position)
     return start.start() if start else position, end.end() if end else position
 
 
@@ -83,7 +119,7 @@ def _pieces(text: str, spans: Sequence[_Span]) -> Iterator[str]:
     reached = 0
     for start, end in sorted(span for span in spans if span[0] < span[1]):
         if start > reached:
-            yield "…"
+            yield " " if text[reached:start] == " " else "…"
         yield text[max(start, reached) : end]
         reached = max(reached, end)
     if reached < len(text):

@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
+from typing import NamedTuple
 
 from ptaskd.model.escaping import printable
 from ptaskd.model.obstacles import Obstacle
 from ptaskd.model.task import DEFAULT_QUEUE, State, Task
 from ptaskd.report import text
 from ptaskd.report.obstacles import name_obstacle
-from ptaskd.report.shortening import shorten, titles_of
+from ptaskd.report.shortening import shorten, shorten_paths, titles_of
 
 _PAGE = 1000
+_GAP = "  "
 _RIGHT_ALIGNED = ("ID", "TIME")
 _USUAL_WIDTHS = {"STATE": 9, "STARTED": 19, "TIME": 6}
 """For a long table in a pipe, whose first page decides the widths of all."""
@@ -25,28 +27,34 @@ FindObstacles = Callable[[Sequence[Task]], Mapping[int, Sequence[Obstacle]]]
 _Columns = dict[str, list[str]]
 
 
+class _Layout(NamedTuple):
+    columns: _Columns
+    widths: dict[str, int]
+    gap: str
+
+
 def table(
     tasks: Iterable[Task], last_id: int, find_obstacles: FindObstacles, width: int | None, colour: bool
 ) -> Iterator[str]:
     """The lines, cut to `width` if that is given. Columns that would tell nothing are left out."""
-    rest, widths = iter(tasks), dict[str, int]()
+    rest, widths, gap = iter(tasks), dict[str, int](), _GAP
     while page := list(islice(rest, _PAGE)):
-        columns, before = _cells(page, find_obstacles(page), is_brief=width is not None), widths
+        columns, before = _cells(page, find_obstacles(page), is_brief=width is not None), (widths, gap)
         if width is not None:
-            columns, widths = _fit(page, _telling(columns), last_id, width)
+            columns, widths, gap = _fit(page, _telling(columns), last_id, width)
         elif not widths:
             is_long = len(page) == _PAGE
             widths = _widths(columns if is_long else _telling(columns), last_id) | (_USUAL_WIDTHS if is_long else {})
-        if widths != before:
+        if (widths, gap) != before:
             titles = [text.pad(title, each, title in _RIGHT_ALIGNED) for title, each in widths.items()]
-            yield text.paint("  ".join([*titles, "COMMAND"]), text.BOLD if colour else None)
+            yield text.paint(gap.join([*titles, "COMMAND"]), text.BOLD if colour else None)
         for index, task in enumerate(page):
             shades = _shades(task) if colour else {}
             row = [
                 text.paint(text.pad(columns[title][index] or "-", each, title in _RIGHT_ALIGNED), shades.get(title))
                 for title, each in widths.items()
             ]
-            yield "  ".join([*row, columns["COMMAND"][index]])
+            yield gap.join([*row, columns["COMMAND"][index]])
 
 
 def _cells(tasks: Sequence[Task], obstacles: Mapping[int, Sequence[Obstacle]], is_brief: bool) -> _Columns:
@@ -96,14 +104,14 @@ def _widths(columns: _Columns, last_id: int) -> dict[str, int]:
     return widths | {"ID": max(2, len(str(last_id)))}
 
 
-def _fit(tasks: Sequence[Task], columns: _Columns, last_id: int, width: int) -> tuple[_Columns, dict[str, int]]:
-    """The cells as cut for a terminal, and the widths. If it is too narrow, the queue goes, and the name moves."""
-    wanted = _widths(columns, last_id)
+def _fit(tasks: Sequence[Task], columns: _Columns, last_id: int, width: int) -> _Layout:
+    """Cut the cells for a terminal. To leave the command room, the queue goes, the name joins it, and gaps shrink."""
+    wanted, gap = _widths(columns, last_id), _GAP
     widths = {title: min(each, _WIDTH_RANGES.get(title, (each,))[0]) for title, each in wanted.items()}
     longest = max(text.cells(command[:width]) for command in set(columns["COMMAND"]))
 
     def room() -> int:
-        return width - sum(each + 2 for each in widths.values())
+        return width - sum(each + len(gap) for each in widths.values())
 
     if room() < min(longest, _NARROWEST_COMMAND):
         widths.pop("QUEUE", None)
@@ -111,17 +119,19 @@ def _fit(tasks: Sequence[Task], columns: _Columns, last_id: int, width: int) -> 
         del widths["NAME"]
         columns = columns | {"COMMAND": titles_of(tasks, room())}
         longest = max(text.cells(command[:width]) for command in columns["COMMAND"])
+    if room() < min(longest, _NARROWEST_COMMAND):
+        gap = " "
     most = {title: min(wanted[title], _WIDTH_RANGES[title][1]) for title in widths if title in _WIDTH_RANGES}
     while room() > min(longest, max(_COMFORTABLE_COMMAND, width * 2 // 5)):
         if not (cut := [title for title in most if widths[title] < most[title]]):
             break
         widths[min(cut, key=widths.__getitem__)] += 1
     rooms = {title: widths[title] for title in most} | {"COMMAND": max(room(), 10)}
-    return columns | {title: _cut(title, columns[title], each) for title, each in rooms.items()}, widths
+    return _Layout(columns | {title: _cut(title, columns[title], each) for title, each in rooms.items()}, widths, gap)
 
 
 def _cut(title: str, cells: list[str], width: int) -> list[str]:
     if title == "REASON":
         return [text.clip(cell, width) for cell in cells]
-    shown = shorten(cells, width, end_share=1) if title == "DIR" else shorten(cells, width)
+    shown = shorten_paths(cells, width) if title == "DIR" else shorten(cells, width)
     return [shown[cell] for cell in cells]

@@ -41,7 +41,13 @@ def frame(snapshot: Snapshot, width: int, height: int | None) -> RenderableType:
     """Long sections are cut so that all fit in `height` lines. If `height` is None, nothing is cut."""
     head = [_line(each) for each in (_title(snapshot, width), _counts(snapshot), _throughput(snapshot, width))]
     head += [_line(Text(printable(warning), "yellow")) for warning in snapshot.status.warnings[:_MOST_WARNINGS]]
-    parts = [_workers(snapshot, width), *(part(snapshot) for part in (_resources, _hosts, _queues, _failures))]
+    parts = [
+        _workers(snapshot, width),
+        _resources(snapshot, width),
+        _hosts(snapshot),
+        _queues(snapshot),
+        _failures(snapshot),
+    ]
     sections = [part for part in parts if part.rows]
     wanted = [len(each.rows) for each in sections]
     allowed = wanted if height is None else _share(wanted, height - len(head) - 2 * len(sections))
@@ -75,11 +81,16 @@ def _draw(section: Section, most: int, width: int) -> Iterator[RenderableType]:
 
 def _commands(section: Section, count: int, width: int) -> list[Text]:
     """The last cell of those of the first `count` rows that show a task, cut to the room that the others leave."""
-    for index, title in enumerate(section.titles[:-1]):
-        width -= 2 + max(len(title), _NARROWEST.get(title, 0), *(row[index].cell_len for row in section.rows[:count]))
-    titles = titles_of(section.tasks[:count], width)
-    shown = shorten(titles, max(width, 10))
+    room = _room_for_last(section.titles, section.rows[:count], width)
+    titles = titles_of(section.tasks[:count], room)
+    shown = shorten(titles, room)
     return [Text(shown[title]) for title in titles]
+
+
+def _room_for_last(titles: Sequence[str], rows: Sequence[Sequence[Text]], width: int) -> int:
+    for index, title in enumerate(titles[:-1]):
+        width -= 2 + max(len(title), _NARROWEST.get(title, 0), *(row[index].cell_len for row in rows))
+    return max(width, 10)
 
 
 def _line(content: Text) -> Text:
@@ -141,15 +152,26 @@ def _workers(snapshot: Snapshot, width: int) -> Section:
     return Section((*titles, "COMMAND"), rows, tasks)
 
 
-def _resources(snapshot: Snapshot) -> Section:
-    rows = [
-        [Text(text.clip(each.name, _WIDEST_NAME)), Text(f"{each.used:,}/{each.capacity:,}"), _holders(each)]
-        for each in sorted(snapshot.status.resources or (), key=lambda each: not each.holders)
+def _resources(snapshot: Snapshot, width: int) -> Section:
+    """The holders of a resource go on in further rows, so that all eight GPUs of a machine are in sight."""
+    resources = sorted(snapshot.status.resources or (), key=lambda each: not each.holders)
+    starts = [
+        [Text(text.clip(each.name, _WIDEST_NAME)), Text(f"{each.used:,}/{each.capacity:,}")] for each in resources
     ]
-    return Section(("RESOURCE", "USED", "HELD BY"), rows)
+    titles = ("RESOURCE", "USED", "HELD BY")
+    room, rows = _room_for_last(titles, starts, width), []
+    for resource, start in zip(resources, starts, strict=True):
+        first, *others = _holders(resource) or [Text("-", "dim")]
+        rows.append([*start, first])
+        for part in others:
+            if (line := rows[-1][-1]).cell_len + 2 + part.cell_len <= room:
+                line.append("  ").append(part)
+            else:
+                rows.append([Text(), Text(), part])
+    return Section(titles, rows)
 
 
-def _holders(resource: ResourceStatus) -> Text:
+def _holders(resource: ResourceStatus) -> list[Text]:
     """Each task with its part: "task 7 [0,1]" for named items, and "task 7 (16)" for an amount."""
     parts = [
         Text(printable(f"task {task} [{','.join(items)}]" if items else f"task {task} ({amount:,})"))
@@ -158,7 +180,7 @@ def _holders(resource: ResourceStatus) -> Text:
     held = {item for holder in resource.holders for item in holder.items}
     if free := [item for item in resource.items if item not in held]:
         parts.append(Text(printable(f"free [{','.join(free)}]"), "dim"))
-    return Text("  ").join(parts) or Text("-", "dim")
+    return parts
 
 
 def _hosts(snapshot: Snapshot) -> Section:

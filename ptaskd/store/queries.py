@@ -167,11 +167,12 @@ class Queries:
                 yield Output(task, attempt or attempts, token, ended, not ending, stdout, stderr, interrupted)
 
 
-def read_tasks(transaction: Transaction, id_list: str, directory: str) -> list[Task]:
-    """The stored tasks among one of the lists that `id_lists` gives."""
+def read_tasks(transaction: Transaction, id_list: str, directory: str, source: str = "tasks") -> list[Task]:
+    """The stored tasks among one of the lists that `id_lists` gives. `source` may be a subquery of copied rows."""
     edges = f"SELECT child, parent FROM edges WHERE child IN {id_list} ORDER BY child, parent"
     transaction.prefetch(edges)
-    rows = transaction.rows(f"SELECT {', '.join(_TaskRow._fields)} FROM tasks WHERE id IN {id_list} ORDER BY id")
+    columns = ", ".join(_TaskRow._fields)
+    rows = transaction.rows(f"SELECT {columns} FROM {source} AS tasks WHERE id IN {id_list} ORDER BY id")
     parents = defaultdict(list)
     for child, parent in transaction.rows(edges):
         parents[child].append(parent)

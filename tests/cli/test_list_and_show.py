@@ -67,7 +67,7 @@ def test_filters_combine(pool):
     ]:
         assert [task["id"] for task in listed(pool, *selection)] == ids
     assert "did you mean 'failed'" in pool.run("list", "--state", "faild", code=2).stderr
-    assert "use --name" in pool.run("list", "a-2", code=2).stderr
+    assert [task["id"] for task in listed(pool, "a-2", 5)] == [2, 5]
 
 
 def test_the_default_list_is_short_and_says_what_it_leaves_out(pool):
