@@ -123,6 +123,15 @@ def is_suspended(pid: int) -> bool:
     return bool(fields) and fields[_STATE] == b"T"
 
 
+def is_at_rest(pid: int) -> bool:
+    """Whether every thread of the process has stopped or ended."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    return all(not (fields := _stat(int(thread))) or fields[_STATE] in b"TtZX" for thread in threads)
+
+
 def all_pids() -> list[int]:
     """This avoids psutil, which would make every worker larger."""
     return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())

@@ -18,7 +18,9 @@ from ptaskd.model.task import Claim, Outcome, Reason
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.process_membership import runs_in_another_pool
 from ptaskd.store import Store
-from ptaskd.system.attempt_processes import AttemptProcesses
+from ptaskd.system import delegation
+from ptaskd.system.attempt_processes import AttemptProcesses, processes_of
+from ptaskd.system.cgroup import Cgroup
 
 _KILL_TIMEOUT = 0.2
 _CRASH = Outcome(Reason.INTERRUPTED, "its worker died", crashed=True)
@@ -31,7 +33,12 @@ def leftover_processes(paths: Paths, slots: Slots, index: int) -> AttemptProcess
         return None
     if note.copied is None and runs_in_another_pool(paths, note.token, shared_store=False):
         return None
-    return AttemptProcesses(note.token, note.leader)
+    return processes_of(note.token, note.leader, _cgroup_of_slot(index))
+
+
+def _cgroup_of_slot(index: int) -> Cgroup | None:
+    """Only the supervisor has the subtree. When that dies, systemd kills all that is in it."""
+    return delegation.subtree.worker(index) if delegation.subtree else None
 
 
 def end_processes(paths: Paths, slots: Slots, index: int) -> bool:
@@ -60,7 +67,7 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
     note = slot_notes.read(slots, index)
     for claim in claims:
         known = note if note and note.token == claim.token else None
-        if not known and not _end_by_token(pool, claim):
+        if not known and not _end_by_token(pool, claim, index):
             return False
         outcome = _CRASH
         if known and known.outcome:
@@ -73,6 +80,8 @@ def recover(pool: Pool, store: Store, slots: Slots, index: int, claims: list[Cla
             f"task {claim.id} attempt {claim.attempt} was left by worker {index}; the task is now {state}",
             WARNING,
         )
+    if delegation.subtree:
+        delegation.subtree.worker(index).dissolve_into(delegation.subtree.pool)
     slots.set_note(index, {})
     slots.remove_pid_file(index)
     return True
@@ -95,11 +104,11 @@ def _with_value(paths: Paths, store: Store, claim: Claim, outcome: Outcome) -> O
     return outcome
 
 
-def _end_by_token(pool: Pool, claim: Claim) -> bool:
+def _end_by_token(pool: Pool, claim: Claim, index: int) -> bool:
     """Kill an attempt that has no note: the note was lost or never written, or the store is a copy."""
     if runs_in_another_pool(pool.paths, claim.token, shared_store=pool.settings.store is not None):
         return True
-    return AttemptProcesses(claim.token, None).kill(_KILL_TIMEOUT)
+    return processes_of(claim.token, None, _cgroup_of_slot(index)).kill(_KILL_TIMEOUT)
 
 
 def reclaim_from_silent_hosts(pool: Pool, store: Store) -> None:
