@@ -20,6 +20,7 @@ _SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 4, 36, 37
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # the same on every architecture but Alpha and MIPS
 _MFD_CLOEXEC = 1
+_CLOCK_REALTIME, _TFD_TIMER_ABSTIME, _TFD_TIMER_CANCEL_ON_SET = 0, 1, 2
 EPOLLEXCLUSIVE = 1 << 28
 IN_ATTRIB, IN_MOVED_FROM, IN_DELETE, IN_MOVE_SELF = 0x4, 0x40, 0x200, 0x800
 
@@ -122,6 +123,17 @@ def inotify_init() -> int:
 
 def inotify_add_watch(inotify: int, path: str, events: int) -> None:
     _checked("inotify_add_watch", _C.inotify_add_watch(inotify, os.fsencode(path), events))
+
+
+def timerfd_create() -> int:
+    return _checked("timerfd_create", _C.timerfd_create(_CLOCK_REALTIME, os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+def timerfd_settime(timer: int, unix_time: float) -> None:
+    """Have the timer expire once, at that time or when the clock is set. 0 disarms it."""
+    itimerspec = (ctypes.c_long * 4)(0, 0, int(unix_time), int(unix_time % 1 * 1e9))
+    flags = _TFD_TIMER_ABSTIME | _TFD_TIMER_CANCEL_ON_SET if unix_time else 0
+    _checked("timerfd_settime", _C.timerfd_settime(timer, flags, itimerspec, None))
 
 
 def has(function: str) -> bool:
