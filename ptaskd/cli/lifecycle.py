@@ -9,7 +9,8 @@ from ptaskd.cli.options import (
     Duration,
     stack,
 )
-from ptaskd.cli.output import say
+from ptaskd.cli.output import is_personal, say
+from ptaskd.cli.pool import named_directory
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch
 from ptaskd.errors import UsageError
@@ -26,7 +27,7 @@ stop_options = stack(
 def own_slot(paths: Paths, command: str) -> int | None:
     """The caller's slot, if it runs inside this pool.
 
-    A task inherits PTASKD_DIR, and so could stop its own pool by accident. It must therefore name the pool with -C.
+    A task inherits PTASKD_DIR, and so could stop its own pool by accident. It must therefore name it with -C or -u.
     """
     from ptaskd.pool.process_membership import slot_of_caller
 
@@ -35,7 +36,7 @@ def own_slot(paths: Paths, command: str) -> int | None:
         raise UsageError(
             f"a task cannot {command} its own batch; name another pool with -C, or fail under 'run --fail-fast'"
         )
-    if own not in (None, SUPERVISOR) and not click.get_current_context().find_root().params.get("directory"):
+    if own not in (None, SUPERVISOR) and not named_directory():
         raise UsageError(
             f"this task would {command} the pool that runs it, in {paths.directory}; "
             f"name the pool that you mean, as in 'ptaskd -C . {command}'"
@@ -53,15 +54,30 @@ def start_pool(
     socket_activated: Sequence[int] = (),
 ) -> bool:
     """Returns False if the pool was running already."""
-    from ptaskd.daemon import preflight, start
+    from ptaskd.daemon import personal, preflight, start
 
     def report(notices: list[str]) -> None:
         for notice in notices:
             say(notice)
+        settings = (Launch.load(paths) or Launch()).settings(paths)
+        fifo = settings.queues[DEFAULT_QUEUE].fifo
+        if is_personal():
+            personal.link_fifo(fifo)
         if not foreground:
-            settings = (Launch.load(paths) or Launch()).settings(paths)
-            say(f"started {plural(settings.workers, 'worker')}; write lines to {settings.queues[DEFAULT_QUEUE].fifo}")
+            say(f"started {plural(settings.workers, 'worker')}; write lines to {fifo}")
 
     return start.start(
         paths, preflight.StartOptions(flags, no_handler, scale, list(socket_activated)), foreground, report, say
     )
+
+
+def start_user_unit(paths: Paths) -> bool:
+    """Have systemd start the personal pool. Returns False if it was running already."""
+    from ptaskd.daemon import personal
+
+    slots = Slots(paths)
+    if slots.holder(SUPERVISOR) is not None and not slots.note(SUPERVISOR).get("stopping"):
+        return False
+    personal.start_unit()
+    say("started the user unit ptaskd.service")
+    return True

@@ -9,7 +9,7 @@ from typing import Any
 
 from ptaskd.cli.commands.submit import explain_delay
 from ptaskd.cli.output import say, write_lines
-from ptaskd.cli.pool import open_session
+from ptaskd.cli.pool import open_session_to_submit
 from ptaskd.client import make_drafter
 from ptaskd.client.submission import collect
 from ptaskd.errors import UsageError
@@ -23,7 +23,7 @@ MAX_INPUTS = 1_000_000
 
 def submit_map(options: MapOptions, given: Mapping[str, Any]) -> None:
     """`given` are the task options, as the user wrote them."""
-    with open_session(strict=True) as session, ExitStack() as cleanup:
+    with open_session_to_submit() as session, ExitStack() as cleanup:
         shared, settings = make_drafter(session, given), session.settings
         if shared.queue.runner:
             raise UsageError(
@@ -40,8 +40,8 @@ def submit_map(options: MapOptions, given: Mapping[str, Any]) -> None:
             say(note)
         gc.disable()  # the collector would scan all the drafts again and again, and find no garbage
         drafts = collect(_drafts(inputs, MapDrafter(options, template, inputs.names, shared.options, settings.workers)))
+        write_lines(map(str, session.submit(drafts)))  # even with none, so that `last` is not an earlier submission
         if drafts:
-            write_lines(map(str, session.submit(drafts)))
             explain_delay(session, drafts)
 
 

@@ -1,13 +1,27 @@
 """What commands print. Messages go to stderr, and results to stdout."""
 
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
+import click
+
 from ptaskd.model.escaping import printable
+
+_ADVISED_COMMAND = r"(?<= )'ptaskd (?=[a-z])(?!run\b|units\b)"
+
+
+def is_personal() -> bool:
+    """Whether the command was given -u."""
+    context = click.get_current_context(silent=True)
+    return bool(context and context.find_root().params.get("personal"))
 
 
 def say(message: str) -> None:
+    """Under -u, a command that the message advises gets -u too, since it would not find the pool without."""
+    if is_personal():
+        message = re.sub(_ADVISED_COMMAND, "'ptaskd -u ", message)
     with suppress(OSError):
         print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
 

@@ -12,6 +12,7 @@ from ptaskd.system.flock import has_shared_holder
 STATE = ".ptaskd"
 SETTINGS = "ptaskd.toml"
 _SECONDS_TO_REPAIR = 2.0
+_OR_PERSONAL = "or use 'ptaskd -u' for your personal pool"
 
 
 class Paths:
@@ -86,6 +87,9 @@ class Paths:
         inside = path.removeprefix(f"{self.directory}/")
         return path if inside == path else os.path.join(self.root, inside)
 
+    def is_personal(self) -> bool:
+        return self.directory == os.path.realpath(personal_directory())
+
     def is_deleted(self) -> bool:
         return any(map(is_deleted, self.descriptors))
 
@@ -123,10 +127,21 @@ class Paths:
         try:
             status = os.lstat(self.state)
         except (FileNotFoundError, NotADirectoryError):
-            raise NotRunning(f"there is no pool in {self.directory}; run 'ptaskd start' there") from None
+            if self.is_personal():
+                raise NotRunning(
+                    "there is no pool of your own yet; 'ptaskd -u submit COMMAND' or 'ptaskd -u start' makes it"
+                ) from None
+            raise NotRunning(
+                f"there is no pool in {self.directory}; run 'ptaskd start' there, {_OR_PERSONAL}"
+            ) from None
         if not stat.S_ISDIR(status.st_mode):
             raise UsageError(f"{self.state} is a link or a file, not a directory; move it away")
         check_trusted(self.state, status)
+
+
+def personal_directory() -> str:
+    """Where the user unit has its pool. Like the unit, this ignores XDG_STATE_HOME."""
+    return os.path.expanduser("~/.local/state/ptaskd")
 
 
 def find_pool(start: str) -> Paths:
@@ -143,7 +158,9 @@ def find_pool(start: str) -> Paths:
         if directory == start and os.path.exists(os.path.join(start, SETTINGS)):
             return Paths(start)
         if directory == "/":
-            raise NotRunning(f"there is no pool of yours in or above {start}; run 'ptaskd start', or use -C")
+            raise NotRunning(
+                f"there is no pool of yours in or above {start}; run 'ptaskd start', name one with -C, {_OR_PERSONAL}"
+            )
         directory = os.path.dirname(directory)
 
 

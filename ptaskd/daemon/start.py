@@ -6,7 +6,7 @@ import stat
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from math import inf
 from types import FrameType
@@ -16,7 +16,7 @@ from ptaskd.daemon import preflight
 from ptaskd.daemon.detach import detached
 from ptaskd.daemon.preflight import StartOptions
 from ptaskd.daemon.service import Service
-from ptaskd.errors import PtaskdError, UsageError
+from ptaskd.errors import NotRunning, PtaskdError, UsageError
 from ptaskd.ipc import control, machine
 from ptaskd.ipc.log import ERROR, Log
 from ptaskd.ipc.slots import STARTER, SUPERVISOR, Slots
@@ -96,6 +96,9 @@ def _serve(paths: Paths, start_options: StartOptions, ready: OnReady, foreground
         starting.enter_context(start_lock(paths))
         slots.refuse_other_machine()
         while slots.holder(SUPERVISOR) is not None:
+            if start_options.socket_activated and paths.is_personal() and not slots.note(SUPERVISOR).get("systemd"):
+                _take_over(paths, slots)
+                continue
             if not _is_leaving(slots):
                 return False
             starting.close()
@@ -116,6 +119,20 @@ def _serve(paths: Paths, start_options: StartOptions, ready: OnReady, foreground
             ready(notices)
             service.run()
     return True
+
+
+def _take_over(paths: Paths, slots: Slots) -> None:
+    """The user unit replaces the supervisor that `ptaskd -u` started, and adopts its workers with their tasks.
+
+    A stop would cut those tasks short, and a drain could keep the unit waiting for days.
+    """
+    with suppress(NotRunning, TimeoutError):
+        control.ask(paths, {"do": "sync"}, LONG_WAIT)
+    slots.send(SUPERVISOR, signal.SIGKILL)
+    slots.wait_until_gone(SUPERVISOR, LONG_WAIT)
+    if slots.holder(SUPERVISOR) is not None:
+        raise PtaskdError("the pool runs outside systemd, and cannot be taken over; run 'ptaskd -u stop'")
+    Log(paths.log).write("the user unit takes the pool over; running tasks go on")
 
 
 def _terminate(_number: int, _frame: FrameType | None) -> None:

@@ -56,6 +56,26 @@ def test_offered_ids_depend_on_the_command(pool):
     assert offered(pool, "ptaskd -C ~/pool show 122", HOME=str(pool.directory.parent)) == ["122"]
 
 
+def test_names_and_last_are_offered(pool):
+    pool.configure("")
+    for name in ("lab", "lab $(touch ran)", "12"):
+        pool.client.submit("true", name=name)
+    assert offered(pool, "ptaskd cancel la") == ["last", "lab"]
+    assert offered(pool, "ptaskd ls ") == ["1", "2", "3", "lab"]
+    assert offered(pool, "ptaskd submit --after lab") == ["lab"]
+
+
+@pytest.mark.parametrize("shell", SETUP)
+def test_tab_completes_through_an_alias_for_the_personal_pool(pool, shell):
+    with closing(Terminal(pool, shell)) as terminal:
+        terminal.type("alias q='ptaskd -u'", "Enter")
+        terminal.type(f"{SETUP[shell]}; q submit --name nightly true; q stop; echo ready | tr a-z A-Z", "Enter")
+        terminal.expect("READY")
+        terminal.press("C-l")
+        terminal.type("q logs ni", "Tab")
+        terminal.expect("q logs nightly")
+
+
 def test_without_a_pool_nothing_is_offered_or_made(pool):
     assert offered(pool, "ptaskd show ") == []
     pool.configure("")

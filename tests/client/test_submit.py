@@ -69,7 +69,7 @@ def test_a_file_goes_in_whole_or_not_at_all(stopped):
     ("arguments", "words"),
     [
         ([], "give one of"),
-        (["echo", "a"], "quote it"),
+        (["cd", "a"], "quote it"),
         ([" "], "the command is empty"),
         (["--priority", "high", "x"], "priority: 'high' is not a whole number"),
         (["--at", "25:00", "x"], "is not a time"),

@@ -82,8 +82,8 @@ def test_ctrl_c_during_an_import_prints_nothing(pool, tmp_path, module):
         ("cancel --queue 2", "leave out --queue"),
         ("retry failed", "--state failed"),
         ("show build", "ptaskd list"),
-        ("stop 2", "ptaskd cancel ID"),
-        ("status 2", "ptaskd show ID"),
+        ("stop 2", "ptaskd cancel 2"),
+        ("status 2", "ptaskd show 2"),
     ],
 )
 def test_a_word_in_the_wrong_place_gets_advice_for_that_command(pool, command, advice):

@@ -1,6 +1,7 @@
-"""ptaskd completion, and the ids, queues, states and reasons that the shell offers."""
+"""ptaskd completion, and the ids, names, queues, states and reasons that the shell offers."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -18,17 +19,39 @@ if TYPE_CHECKING:
 
 _MOST_IDS = 50
 _WORDS: dict[str, Collection[str]] = {"states": list(State), "reasons": list(Reason)}
-_STATES_FOR: dict[str, Collection[State]] = {"cancel": OPEN, "retry": UNSUCCESSFUL, "prune": ENDED}
+_STATES_FOR: dict[str, Collection[State]] = {
+    "cancel": OPEN,
+    "retry": UNSUCCESSFUL,
+    "prune": ENDED,
+    **dict.fromkeys(("suspend", "unsuspend", "signal", "send"), (State.RUNNING,)),
+}
+_PLAIN_NAME = re.compile(r"(?![\d-]+$)\w[\w.+/@-]*")
+"""Bash inserts a completion unquoted, and a name that looks like an id would select that id."""
+_BASH_ALIASES = """
+_ptaskd_alias_completion() {
+    local words
+    IFS=' ' read -ra words <<<"${BASH_ALIASES[$1]}"
+    local COMP_WORDS=("${words[@]}" "${COMP_WORDS[@]:1}") COMP_CWORD=$((COMP_CWORD + ${#words[@]} - 1))
+    _ptaskd_completion ptaskd
+}
+
+for _ptaskd_alias in "${!BASH_ALIASES[@]}"; do
+    if [[ "${BASH_ALIASES[$_ptaskd_alias]} " == 'ptaskd '* ]]; then
+        complete -o nosort -F _ptaskd_alias_completion "$_ptaskd_alias"
+    fi
+done
+unset _ptaskd_alias"""
+"""Unlike zsh and fish, bash does not look through an alias such as q='ptaskd -u'."""
 
 
 @click.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
-    """Print the script that completes commands, ids and queues.
+    """Print the script that completes commands, ids, names and queues.
 
     \b
     Examples:
-      eval "$(ptaskd completion bash)"       # in ~/.bashrc
+      eval "$(ptaskd completion bash)"       # in ~/.bashrc, after your aliases
       eval "$(ptaskd completion zsh)"        # in ~/.zshrc, after compinit
       ptaskd completion fish > ~/.config/fish/completions/ptaskd.fish
     """
@@ -36,6 +59,8 @@ def completion(shell: str) -> None:
     assert completer is not None
     root = click.get_current_context().find_root().command
     click.echo(completer(root, {}, "ptaskd", "_PTASKD_COMPLETE").source())
+    if shell == "bash":
+        click.echo(_BASH_ALIASES)
 
 
 def candidates(what: str, context: click.Context, incomplete: str) -> list[CompletionItem]:
@@ -52,14 +77,18 @@ def candidates(what: str, context: click.Context, incomplete: str) -> list[Compl
             if what == "queues":
                 found = dict.fromkeys(session.queue_names())
             elif what == "ids":
-                found = _ids(session.store, _STATES_FOR.get(context.command.name or "", tuple(State)))
+                found = _tasks(session.store, _STATES_FOR.get(context.command.name or "", tuple(State)))
+                if incomplete:  # with nothing typed, `last` would keep a single fitting task from completing
+                    found = {"last": "your latest submit", **found}
     return [CompletionItem(value, help=meaning) for value, meaning in found.items() if value.startswith(incomplete)]
 
 
-def _ids(store: "Store", states: Collection[State]) -> dict[str, str]:
-    """Takes the latest tasks of each state separately, so that many successes do not hide a failure."""
+def _tasks(store: "Store", states: Collection[State]) -> dict[str, str]:
+    """Ids and names. Each state has its own latest tasks, so that many successes do not hide a failure."""
     tasks = store.queries.running()
     for state in ENDED:
         tasks += store.queries.next_and_latest(_MOST_IDS, _MOST_IDS, [state])
     fitting = sorted((task for task in tasks if task.state in states), key=lambda task: task.id)
-    return {str(task.id): f"{task.state} {text.clip(text.label_of(task), 40)}" for task in fitting}
+    ids = {str(task.id): f"{task.state} {text.clip(text.label_of(task), 40)}" for task in fitting}
+    names = {task.name: f"task {task.id}" for task in fitting if task.name and _PLAIN_NAME.fullmatch(task.name)}
+    return ids | names

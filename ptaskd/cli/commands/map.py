@@ -49,7 +49,7 @@ _INSTEAD_OF_OPTION = {
     "-m": "use -X",
     "-q": "leave it out, since no shell reads a template of several words",
     "-r": "leave it out, since no input gives no task",
-    "-u": "use --stream",
+    "-u": "use --stream, or for your personal pool 'ptaskd -u map --submit'",
     "--bar": "leave it out, since a terminal always shows the progress",
     "--eta": "leave it out, since a terminal always shows the progress",
     "--progress": "leave it out, since a terminal always shows the progress",

@@ -4,8 +4,8 @@ import os
 
 import click
 
-from ptaskd.cli.lifecycle import own_slot, start_pool, stop_options
-from ptaskd.cli.output import say
+from ptaskd.cli.lifecycle import own_slot, start_pool, start_user_unit, stop_options
+from ptaskd.cli.output import is_personal, say
 from ptaskd.cli.pool import pool_paths
 from ptaskd.config.settings import Launch
 from ptaskd.errors import PtaskdError, UsageError
@@ -23,7 +23,7 @@ def restart(grace: float | None, drain: bool) -> None:
       ptaskd restart --drain
     """
     from ptaskd.config.settings import read_settings_file
-    from ptaskd.daemon import stop
+    from ptaskd.daemon import personal, stop
     from ptaskd.execution.check import check_runners
     from ptaskd.pool.requirements import allow_descriptors
 
@@ -39,7 +39,8 @@ def restart(grace: float | None, drain: bool) -> None:
     if launch.batch:
         owner = "an Executor, which only its program" if launch.is_executor else "a batch, which only 'ptaskd run'"
         raise UsageError(f"{paths.directory} holds the record of {owner} can start")
-    if slots.holder(SUPERVISOR) is not None and slots.note(SUPERVISOR).get("systemd"):
+    by_unit = is_personal() and own is None and personal.has_unit()
+    if not by_unit and slots.holder(SUPERVISOR) is not None and slots.note(SUPERVISOR).get("systemd"):
         raise PtaskdError("systemd runs this pool; use 'systemctl restart' on its unit")
     if own is not None:
         _take_environment_of(slots.holder(own))
@@ -51,7 +52,7 @@ def restart(grace: float | None, drain: bool) -> None:
     else:
         stop.stop_from_inside(paths, grace, drain, own, say)
         stop.kill_supervisor(paths)
-    if not start_pool(paths, dict(launch.flags), scale=launch.scale):
+    if not (start_user_unit(paths) if by_unit else start_pool(paths, dict(launch.flags), scale=launch.scale)):
         say(f"already started in {paths.directory}")
 
 

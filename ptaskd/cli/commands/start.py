@@ -1,18 +1,21 @@
 """ptaskd start"""
 
+import os
 from typing import Any
 
 import click
 
-from ptaskd.cli.lifecycle import start_pool
+from ptaskd.cli.lifecycle import start_pool, start_user_unit
 from ptaskd.cli.options import (
     given_flags,
     runner_options,
     task_options,
 )
-from ptaskd.cli.output import say
+from ptaskd.cli.output import is_personal, say
 from ptaskd.cli.pool import pool_paths
+from ptaskd.config.paths import personal_directory
 from ptaskd.config.settings import parse_settings
+from ptaskd.errors import UsageError
 from ptaskd.pool import requirements
 
 
@@ -29,15 +32,30 @@ def start(foreground: bool, no_handler: bool, **flags: Any) -> None:
     Examples:
       ptaskd start -n 4
       ptaskd start --handler 'gzip --'
+      ptaskd -u start
     """
+    from ptaskd.daemon import personal
     from ptaskd.daemon.start import activated_fifos
 
+    if is_personal():
+        os.makedirs(personal_directory(), 0o700, exist_ok=True)
     paths, flags = pool_paths(here=True), given_flags(flags)
     parse_settings(paths, {}, flags)
     for warning in requirements.check(paths.directory):
         say(warning)
-    if not start_pool(paths, flags, no_handler=no_handler, foreground=foreground, socket_activated=activated_fifos()):
-        ignored = [f"--{name.replace('_', '-')}" for name in given_flags(flags | {"no_handler": no_handler})]
-        if foreground:
-            ignored.append("--foreground")
+    typed = [f"--{name.replace('_', '-')}" for name in given_flags(flags | {"no_handler": no_handler})]
+    if is_personal() and not foreground and personal.has_unit():
+        if typed:
+            raise UsageError(
+                f"systemd starts your pool, and cannot pass on {', '.join(typed)}; "
+                f"put the settings in {paths.settings}, and run 'ptaskd start'"
+            )
+        started = start_user_unit(paths)
+    else:
+        scale = personal.last_scale(paths) if is_personal() and "workers" not in flags else None
+        started = start_pool(
+            paths, flags, no_handler=no_handler, scale=scale, foreground=foreground, socket_activated=activated_fifos()
+        )
+    if not started:
+        ignored = [*typed, "--foreground"] if foreground else typed
         say(f"already started in {paths.directory}" + (f"; ignored {', '.join(ignored)}" if ignored else ""))

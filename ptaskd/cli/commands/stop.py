@@ -3,7 +3,7 @@
 import click
 
 from ptaskd.cli.lifecycle import own_slot, stop_options
-from ptaskd.cli.output import say
+from ptaskd.cli.output import is_personal, say
 from ptaskd.cli.pool import pool_paths
 from ptaskd.errors import NotRunning
 from ptaskd.ipc.slots import SUPERVISOR
@@ -25,7 +25,7 @@ def stop_pool(grace: float | None, drain: bool) -> None:
     try:
         (paths := pool_paths()).check()
     except NotRunning:
-        say("already stopped: there is no pool here")
+        say(f"already stopped: there is no pool {'of your own yet' if is_personal() else 'here'}")
         return
     requirements.check_kernel()
     if (own := own_slot(paths, "stop")) is None:

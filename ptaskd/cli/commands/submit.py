@@ -16,7 +16,8 @@ from ptaskd.cli.options import (
     task_options,
 )
 from ptaskd.cli.output import say, write_lines
-from ptaskd.cli.pool import open_session
+from ptaskd.cli.pool import command_line, open_session_to_submit
+from ptaskd.cli.submit_arguments import CommandWithArgv
 from ptaskd.client import make_drafter
 from ptaskd.client.session import Session
 from ptaskd.client.submission import collect
@@ -28,17 +29,14 @@ if TYPE_CHECKING:
     from ptaskd.store.waits import Totals
 
 
-class CommandWithArgv(click.Command):
-    """Words after `--` are an argv, even one word, so they are removed before click parses the rest."""
+def _complete_file(_context: click.Context, _parameter: click.Parameter, incomplete: str) -> list[Any]:
+    from click.shell_completion import CompletionItem
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if "--" in args:
-            args, ctx.obj = args[: args.index("--")], args[args.index("--") + 1 :]
-        return super().parse_args(ctx, args)
+    return [CompletionItem(incomplete, type="file")]
 
 
 @click.command(cls=CommandWithArgv)
-@click.argument("line", metavar="['SHELL LINE' | -- CMD ARG...]", nargs=-1)
+@click.argument("line", metavar="['SHELL LINE' | [--] CMD ARG...]", nargs=-1, shell_complete=_complete_file)
 @click.option("--file", metavar="F", type=click.File("rb"), help="Take lines from F (- is stdin), all or none.")
 @click.option("-0", "--null", is_flag=True, help="The items of F end in NUL, and are kept exactly.")
 @task_options()
@@ -46,20 +44,23 @@ class CommandWithArgv(click.Command):
 def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait: bool, **flags: Any) -> None:
     """Add tasks, and print their ids once they are on disk.
 
+    One word is a line for the shell. Several words are a program and its arguments, and then options come first.
+
     \b
     Examples:
+      ptaskd submit sleep 2
       ptaskd submit --name build 'make -j2 > build.log'
       ptaskd submit --after build --retries 3 -- rsync -a out/ backup/
       ptaskd submit --file commands.txt
     """
     argv = click.get_current_context().obj
-    if len(line) > 1:
-        raise UsageError("a shell line is one word; quote it, or put -- before a program and its arguments")
     if len(line) + (argv is not None) + (file is not None) != 1:
-        raise UsageError("give one of a quoted shell line, -- and a program with its arguments, or --file")
+        raise UsageError(
+            "give one of a command, a quoted shell line or --file, as in: " + command_line("submit", "sleep", "2")
+        )
     if null and file is None:
         raise UsageError("-0 is about the items of a file; add --file")
-    with open_session(strict=True) as session:
+    with open_session_to_submit() as session:
         drafter = make_drafter(session, given_flags(flags))
         if file is None:
             drafts = collect([drafter.draft(line[0] if line else argv)])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ptaskd.cli.output import say, write_lines
+from ptaskd.cli.output import is_personal, say, write_lines
 
 _USER = "ptaskd"
 
@@ -24,6 +24,7 @@ def units(user: bool, directory: str | None, force: bool) -> None:
     """
     from ptaskd.daemon import systemd_units
 
+    user = user or is_personal()
     scope = "user" if user else "system"
     written = systemd_units.install(scope, Path(directory) if directory else systemd_units.unit_directory(scope), force)
     write_lines(map(str, written))
