@@ -29,6 +29,21 @@ class NoSuchTask(UsageError):
     """An id or a name matches no task."""
 
 
+class UnknownName(NoSuchTask):
+    """No task has `name`. `meant` are the arguments that should probably stand in its place, if there is a guess."""
+
+    def __init__(self, name: str, meant: list[str]) -> None:
+        from shlex import join
+
+        self.name, self.meant = name, meant
+        self.problem = f"no task is named {name!r:.80}"
+        advice = f"did you mean {join(meant)}?" if meant else "'ptaskd list --all' shows the ids and names"
+        super().__init__(f"{self.problem}; {advice}")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.name, self.meant)
+
+
 class NotRunning(PtaskdError):
     """The operation needs a pool that exists, or one that runs."""
 

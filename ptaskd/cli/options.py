@@ -1,11 +1,13 @@
 """The arguments and flags that several commands take."""
 
+import sys
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any, TypeVar
 
 import click
 
+from ptaskd.errors import NoSuchTask, UnknownName
 from ptaskd.model import units
 from ptaskd.model.options import OPTIONS
 from ptaskd.model.task import Reason, Selection, State
@@ -62,8 +64,35 @@ def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value not in (None, ()) and value is not False}
 
 
+def correct_names(command: Callable[..., None]) -> Callable[..., None]:
+    """Make the error for an unknown name show the whole command that was probably meant."""
+
+    @wraps(command)
+    def run(**parameters: Any) -> None:
+        try:
+            command(**parameters)
+        except UnknownName as error:
+            words = sys.argv[1:]
+            after_command = _place_of_command(words) + 1
+            if not error.meant or words[after_command:].count(error.name) != 1:
+                raise
+            from shlex import join
+
+            place = words.index(error.name, after_command)
+            words[place : place + 1] = error.meant
+            raise NoSuchTask(f"{error.problem}; did you mean: ptaskd {join(words)}") from None
+
+    return run
+
+
+def _place_of_command(words: list[str]) -> int:
+    name = click.get_current_context().info_name
+    return words.index(name) if name in words else -1
+
+
 selection_options = stack(
-    click.argument("which", metavar="[ID|RANGE]...", nargs=-1, shell_complete=complete("ids")),
+    correct_names,
+    click.argument("which", metavar="[ID|RANGE|NAME|last]...", nargs=-1, shell_complete=complete("ids")),
     click.option(
         "--state",
         metavar="S",
@@ -99,4 +128,4 @@ def pop_selection(flags: dict[str, Any], older_than: float | None = None) -> Sel
     from ptaskd.client.selection import parse_selection
 
     filters: Any = {name: flags.pop(name) for name in ("state", "reason", "queue", "name", "all")}
-    return parse_selection(flags.pop("which"), filters, older_than)
+    return parse_selection(flags.pop("which"), filters, older_than, flags.pop("since", None))

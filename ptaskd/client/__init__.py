@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ptaskd.client.selection import Filters, Which, parse_id, parse_selection, require_selection
+from ptaskd.client.selection import Filters, Which, parse_id, parse_one, parse_selection, require_selection
 from ptaskd.client.session import Session
 from ptaskd.client.submission import collect
 from ptaskd.config.paths import Paths, find_pool
@@ -32,9 +32,9 @@ Command = Word | Sequence[Word]
 class Client:
     """A pool, running or not. One client serves any number of threads, and survives a fork.
 
-    Tasks are selected by ids, ranges such as `"3-9"` or Task objects, and by the keywords `state`,
-    `reason`, `queue` and `name` (a glob), which narrow each other; or by `all=True`. Errors are subclasses
-    of PtaskdError. A failed task is a result, not an error.
+    Tasks are selected by ids, ranges such as `"3-9"`, exact names, `"last"` or Task objects, which add up. The
+    keywords `state`, `reason`, `queue` and `name` (a glob) narrow that, and `all=True` selects all. Errors are
+    subclasses of PtaskdError. A failed task is a result, not an error.
     """
 
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
@@ -93,25 +93,26 @@ class Client:
 
         return follow(self._paths, parse_id(task))
 
-    def list(self, *which: Which, **filters: Unpack[Filters]) -> builtins.list[Task]:
-        """The selected tasks by id; with no selection, all."""
+    def list(self, *which: Which, since: Duration | None = None, **filters: Unpack[Filters]) -> builtins.list[Task]:
+        """The selected tasks by id; with no selection, all. `since` leaves out those that ended longer ago."""
+        chosen = parse_selection(which, filters, since=since) or Selection()
         with Session(self._paths) as session:
-            return [*session.tasks(session.select(parse_selection(which, filters) or Selection()))]
+            return [*session.tasks(session.select(chosen))]
 
-    def show(self, task: int | str | Task) -> Task:
-        """One task, as it stands now."""
+    def show(self, task: int | str | Task | None = None) -> Task:
+        """One task, as it stands now. A name means its latest task, and the default is the pool's latest."""
         with Session(self._paths) as session:
-            return session.task(parse_id(task))
+            return _one(session, task)
 
     def attempts(self, task: int | str | Task) -> builtins.list[Attempt]:
         """Each run of a task, with its CPU time and peak memory."""
         with Session(self._paths) as session:
-            return session.store.queries.attempts(session.task(parse_id(task)))
+            return session.store.queries.attempts(_one(session, task))
 
     def obstacles(self, task: int | str | Task) -> builtins.list[str]:
         """Why a queued task is not running yet, in sentences."""
         with Session(self._paths) as session:
-            return session.obstacles(session.task(parse_id(task)))
+            return session.obstacles(_one(session, task))
 
     def logs(
         self,
@@ -121,13 +122,17 @@ class Client:
         tag: bool = False,
         **filters: Unpack[Filters],
     ) -> Logs:
-        """What the selected tasks have printed so far, joined in order of id. `tag` labels each line."""
+        """What the selected tasks have printed so far, joined in order of id. `tag` labels each line.
+
+        With no selection it takes the pool's latest task.
+        """
         from ptaskd.client.logs import read_output
         from ptaskd.client.tagged_logs import read_tagged
 
         options.parse_keys({"attempt": attempt, "tail": tail}, {"attempt": options.whole(1), "tail": options.whole(0)})
         with Session(self._paths) as session:
-            ids = session.select(require_selection(parse_selection(which, filters), "read"))
+            chosen = parse_selection(which, filters)
+            ids = session.select(chosen) if chosen else [_one(session, None).id]
             found = [*(read_tagged if tag else read_output)(session, ids, attempt, tail)]
         return Logs(*(b"".join(data for stream, data in found if stream == each) for each in Logs._fields))
 
@@ -226,6 +231,11 @@ def make_drafter(session: Session, given: Mapping[str, Any]) -> Drafter:
     from ptaskd.intake.drafts import Drafter
 
     return Drafter(session.settings_for_new_tasks(), options.parse_options(given), os.getcwd())
+
+
+def _one(session: Session, which: int | str | Task | None) -> Task:
+    task, _ = session.select_one(None if which is None else parse_one(which))
+    return session.task(task)
 
 
 def _sort_keys(value: object) -> list[str]:

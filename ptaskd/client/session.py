@@ -14,8 +14,8 @@ from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
 from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
 from ptaskd.model import options
 from ptaskd.model.status import Status
-from ptaskd.model.task import DEFAULT_QUEUE, OPEN, Draft, Selection, State, Task
-from ptaskd.store import Store, stored_options
+from ptaskd.model.task import DEFAULT_QUEUE, OPEN, UNSUCCESSFUL, Draft, Selection, State, Task
+from ptaskd.store import Store, names, stored_options
 
 _CANCEL_TIMEOUT = 10.0
 
@@ -94,6 +94,7 @@ class Session:
             relative_to(self.paths.directory, drafts) if moves_with_pool else drafts,
             current_environment() if environment is None else environment,
             durable,
+            as_last=True,
         )
 
     def check_submit(self, drafts: Sequence[Draft]) -> None:
@@ -102,8 +103,27 @@ class Session:
         stored_options.require_support(self.store.migrations, (draft.options for draft in drafts))
         self.store.enqueue.try_out(drafts)
 
+    def resolve(self, selection: Selection, of_several: Sequence[State] = ()) -> Selection:
+        """Check the queue and look up the names. Every selection passes through here on its way to the store."""
+        self._check_queue(selection.queue, "to select a task by its id, leave out --queue")
+        if not selection.names:
+            return selection
+        with self.store.snapshot() as transaction:
+            return names.resolve(transaction, selection, self.store.hosts.submitter, of_several)
+
     def select(self, selection: Selection) -> list[int]:
-        return self.store.queries.select(self._checked(selection))
+        return self.store.queries.select(self.resolve(selection))
+
+    def select_one(self, which: int | str | None) -> tuple[int, int]:
+        """The task that an id means, the latest of a name, or else the pool's latest; and of how many it is one."""
+        if isinstance(which, str):
+            with self.store.snapshot():
+                ids = self.select(Selection(names=(which,)))
+            return ids[-1], len(ids)
+        if which is None:
+            with self.store.snapshot() as transaction:
+                return names.latest_task(transaction), 1
+        return which, 1
 
     def tasks(self, ids: Iterable[int]) -> Iterator[Task]:
         return self.store.queries.tasks(sorted(set(ids)))
@@ -115,23 +135,16 @@ class Session:
 
     def obstacles(self, task: Task) -> list[str]:
         """Why a queued task is not running."""
-        from ptaskd.pool.load_gates import closed_gate
+        from ptaskd.client.waiting import read_obstacles
         from ptaskd.report.obstacles import describe_obstacle
 
-        if task.state is not State.QUEUED:
-            return []
-        reasons = [describe_obstacle(each) for each in self.store.obstacles(task)]
-        if gate := closed_gate(self.settings):
-            reasons.append(gate)
-        if self.slots.holder(SUPERVISOR) is None and not any(host.alive for host in self.store.hosts.all()):
-            reasons.append("the pool is not running")
-        return reasons or ["it waits for a free worker"]
+        return [describe_obstacle(each) for each in read_obstacles(self, [task]).get(task.id, ())]
 
     def cancel(self, selection: Selection, dry_run: bool = False) -> list[int]:
         """If the pool is up, this returns only when the running tasks have ended."""
         with suppress(TimeoutError):
             self.catch_up(_CANCEL_TIMEOUT)
-        ids = self.store.changes.cancel(self._checked(selection), dry_run)
+        ids = self.store.changes.cancel(self.resolve(selection), dry_run)
         if not dry_run:
             for worker, token in self.store.attempts.cancelled():
                 self.store.scoreboard.mark_cancelled(worker, token)
@@ -142,8 +155,9 @@ class Session:
         return ids
 
     def retry(self, selection: Selection, dry_run: bool = False) -> list[int]:
+        """The name of a sweep does not run its successes again."""
         self._refuse_finished_batch()
-        return self.store.changes.retry(self._checked(selection), dry_run)
+        return self.store.changes.retry(self.resolve(selection, of_several=UNSUCCESSFUL), dry_run)
 
     def edit(self, selection: Selection, given: Mapping[str, Any], dry_run: bool = False) -> list[int]:
         from ptaskd.intake.drafts import portable_path, redraft
@@ -157,13 +171,15 @@ class Session:
         settings.queue(queue or DEFAULT_QUEUE)
         stored_options.require_support(self.store.migrations, [changes])
         return self.store.changes.edit(
-            self._checked(selection), changes, lambda old: redraft(settings, old, queue, command), dry_run
+            self.resolve(selection), changes, lambda old: redraft(settings, old, queue, command), dry_run
         )
 
     def set_paused(self, queue: str | None, paused: bool) -> None:
         verb = "pause" if paused else "resume"
         instead = (
-            "to hold a task back, use 'ptaskd cancel ID'" if paused else "to run a task again, use 'ptaskd retry ID'"
+            f"to stop a running task for a while, use 'ptaskd suspend {queue}'"
+            if paused
+            else f"to continue a task, use 'ptaskd unsuspend {queue}', and to run one again, 'ptaskd retry {queue}'"
         )
         self._check_queue(queue, f"{verb} takes a queue, not an id; {instead}")
         known = [queue] if queue else self.queue_names()
@@ -187,10 +203,6 @@ class Session:
             raise UsageError(
                 f"{record} is the record of a batch; run the batch again with '--record {record} --resume'"
             )
-
-    def _checked(self, selection: Selection) -> Selection:
-        self._check_queue(selection.queue, "to select a task by its id, leave out --queue")
-        return selection
 
     def _check_queue(self, name: object, advice_for_id: str) -> None:
         """A misspelt queue is an error, not an empty selection."""

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ptaskd.errors import NoSuchTask
-from ptaskd.model.task import Reason, Selection, State
-from ptaskd.store.schema import NAME, STATE
+from ptaskd.model.task import MAX_ID, OPEN, Reason, Selection, State
+from ptaskd.store.schema import ENDING, NAME, STATE
 from ptaskd.store.transaction import Transaction, id_lists
 
 _LAST_CHARACTER = "\U0010ffff"
 WILDCARD = re.compile(r"\[.*\]|[*?\[]", re.DOTALL)
 _FIRST_IN_RANGE = "SELECT id FROM tasks WHERE id BETWEEN ? AND ? ORDER BY id LIMIT 1"
+_ENDED_BEFORE = """SELECT min(ending), max(finished_at) FROM (
+    SELECT ending, finished_at FROM tasks WHERE state = ? AND ending < ? ORDER BY ending DESC LIMIT 5000) AS page"""
 
 
 def select_ids(transaction: Transaction, selection: Selection, among: Sequence[int] | None = None) -> list[int]:
@@ -19,16 +21,20 @@ def select_ids(transaction: Transaction, selection: Selection, among: Sequence[i
 
     With `among`, those ids stand in for the selection's ids and ranges, and need not exist.
     """
+    assert not selection.names, "without `names.resolve`, they would select every task"
     if among is None:
         _refuse_unknown(transaction, selection)
-        places = [f"id IN {some}" for some in id_lists(selection.ids)]
+        places = [f"id IN {some}" for some in id_lists(selection.ids + selection.found)]
         places += [f"id BETWEEN {first:d} AND {last:d}" for first, last in selection.ranges]
     else:
         places = [f"id IN {some}" for some in id_lists(among)]
     if selection.nothing or (among is not None and not among):
         return []
-    conditions, parameters = _conditions(transaction, selection, by_id=bool(places))
-    wheres = [f"{place}{conditions} ORDER BY id" for place in places] or [f"TRUE{conditions}"]
+    order = " ORDER BY id" if places else ""
+    if not places and selection.since is not None and not name_bounds(selection.name or "")[0]:
+        places = _open_or_lately_ended(transaction, selection.states or list(State), selection.since)
+    conditions, parameters = _conditions(transaction, selection, is_placed=bool(places))
+    wheres = [f"{place}{conditions}{order}" for place in places or ["TRUE"]]
     rows = transaction.rows_of_all((f"SELECT id, name FROM tasks WHERE {where}" for where in wheres), *parameters)
     return sorted({task for task, name in rows if selection.name is None or _matches(name, selection.name)})
 
@@ -42,11 +48,29 @@ def _refuse_unknown(transaction: Transaction, selection: Selection) -> None:
             raise NoSuchTask(f"there is no task from {first} to {last}; 'ptaskd list --all' shows the ids")
 
 
-def _conditions(transaction: Transaction, selection: Selection, by_id: bool) -> tuple[str, list[object]]:
-    """Tasks are found by id, or else by the start of their name, or else by state."""
+def _open_or_lately_ended(transaction: Transaction, states: Sequence[State], seconds: float) -> list[str]:
+    """The parts of the index `by_state` in which to look for tasks that are open, or ended in the last `seconds`.
+
+    An index of times would slow down every task. This one has the order in which endings were recorded, which is
+    nearly the same. So it is read backwards, until a whole page of tasks is too old.
+    """
+    places = []
+    for state in states:
+        earliest = 0 if state in OPEN else MAX_ID
+        while earliest:
+            [(ending, finished_at)] = transaction.rows(_ENDED_BEFORE, str(state), earliest)
+            if finished_at is None or finished_at < transaction.now - seconds:
+                break
+            earliest = ending
+        places.append(f"state = {State(state).value!r} AND ending >= {earliest:d}")
+    return places
+
+
+def _conditions(transaction: Transaction, selection: Selection, is_placed: bool) -> tuple[str, list[object]]:
+    """Tasks are found in a place that the caller names, or else by the start of their name, or else by state."""
     name_start, _ = name_bounds(selection.name or "")
-    by_name = not by_id and bool(name_start)
-    state, name = STATE if by_id or by_name else "state", "name" if by_name else NAME
+    by_name = not is_placed and bool(name_start)
+    state, name = STATE if is_placed or by_name else "state", "name" if by_name else NAME
     conditions: dict[str, Sequence[object]] = {}
     if states := selection.states or ([State.FAILED] if selection.reasons else []):  # only a failed task has a reason
         conditions[f"{state} IN ({', '.join(repr(State(each).value) for each in states)})"] = ()
@@ -58,6 +82,8 @@ def _conditions(transaction: Transaction, selection: Selection, by_id: bool) -> 
         conditions[f"{name} BETWEEN ? AND ?"] = name_bounds(selection.name)
     if selection.older_than is not None:
         conditions["finished_at <= ?"] = [transaction.now - selection.older_than]
+    if selection.since is not None:
+        conditions[f"({ENDING} = 0 OR finished_at >= ?)"] = [transaction.now - selection.since]
     return "".join(f" AND {each}" for each in conditions), [one for each in conditions.values() for one in each]
 
 

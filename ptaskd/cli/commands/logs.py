@@ -16,9 +16,10 @@ from ptaskd.cli.options import (
     pop_selection,
     selection_options,
 )
+from ptaskd.cli.output import say
 from ptaskd.cli.pool import open_session, pool_paths
 from ptaskd.client.logs import Chunk, read_each, read_output
-from ptaskd.client.selection import require_selection
+from ptaskd.client.session import Session
 from ptaskd.client.tagged_logs import follow_tagged, read_tagged
 from ptaskd.client.wait import Waiter
 from ptaskd.errors import UsageError
@@ -42,11 +43,13 @@ def logs(
 ) -> None:
     """Print what tasks printed: stdout to stdout, stderr to stderr.
 
-    With -f and --tag it follows all of the tasks at once. With --json it prints one object for each task.
+    With no selection it takes the pool's latest task. With -f and --tag it follows all of the tasks at once.
+    With --json it prints one object for each task.
 
     \b
     Examples:
-      ptaskd logs -f 7
+      ptaskd logs -f
+      ptaskd logs 7 build
       ptaskd logs --state failed --tail 5
       ptaskd logs -f --tag --name sweep
       ptaskd logs --pool
@@ -60,11 +63,10 @@ def logs(
         (paths := pool_paths()).check()
         _write_pool_log(paths.log, tail, follow)
         return
-    chosen = require_selection(chosen, "read")
     with open_session() as session, Waiter(session) as waiter:
         if follow:
             session.catch_up()
-        ids = session.select(chosen)
+        ids = session.select(chosen) if chosen else [_announce_latest(session)]
         if follow:
             waiter.track(ids, Waits(session.store).totals())
         follower = waiter if follow else None
@@ -80,6 +82,13 @@ def logs(
         else:
             chunks = read_output(session, ids, attempt, tail, follower)
         write_output(chunks, flush=follow)
+
+
+def _announce_latest(session: Session) -> int:
+    task_id, _ = session.select_one(None)
+    task = session.task(task_id)
+    say(f"the latest task is {task.id} ({task.state}): {text.clip(text.label_of(task), 60)}")
+    return task.id
 
 
 def write_output(found: Iterable[Chunk], flush: bool) -> None:

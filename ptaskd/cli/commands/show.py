@@ -7,30 +7,41 @@ import click
 
 from ptaskd.cli.options import (
     complete,
+    correct_names,
     json_option,
 )
-from ptaskd.cli.output import write_lines
+from ptaskd.cli.output import say, write_lines
 from ptaskd.cli.pool import open_session
-from ptaskd.client.selection import parse_id
+from ptaskd.client.selection import parse_one
 from ptaskd.report import text
 from ptaskd.report.details import details
 
 
 @click.command()
-@click.argument("which", metavar="ID", shell_complete=complete("ids"))
+@correct_names
+@click.argument("which", metavar="[ID|NAME|last]", required=False, shell_complete=complete("ids"))
 @json_option
-def show(which: str, as_json: bool) -> None:
+def show(which: str | None, as_json: bool) -> None:
     """Show one task, its attempts, and why it is not running yet.
 
+    A name means its latest task. With no argument it shows the pool's latest task.
+
     \b
-    Example:
+    Examples:
       ptaskd show 7
+      ptaskd show build
     """
     with open_session() as session, session.store.snapshot():
-        task = session.task(parse_id(which))
+        task_id, count = session.select_one(None if which is None else parse_one(which))
+        task = session.task(task_id)
         attempts, obstacles = session.store.queries.attempts(task), session.obstacles(task)
+        options = session.settings.policy(task.queue, session.store.queries.options(task.id))
+    if which is None:
+        say(f"the latest task is {task.id}")
+    elif count > 1:
+        say(f"{which!r} stands for {count:,} tasks, of which the latest is {task.id}")
     if as_json:
         extra = {"history": [attempt.to_json() for attempt in attempts], "obstacles": obstacles}
         write_lines([json.dumps(task.to_json() | extra)])
     else:
-        write_lines(details(task, attempts, obstacles, text.wants_colour(sys.stdout)))
+        write_lines(details(task, attempts, obstacles, text.wants_colour(sys.stdout), options))
