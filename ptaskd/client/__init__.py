@@ -29,6 +29,10 @@ Command = Word | Sequence[Word]
 """A shell line, a data item, or an argv."""
 
 
+class _RetryKeywords(Filters, TaskOptions, total=False):
+    """Both have `name` and `queue`."""
+
+
 class Client:
     """A pool, running or not. One client serves any number of threads, and survives a fork.
 
@@ -175,24 +179,44 @@ class Client:
         with Session(self._paths) as session:
             return [*session.tasks(session.cancel(chosen, dry_run))]
 
-    def retry(self, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]) -> builtins.list[Task]:
-        """Queue ended tasks again, with those that failed for depending on them. Returns all of these."""
+    def retry(
+        self,
+        *which: Which,
+        command: Command | None = None,
+        set_name: str | None = None,
+        set_queue: str | None = None,
+        no_after: bool = False,
+        fresh_env: bool = False,
+        dry_run: bool = False,
+        **given: Unpack[_RetryKeywords],
+    ) -> builtins.list[Task]:
+        """Queue ended tasks again, with those that failed for depending on them. Returns all of these.
+
+        The options of `edit` change the selected tasks in the same step. `name` and `queue` select.
+        """
+        changes: dict[str, Any] = {**given, "command": command, "no_after": no_after, "fresh_env": fresh_env}
+        filters: Any = {key: changes.pop(key) for key in Filters.__annotations__ if key in changes}
         chosen = require_selection(parse_selection(which, filters), "retry")
-        with Session(self._paths) as session:
-            return [*session.tasks(session.retry(chosen, dry_run))]
+        changes |= {"name": set_name, "queue": set_queue}
+        with Session(self._paths, strict=any(changes.values())) as session:
+            return [*session.tasks(session.retry(chosen, dry_run, changes))]
 
     def edit(
         self,
         *which: Which,
         where: Filters | None = None,
         command: Command | None = None,
+        no_after: bool = False,
         dry_run: bool = False,
         **given: Unpack[TaskOptions],
     ) -> builtins.list[Task]:
-        """Change tasks that are not running. `name` and `queue` are new values; filters go in `where`."""
+        """Change tasks. `name` and `queue` are new values; filters go in `where`.
+
+        Of a running task, only `timeout` and `max_memory` can change.
+        """
         chosen = require_selection(parse_selection(which, where or {}), "edit")
         with Session(self._paths, strict=True) as session:
-            return [*session.tasks(session.edit(chosen, {**given, "command": command}, dry_run))]
+            return [*session.tasks(session.edit(chosen, {**given, "command": command, "no_after": no_after}, dry_run))]
 
     def pause(self, queue: str | None = None) -> None:
         """Start no more attempts in a queue, or in any. Running tasks go on."""

@@ -12,9 +12,8 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch, Settings, read_settings_file
 from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
 from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
-from ptaskd.model import options
 from ptaskd.model.status import Status
-from ptaskd.model.task import DEFAULT_QUEUE, OPEN, UNSUCCESSFUL, Draft, Selection, State, Task
+from ptaskd.model.task import OPEN, UNSUCCESSFUL, Draft, Selection, State, Task
 from ptaskd.store import Store, names, stored_options
 
 _CANCEL_TIMEOUT = 10.0
@@ -154,25 +153,17 @@ class Session:
                 time.sleep(0.01)
         return ids
 
-    def retry(self, selection: Selection, dry_run: bool = False) -> list[int]:
+    def retry(self, selection: Selection, dry_run: bool = False, given: Mapping[str, Any] | None = None) -> list[int]:
         """The name of a sweep does not run its successes again."""
+        from ptaskd.client import editing
+
         self._refuse_finished_batch()
-        return self.store.changes.retry(self.resolve(selection, of_several=UNSUCCESSFUL), dry_run)
+        return editing.retry(self, self.resolve(selection, of_several=UNSUCCESSFUL), given or {}, dry_run)
 
     def edit(self, selection: Selection, given: Mapping[str, Any], dry_run: bool = False) -> list[int]:
-        from ptaskd.intake.drafts import portable_path, redraft
+        from ptaskd.client import editing
 
-        changes = options.parse_keys(given, options.PARSERS | {"command": lambda command: command})
-        if not changes:
-            raise UsageError("there is nothing to change; give a command or an option, such as a priority")
-        if "cwd" in changes:
-            changes["cwd"] = portable_path(changes["cwd"])
-        settings, queue, command = self.settings_for_new_tasks(), changes.get("queue"), changes.get("command")
-        settings.queue(queue or DEFAULT_QUEUE)
-        stored_options.require_support(self.store.migrations, [changes])
-        return self.store.changes.edit(
-            self.resolve(selection), changes, lambda old: redraft(settings, old, queue, command), dry_run
-        )
+        return editing.edit(self, self.resolve(selection), given, dry_run)
 
     def set_paused(self, queue: str | None, paused: bool) -> None:
         verb = "pause" if paused else "resume"

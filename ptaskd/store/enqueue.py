@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ptaskd.errors import UsageError
 from ptaskd.model.escaping import printable
 from ptaskd.model.task import DEFAULT_QUEUE, Draft, Reason, State
-from ptaskd.store import dependencies, lanes, stored_options, submissions
+from ptaskd.store import dependencies, environments, lanes, stored_options, submissions
 from ptaskd.store.after import ParentFinder
 from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import Database
@@ -237,14 +237,7 @@ class _NewTasks:
 
     def _stored_environment(self, transaction: Transaction) -> int | None:
         if self._digest is None and self._environment is not None:
-            from hashlib import blake2b
-
-            self._digest = int.from_bytes(blake2b(self._environment, digest_size=8).digest(), signed=True)
-            transaction.run(
-                "INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING",
-                self._digest,
-                self._environment,
-            )
+            self._digest = environments.add(transaction, self._environment)
         return self._digest
 
 

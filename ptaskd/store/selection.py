@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from ptaskd.errors import NoSuchTask
 from ptaskd.model.task import MAX_ID, OPEN, Reason, Selection, State
+from ptaskd.store import reasons
 from ptaskd.store.schema import ENDING, NAME, STATE
 from ptaskd.store.transaction import Transaction, id_lists
 
@@ -75,7 +76,8 @@ def _conditions(transaction: Transaction, selection: Selection, is_placed: bool)
     if states := selection.states or ([State.FAILED] if selection.reasons else []):  # only a failed task has a reason
         conditions[f"{state} IN ({', '.join(repr(State(each).value) for each in states)})"] = ()
     if selection.reasons:
-        conditions[f"reason IN ({', '.join(repr(Reason(each).value) for each in selection.reasons)})"] = ()
+        wanted = ", ".join(repr(Reason(each).value) for each in selection.reasons)
+        conditions[f"{reasons.of_task(transaction)} IN ({wanted})"] = ()
     if selection.queue is not None:
         conditions["queue = ?"] = [selection.queue]
     if selection.name is not None:
