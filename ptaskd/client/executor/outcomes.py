@@ -37,5 +37,5 @@ def _explain(task: Task, ending: Ending) -> str:
         return f"{call} was cancelled"
     if ending.state == State.SUCCEEDED:
         return f"{call} succeeded, but its result is gone; submit the call again"
-    cause = failure_cause(ending.reason, task.exit_code, task.signal)
+    cause = failure_cause(task.reason or ending.reason, task.exit_code, task.signal)
     return f"{call} failed ({cause}): {task.error}" if task.error else f"{call} failed ({cause})"
