@@ -22,7 +22,7 @@ from ptaskd.model.task import (
     failure_cause,
     parse_json,
 )
-from ptaskd.store import dependencies
+from ptaskd.store import dependencies, reasons, suspensions
 from ptaskd.store.database import Database
 from ptaskd.store.lanes import parse_needs
 from ptaskd.store.schema import ENDING, STATE
@@ -30,7 +30,7 @@ from ptaskd.store.selection import select_ids
 from ptaskd.store.transaction import POOL, Row, Transaction, id_lists
 
 _ATTEMPTS = """
-    SELECT number, host, worker, started_at, finished_at, reason, error, exit_code, signal, cpu_time, peak_memory
+    SELECT number, host, worker, started_at, finished_at, {reason}, error, exit_code, signal, cpu_time, peak_memory
     FROM attempts WHERE task = ? ORDER BY number"""
 
 
@@ -55,6 +55,7 @@ class _TaskRow(NamedTuple):
     started_at: float | None
     finished_at: float | None
     grants: str | None
+    suspended: bool
 
 
 class Queries:
@@ -89,7 +90,8 @@ class Queries:
     def causes(self, ids: Sequence[int]) -> Counter[str]:
         """How many of `ids`, none of which has succeeded, ended for each cause."""
         with self._database.read() as transaction:
-            rows = transaction.rows_for_ids("SELECT reason, exit_code, signal FROM tasks WHERE id IN {ids}", ids)
+            columns = f"{reasons.of_task(transaction)}, exit_code, signal"
+            rows = transaction.rows_for_ids(f"SELECT {columns} FROM tasks WHERE id IN {{ids}}", ids)
         return Counter(failure_cause(*row) for row in rows)
 
     def successes(self, ids: Sequence[int]) -> Iterator[Draft]:
@@ -136,7 +138,7 @@ class Queries:
 
     def attempts(self, task: Task) -> list[Attempt]:
         with self._database.read() as transaction:
-            rows = transaction.rows(_ATTEMPTS, task.id)
+            rows = transaction.rows(_ATTEMPTS.format(reason=reasons.of_attempt(transaction)), task.id)
         attempts = [_attempt(row) for row in rows]
         if len(attempts) < task.attempts and task.host and task.worker and task.started_at:
             attempts.append(Attempt(task.attempts, task.host, task.worker, task.started_at, *[None] * 7))
@@ -171,7 +173,8 @@ def read_tasks(transaction: Transaction, id_list: str, directory: str, source: s
     """The stored tasks among one of the lists that `id_lists` gives. `source` may be a subquery of copied rows."""
     edges = f"SELECT child, parent FROM edges WHERE child IN {id_list} ORDER BY child, parent"
     transaction.prefetch(edges)
-    columns = ", ".join(_TaskRow._fields)
+    computed = {"reason": reasons.of_task(transaction), "suspended": suspensions.is_suspended(transaction)}
+    columns = ", ".join(computed.get(field, field) for field in _TaskRow._fields)
     rows = transaction.rows(f"SELECT {columns} FROM {source} AS tasks WHERE id IN {id_list} ORDER BY id")
     parents = defaultdict(list)
     for child, parent in transaction.rows(edges):
@@ -208,6 +211,7 @@ def _task(row: _TaskRow, parents: list[int], directory: str) -> Task:
         params=dict(options.get("params", ())),
         inputs=options.get("inputs"),
         grants=json.loads(row.grants) if row.grants else {},
+        suspended=bool(row.suspended),
     )
 
 
