@@ -32,7 +32,7 @@ STARTER = -1
 OUT_OF_REACH = 0
 """Stands for the PID of a holder that is in a PID namespace that we cannot see, or on another machine."""
 ORDER_SIGNAL = signal.SIGUSR1
-"""Tells a worker to read its order, and to look whether it has a claim or its task was cancelled."""
+"""Tells a worker to read its order, and to look whether it has a claim or its attempt has a request."""
 
 _FLOCK = struct.Struct("hhqqi4x")
 _ORDER, _NOTE, _CLAIM, _SIZE = 0, 128, 4096, 8192

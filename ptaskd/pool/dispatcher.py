@@ -1,11 +1,10 @@
-"""Running a dispatch, and passing on what came of it: claims to their workers, and requests to cancel.
+"""Running a dispatch, and passing on what came of it: claims and requests, each to its worker.
 
 On SQLite, a free worker dispatches for itself, and the supervisor keeps the ready list filled. On PostgreSQL, the
 supervisor holds the host's one connection and dispatches for all. A worker stands in when the supervisor does not.
 """
 
 import time
-from collections.abc import Iterable
 from functools import partial
 
 from ptaskd.intake import Intake
@@ -13,6 +12,8 @@ from ptaskd.ipc import slot_notes
 from ptaskd.ipc.scoreboard import encode_entry
 from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
+from ptaskd.model.requests import Action, AttemptRequest
+from ptaskd.pool.delivery import deliver
 from ptaskd.pool.ingest import ingest
 from ptaskd.pool.load_gates import closed_gate
 from ptaskd.pool.pool import Pool
@@ -59,14 +60,15 @@ class Dispatcher:
                 self._worker_wakeup.wake()
         elif result.more_ready and request.may_start:  # for a worker that has left this dispatch to us
             self._worker_wakeup.wake()
-        signal_cancellations(self._store, self._slots, result.cancelled)
+        if result.requests:
+            deliver(self._store, self._slots, result.requests)
         for end in result.recording.late:
             pool.log.write(f"the store already had an ending for an attempt of task {end.task}, which stands")
         pool.observer.changed(result.changed_tasks())
         if attempts:  # their starts are recorded now, so the store lacks only those that have ended or were taken
             known = self._store.hosts.running_tokens()
-            lost = [(worker, token) for worker, token in attempts if token not in known]
-            signal_cancellations(self._store, self._slots, lost)
+            lost = [AttemptRequest(0, worker, token, Action.CANCEL) for worker, token in attempts if token not in known]
+            deliver(self._store, self._slots, lost)
         self._has_renewed = False
         return result
 
@@ -92,10 +94,3 @@ class Dispatcher:
         """The worker and the token of each attempt that runs here, by the workers' own notes."""
         notes = {worker: slot_notes.read(self._slots, worker) for worker in self._slots.workers()}
         return [(worker, note.token) for worker, note in notes.items() if note and not note.outcome]
-
-
-def signal_cancellations(store: Store, slots: Slots, cancelled: Iterable[tuple[int, str]]) -> None:
-    """Have each worker end the attempt with that token. A worker of the first release asks the store when signalled."""
-    for worker, token in cancelled:
-        store.scoreboard.mark_cancelled(worker, token)
-        slots.send(worker, ORDER_SIGNAL)

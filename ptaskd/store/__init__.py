@@ -20,6 +20,7 @@ from ptaskd.store.hosts import Hosts
 from ptaskd.store.migrations import Migrations
 from ptaskd.store.outbox import HookEvent, Outbox
 from ptaskd.store.queries import Queries
+from ptaskd.store.requests import Requests
 from ptaskd.store.reservations import Reservations
 from ptaskd.store.retention import Pruning
 from ptaskd.store.stats import Stats
@@ -53,6 +54,7 @@ class Store:
         self.attempts = Attempts(database, paths, settings, self._completion)
         self.scoreboard = Scoreboard(paths, timeout)
         self.reservations = Reservations(database, settings, self.attempts, self.scoreboard, self.hosts)
+        self.requests = Requests(database, settings.host, self.reservations)
         self.enqueue = Enqueuer(database, self._completion, self.hosts, self.reservations, lambda: self.payloads)
         self.queries = Queries(database, paths.directory)
         self.stats = Stats(database, settings.host)

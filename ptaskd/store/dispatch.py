@@ -8,16 +8,19 @@ through, the more are reserved. With long tasks none is.
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 from ptaskd.config.settings import Settings
 from ptaskd.ipc.scoreboard import Scoreboard, encode_entry
 from ptaskd.model import reserving
+from ptaskd.model.requests import Action, AttemptRequest
 from ptaskd.model.task import Assignment
-from ptaskd.store.attempts import CANCELLED, Attempts
+from ptaskd.store.attempts import Attempts
 from ptaskd.store.database import Database
 from ptaskd.store.lanes import Lanes, Next, note_ready
 from ptaskd.store.recording import Recording, prefetch_tasks
+from ptaskd.store.requests import PENDING, parse_pending
 from ptaskd.store.reservations import Holding, Reservations
 from ptaskd.store.schema import DELAYED
 from ptaskd.store.transaction import Transaction
@@ -28,13 +31,14 @@ _RELEASE_DUE = f"""UPDATE tasks SET ready_at = due_at, due_at = NULL
                    WHERE id IN (SELECT id FROM tasks WHERE {DELAYED} AND due_at <= ? ORDER BY due_at LIMIT 2000)"""
 _PAUSED = "SELECT name FROM queues WHERE paused = 1"
 _LONGEST_RESERVED_COMMAND = 16 << 10
+_REPEAT_REQUEST_AFTER = 0.5
 
 
 class Request(NamedTuple):
     own_worker: int | None = None
     """The caller, if it is a worker that wants a task."""
     for_host: bool = False
-    """Also see to the timers and the requests to cancel and, on a shared store, claim for the workers that wait."""
+    """Also see to the timers and the requests to attempts and, on a shared store, claim for the workers that wait."""
     may_start: bool = True
     may_reserve: bool = True
     ingest: Callable[[], bool] | None = None
@@ -48,13 +52,13 @@ class Result:
     promised: dict[int, Assignment] = field(default_factory=dict)
     """The claims for other workers. The caller has to deliver them."""
     reserved: int = 0
-    cancelled: list[tuple[int, str]] = field(default_factory=list)
-    """The worker and the token of each running attempt that is to be ended."""
+    requests: list[AttemptRequest] = field(default_factory=list)
+    """What users have asked of this host's attempts. The caller has to deliver it."""
     more_lines: bool = False
     more_ready: bool = False
     """Whether a task may be left that a free worker could start."""
     next_timer: float | None = None
-    """The seconds until a delayed task is due, or a queue's rate allows a start."""
+    """The seconds until a delayed task is due, a queue's rate allows a start, or a request is to be repeated."""
 
     def changed_tasks(self) -> list[int]:
         claims = [*self.promised.values(), *filter(None, [self.own_claim])]
@@ -100,7 +104,8 @@ class Dispatch:
 
     def _prefetch(self, transaction: Transaction, request: Request) -> None:
         if request.for_host:
-            for statement, *parameters in ((_NEXT_DUE,), (_PAUSED,), (CANCELLED, self._settings.host)):
+            host = self._settings.host
+            for statement, *parameters in ((_NEXT_DUE,), (_PAUSED,), (PENDING, host, host)):
                 transaction.prefetch(statement, *parameters)
         scoreboard = self._scoreboard
         if self._database.shared and not (scoreboard.has_entries() or reserving.list_length(*scoreboard.pace)):
@@ -111,7 +116,8 @@ class Dispatch:
     def _dispatch(self, transaction: Transaction, request: Request, holding: Holding, result: Result) -> None:
         scoreboard, reservations, due_at = self._scoreboard, self._reservations, None
         if request.for_host:
-            due_at, result.cancelled = transaction.value(_NEXT_DUE), transaction.rows(CANCELLED, self._settings.host)
+            due_at = transaction.value(_NEXT_DUE)
+            result.requests = parse_pending(transaction.rows(PENDING, self._settings.host, self._settings.host))
         paused = {name for (name,) in transaction.rows(_PAUSED)} if scoreboard.has_entries() else set()
         if reservations.is_displaced(holding):
             request = request._replace(may_start=False)
@@ -134,6 +140,8 @@ class Dispatch:
         wanted = reserving.list_length(rate, duration) if request.may_reserve and may_reserve else 0
         entries = self._hand_out(transaction, request, holding, wanted, result)
         reservations.save(transaction, holding)
+        if result.requests:
+            _keep_unanswered(result)
 
         def publish() -> None:
             scoreboard.publish(holding.generation, holding.position, entries)
@@ -207,6 +215,13 @@ class Dispatch:
         if ids:
             self._reservations.reserve(transaction, holding, ids)
         return entries
+
+
+def _keep_unanswered(result: Result) -> None:
+    """A worker misses a request that comes before it has begun the attempt, so one with no answer is repeated."""
+    result.requests = [each for each in result.requests if (each.token, each.number) not in result.recording.answered]
+    if any(each.action is not Action.CANCEL for each in result.requests):
+        result.next_timer = min(_REPEAT_REQUEST_AFTER, inf if result.next_timer is None else result.next_timer)
 
 
 def _place(found: Next) -> tuple[int, int]:

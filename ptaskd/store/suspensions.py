@@ -8,5 +8,5 @@ def is_suspended(transaction: Transaction) -> str:
     """SQL for whether a row of `tasks` is suspended. It works on a store that is not migrated, too."""
     if int(transaction.value(schema.APPLIED)) < schema.REQUESTS:
         return "FALSE"
-    return f"""(tasks.{schema.STATE} = 'running' AND (SELECT suspensions.token FROM suspensions
+    return f"""(tasks.{schema.STATE} = 'running' AND tasks.cancel_requested = 0 AND (SELECT 1 FROM suspensions
                 WHERE suspensions.task = tasks.id AND suspensions.token = tasks.token) IS NOT NULL)"""

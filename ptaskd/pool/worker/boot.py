@@ -15,6 +15,7 @@ from ptaskd.pool.pool import Pool
 from ptaskd.pool.worker.loop import Worker
 from ptaskd.system import libc
 from ptaskd.system.fork import ForkedChild, Report
+from ptaskd.system.placement import placement
 
 _BOOT_TIMEOUT = 5
 
@@ -57,6 +58,7 @@ def _run_worker(pool: Pool, intake: Intake, index: int, supervisor: int, report:
         try:
             if not (slots := Slots(pool.paths)).take(index):
                 return 0  # a late child of the last supervisor has the slot, and ours will find that child
+            placement.begin(index)
             worker = Worker(pool, slots, index, intake, supervisor)
         except (OSError, PtaskdError) as error:
             report({"error": describe(error)})

@@ -6,7 +6,6 @@ transaction that records the journal and hands out tasks. On SQLite the worker m
 PostgreSQL it asks the supervisor, and stands in only if the supervisor does not answer.
 """
 
-import select
 import signal
 import time
 from contextlib import suppress
@@ -29,9 +28,11 @@ from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool
 from ptaskd.pool.worker import stand_in, transfers
 from ptaskd.pool.worker.lease import Lease, is_overdue
+from ptaskd.pool.worker.poller import Poller
+from ptaskd.pool.worker.requests import RequestHandler
 from ptaskd.store import Store
 from ptaskd.store.dispatch import Request
-from ptaskd.system import libc
+from ptaskd.system.placement import placement
 from ptaskd.system.process import boot_time
 from ptaskd.system.signals import Signals
 
@@ -46,8 +47,6 @@ _QUEUEING_WORKERS = 8
 _DISPATCH_LASTS_AT_MOST = 0.5
 _LOOK_WHILE_LEAVING = 0.01
 _TERMINATING = {signal.SIGTERM, signal.SIGINT}
-_FIFO_READERS = 4
-"""How many workers read the FIFOs besides the supervisor. Each writer that closes a FIFO wakes all of its readers."""
 
 
 class Worker:
@@ -71,16 +70,8 @@ class Worker:
         self._wakeup = WakeupPipe(pool.paths.worker_wakeup)
         self._other_workers = WakeupPipe(pool.paths.worker_wakeup)
         self._supervisor_wakeup = WakeupPipe(pool.paths.supervisor_wakeup)
-
-        # A free worker waits in epoll, so that a line or a wake-up reaches only one worker. A busy one must take
-        # neither, and waits in poll, where adding an attempt's descriptors costs no system call.
-        self._free_poller, self._busy_poller = select.epoll(), select.poll()
-        for poller in (self._free_poller, self._busy_poller):
-            poller.register(self._signals, select.POLLIN)
-            poller.register(supervisor, select.POLLIN)
-        self._free_poller.register(self._wakeup, select.EPOLLIN | select.EPOLLET | libc.EPOLLEXCLUSIVE)
-        if index <= _FIFO_READERS:
-            intake.watch(self._free_poller)
+        self._poller = Poller(index, self._signals, supervisor, self._wakeup, intake)
+        self._requests = RequestHandler(slots, index, self._scoreboard)
 
         self._claim: Claim | None = None
         self._is_plain = True
@@ -105,7 +96,7 @@ class Worker:
         """The worker got TERM from outside. That counts as a crash, or a task could kill its worker for ever."""
 
     def run(self) -> None:
-        self._handle(self._wait(0))  # the supervisor may have died already, and its successor does not know us
+        self._handle(self._poller.wait(0, is_busy=False))  # the supervisor may be dead, and no successor knows us
         while not (self._leaving and self._may_leave()):
             now = time.monotonic()
             if self._attempt is None and now >= self._look_at:
@@ -114,8 +105,10 @@ class Worker:
                 self._check_for_dispatch()
             elif now >= self._interpreters.due_at:
                 self._interpreters.drop_idle(now)
+            elif now >= placement.due_at:
+                placement.move_on()
             else:
-                self._handle(self._wait(self._next_timer()))
+                self._handle(self._poller.wait(self._next_timer(), self._attempt is not None))
         self._leave()
 
     # The way of a task
@@ -207,7 +200,9 @@ class Worker:
             raise
         self._notes.running(claim.token, child.leader)
         timeout = pool.settings.policy(claim.queue, claim.options).get("timeout")
-        self._attempt = Attempt(child, claim.token, self._new_capture, self._busy_poller, timeout, pool.settings.grace)
+        self._attempt = Attempt(
+            child, claim.token, self._new_capture, self._poller.busy, timeout, pool.settings.grace, claim.options
+        )
         self._end_attempt_if_told(claim, self._attempt)
 
     def _may_still_begin(self) -> bool:
@@ -366,18 +361,9 @@ class Worker:
     def _next_timer(self) -> float:
         """When there is something to do, even if no descriptor turns readable."""
         if self._attempt is None:
-            return min(self._look_at, self._check_at, self._interpreters.due_at)
+            return min(self._look_at, self._check_at, self._interpreters.due_at, placement.due_at)
         lease_at = time.monotonic() + self._lease.seconds_to_next_look() if self._lease else inf
-        return min(self._attempt.due_at, self._check_at, self._interpreters.due_at, lease_at)
-
-    def _wait(self, until: float) -> list[int]:
-        seconds = None if until == inf else min(max(0.0, until - time.monotonic()), 3600)
-        if self._attempt is None:
-            return [descriptor for descriptor, _ in self._free_poller.poll(seconds)]
-        readable = [descriptor for descriptor, _ in self._busy_poller.poll(seconds and seconds * 1000)]
-        if self._supervisor is None and self._free_poller.fileno() in readable:
-            readable += [descriptor for descriptor, _ in self._free_poller.poll(0)]
-        return readable
+        return min(self._attempt.due_at, self._check_at, self._interpreters.due_at, placement.due_at, lease_at)
 
     def _handle(self, readable: list[int]) -> None:
         if self._attempt:
@@ -413,7 +399,7 @@ class Worker:
             self._wake_supervisor()
 
     def _handle_signals(self) -> None:
-        """ORDER_SIGNAL means that the slot has a new order or a claim, or that the running task was cancelled."""
+        """ORDER_SIGNAL means that the slot has a new order or a claim, or that the attempt has a request."""
         caught = self._signals.take()
         with suppress(OSError):
             self._slots.restore(self._index)
@@ -423,6 +409,9 @@ class Worker:
         self._leaving |= bool(order)
         self._grace = order.get("grace", self._grace)
         if self._claim and self._attempt:
+            if self._requests.handle(self._claim, self._attempt):
+                self._journalled_at = boot_time()
+                self._ask_for_dispatch()
             self._end_attempt_if_told(self._claim, self._attempt)
             if self._leaving and self._grace is None:  # after a reload to the first release, nobody marks a cancel
                 self._journalled_at, self._check_at = boot_time(), 0.0
@@ -430,13 +419,8 @@ class Worker:
             self._look_at = 0.0
 
     def _handle_supervisor_death(self) -> None:
-        """From now on this worker empties the FIFOs even while it is busy, so that writers need not wait."""
         assert self._supervisor is not None
-        self._free_poller.unregister(self._supervisor)
-        self._free_poller.unregister(self._wakeup)
-        self._intake.watch(self._free_poller)
-        self._busy_poller.unregister(self._supervisor)
-        self._busy_poller.register(self._free_poller, select.POLLIN)
+        self._poller.forget_supervisor(self._supervisor)
         self._supervisor, self._leaving = None, True
         if self._scoreboard.has_entries():  # a dispatch gives them back
             self._journalled_at = boot_time()
@@ -466,5 +450,5 @@ class Worker:
         self._pool.log.flush()
         self._launcher.close()
         self._store.close()
-        self._free_poller.close()
+        self._poller.close()
         leave_pool(self._pool.paths, self._intake, self._slots, self._index, self._supervisor_wakeup.wake)
