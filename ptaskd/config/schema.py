@@ -7,11 +7,13 @@ from ptaskd.model import handler, options, units
 from ptaskd.model.options import POLICY, Parser
 
 MAX_WORKERS = 4096
+MAX_SCHEDULES = 1000
+_SHORTEST_PERIOD = 0.1
 
 
 def _tables(value: object) -> dict[str, Any]:
     if not isinstance(value, dict) or not all(isinstance(table, dict) for table in value.values()):
-        raise ValueError("needs a table for each name, such as [queues.NAME] or [resources.NAME]")
+        raise ValueError("needs a table for each name, such as [queues.NAME], [resources.NAME] or [schedules.NAME]")
     return {options.word(name): table for name, table in value.items()}
 
 
@@ -49,6 +51,28 @@ def _lease(value: object) -> float:
     return seconds
 
 
+def _period(value: object) -> float:
+    if (seconds := units.duration(value)) < _SHORTEST_PERIOD:
+        raise ValueError("must be at least 100ms")
+    return seconds
+
+
+def _command(value: object) -> object:
+    if not all(isinstance(word, str) for word in (value if isinstance(value, list) else [value])):
+        raise ValueError('needs a shell line or a list of words, such as "./backup.sh" or ["rsync", "-a", "a", "b"]')
+    return value
+
+
+def _no_fixed_time(_value: object) -> None:
+    raise ValueError('names one moment, and a schedule has many; for a time of day, write cron = "30 2 * * *"')
+
+
+def _schedules(value: object) -> dict[str, Any]:
+    if len(tables := _tables(value)) > MAX_SCHEDULES:
+        raise ValueError(f"a pool has at most {MAX_SCHEDULES:,}; let one schedule submit several tasks")
+    return tables
+
+
 RUNNERS = {"handler", "call"}
 INHERITED = (*POLICY, "fifo_mode", "fifo_group", "allow_shared_shell", "require_newline")
 _LINE_KEYS: dict[str, Parser] = {
@@ -72,6 +96,16 @@ RESOURCE_KEYS: dict[str, Parser] = {
     "share": options.whole(1),
     "env": _matching(r"[A-Za-z_][A-Za-z0-9_]*", "needs the name of a variable"),
 }
+SCHEDULE_KEYS: dict[str, Parser] = {
+    **options.PARSERS,
+    "at": _no_fixed_time,
+    "command": _command,
+    "cron": options.text,
+    "every": _period,
+    "timezone": options.text,
+    "overlap": options.switch,
+    "catch_up": options.switch,
+}
 TOP_KEYS: dict[str, Parser] = {
     **_LINE_KEYS,
     **{key: options.PARSERS[key] for key in POLICY},
@@ -90,4 +124,5 @@ TOP_KEYS: dict[str, Parser] = {
     "lease": _lease,
     "queues": _tables,
     "resources": _tables,
+    "schedules": _schedules,
 }

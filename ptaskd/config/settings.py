@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from ptaskd.config.paths import SETTINGS, Paths, check_trusted
-from ptaskd.config.schema import INHERITED, QUEUE_KEYS, RESOURCE_KEYS, RUNNERS, TOP_KEYS
+from ptaskd.config.schema import INHERITED, QUEUE_KEYS, RESOURCE_KEYS, RUNNERS, SCHEDULE_KEYS, TOP_KEYS
 from ptaskd.errors import UsageError, suggestion
 from ptaskd.model import options
 from ptaskd.model.options import POLICY, Parser, parse_keys
@@ -35,6 +35,18 @@ class Queue(NamedTuple):
     require_newline: bool
 
 
+class Schedule(NamedTuple):
+    """A schedule as it is written. `pool/schedules.py` checks its expression and zone, which takes further imports."""
+
+    command: str | list[str]
+    options: Mapping[str, Any]
+    cron: str | None = None
+    every: float | None = None
+    timezone: str | None = None
+    overlap: bool = False
+    catch_up: bool = True
+
+
 class Settings(NamedTuple):
     queues: Mapping[str, Queue]
     resources: Mapping[str, Resource]
@@ -51,6 +63,7 @@ class Settings(NamedTuple):
     lease: float = 30.0
     python: str | None = None
     max_calls: int | None = None
+    schedules: Mapping[str, Schedule] = {}
     fail_fast: bool = False
     """Pause every queue as soon as a task ends without success. Only a batch sets this."""
     durable: bool = True
@@ -180,6 +193,7 @@ def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, An
     if len({os.path.realpath(queue.fifo) for queue in queues.values()}) < len(queues):
         raise UsageError(f"{SETTINGS}: two queues have the same FIFO; give one of them another 'fifo'")
     top["resources"] = {name: _parse_resource(name, table) for name, table in top.get("resources", {}).items()}
+    top["schedules"] = {name: _parse_schedule(name, table) for name, table in top.get("schedules", {}).items()}
     top["chosen_workers"] = top.get("workers")
     top.setdefault("host", os.uname().nodename)
     return Settings(queues=queues, **{key: top[key] for key in Settings._fields if key in top})
@@ -232,3 +246,14 @@ def _parse_resource(name: str, table: Mapping[str, Any]) -> Resource:
     if "share" in given and "amount" in given:
         raise UsageError(f"{where}'share' goes with 'items'; raise 'amount' instead")
     return Resource(**given)
+
+
+def _parse_schedule(name: str, table: Mapping[str, Any]) -> Schedule:
+    where = f"{SETTINGS}: [schedules.{name}] "
+    given = _parse_table(table, SCHEDULE_KEYS, where)
+    if ("cron" in given) == ("every" in given):
+        raise UsageError(f"""{where}needs either 'cron' or 'every', such as cron = "30 2 * * *" or every = "15m\"""")
+    if "command" not in given:
+        raise UsageError(f"""{where}needs a 'command', such as command = "./backup.sh\"""")
+    task_options = {key: given.pop(key) for key in options.OPTIONS if key in given}
+    return Schedule(options=task_options, **given)

@@ -1,8 +1,11 @@
-"""Telling the store that this host's pool runs, and when all of its workers run the installed code."""
+"""Telling the store that this host's pool runs, which schedules it has, and when its workers run this code."""
 
+from ptaskd.ipc.log import WARNING
 from ptaskd.ipc.slots import Slots
 from ptaskd.pool.pool import Pool
+from ptaskd.pool.schedules import define_schedules
 from ptaskd.store import Store
+from ptaskd.store.schedules import Schedules
 
 
 class HostRegistration:
@@ -14,9 +17,14 @@ class HostRegistration:
         self._inherited_workers = slots.workers()
         self._is_complete = False
 
-    def register(self) -> None:
-        with Store(self._pool.paths, self._pool.settings, create=False) as store:
+    def register(self, is_start: bool) -> None:
+        settings = self._pool.settings
+        definitions = define_schedules(settings)
+        with Store(self._pool.paths, settings, create=False) as store:
             store.join(inherits_workers=bool(self._inherited_workers))
+            overruled = Schedules(store, settings.host).declare(definitions, is_start)
+        for name, host in overruled.items():
+            self._pool.log.write(f"schedule {name} follows host {host}, whose settings or time zone differ", WARNING)
         self._is_complete = not self._inherited_workers
 
     def complete(self, store: Store) -> None:

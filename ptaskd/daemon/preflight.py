@@ -13,6 +13,7 @@ from ptaskd.model.schedule import Resource
 from ptaskd.model.task import DEFAULT_QUEUE, OPEN
 from ptaskd.pool import ingest
 from ptaskd.pool.requirements import allow_descriptors
+from ptaskd.pool.schedules import define_schedules
 from ptaskd.store import Store
 
 
@@ -93,6 +94,7 @@ def _plan(paths: Paths, launch: Launch, stated: Settings) -> Plan:
 def _check(paths: Paths, settings: Settings, socket_activated: Sequence[int]) -> list[str]:
     """Refuses what cannot work, and returns notices about what may surprise."""
     _check_needs(settings)
+    define_schedules(settings)
     allow_descriptors(settings.workers)
     slots = Slots(paths)
     Intake(paths, settings).check(socket_activated, ours_are_reading=bool(slots.workers() or slots.holder(SUPERVISOR)))
@@ -100,14 +102,16 @@ def _check(paths: Paths, settings: Settings, socket_activated: Sequence[int]) ->
 
 
 def _check_needs(settings: Settings) -> None:
-    """Refuse a queue that needs more of a resource than the pool has, since all of its lines would be rejected."""
+    """Refuse a queue or a schedule that needs more than the pool has, since all of its tasks would be rejected."""
     if settings.store is not None:  # another host may have enough
         return
-    for queue in settings.queues.values():
-        for name, count in queue.defaults.get("needs", {}).items():
+    tables = {f"queues.{name}": queue.defaults for name, queue in settings.queues.items()}
+    tables |= {f"schedules.{name}": schedule.options for name, schedule in settings.schedules.items()}
+    for table, options in tables.items():
+        for name, count in options.get("needs", {}).items():
             if count > (most := settings.resources.get(name, Resource()).most):
                 raise UsageError(
-                    f"{SETTINGS}: [queues.{queue.name}] needs {count} of {name!r}, and the pool has {most}; "
+                    f"{SETTINGS}: [{table}] needs {count} of {name!r}, and the pool has {most}; "
                     f"ask for less, or give [resources.{name}] enough"
                 )
 

@@ -26,6 +26,7 @@ from ptaskd.pool.late_imports import preload
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.requirements import allow_descriptors
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT, Supervisor, earliest
+from ptaskd.pool.supervisor.scheduler import Scheduler
 from ptaskd.system.descriptors import close_all
 from ptaskd.system.files import remove
 from ptaskd.system.flock import Flock
@@ -57,6 +58,8 @@ class Service:
         preload(self._settings)
         self._intake = Intake(paths, self._settings, LOCK_TIMEOUT)
         self._supervisor = supervisor = Supervisor(Pool(paths, self._settings, self._log), self._slots, self._intake)
+        if self._settings.schedules:
+            supervisor.add_scheduler(Scheduler(supervisor.pool, supervisor.store))
         self._server = ControlServer(paths, supervisor.poller, handover.listener if handover else None)
         self._reloader = Reloader(supervisor, self._notifier, socket_activated, self._hand_over)
         self._registration = HostRegistration(supervisor.pool, self._slots)
@@ -67,7 +70,7 @@ class Service:
 
     def start(self) -> None:
         """Returns once the workers are ready. If they cannot start, it stops the pool again and raises."""
-        self._register_host()
+        self._register_host(is_start=True)
         try:
             self._open_fifos(inherited_slot=None)
             self._supervisor.start()
@@ -96,9 +99,9 @@ class Service:
 
     # Starting and leaving
 
-    def _register_host(self) -> None:
+    def _register_host(self, is_start: bool = False) -> None:
         allow_descriptors(self._settings.workers)
-        self._registration.register()
+        self._registration.register(is_start)
         self._launch.save(self._paths)
 
     def _open_fifos(self, inherited_slot: int | None) -> None:

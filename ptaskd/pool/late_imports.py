@@ -19,4 +19,7 @@ def preload(settings: Settings) -> None:
     """Import the late modules. Call it before the first worker is forked, so that workers share the memory."""
     for name in _IMPORTED_LATE:
         import_module(name)
+    if settings.schedules:  # even with `every` here, the definition in force may be another host's `cron`
+        import_module("cronsim")
+        import_module("zoneinfo")
     closed_gate(settings._replace(max_load=None))  # it imports psutil if these settings need it

@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ptaskd.errors import PtaskdError, StoreBusy, StoreHeld, describe
 from ptaskd.intake import Intake
@@ -31,6 +32,9 @@ from ptaskd.store import Store
 from ptaskd.store.dispatch import Request
 from ptaskd.system import libc
 from ptaskd.system.signals import Signals
+
+if TYPE_CHECKING:
+    from ptaskd.pool.supervisor.scheduler import Scheduler
 
 LOCK_TIMEOUT = 0.5
 """How long the supervisor waits for a lock before it goes on to its other duties."""
@@ -66,6 +70,7 @@ class Supervisor:
         self._hook = Hook(pool, self.store)
         self._dispatcher = Dispatcher(pool, self.store, slots, SUPERVISOR, intake)
         self._maintenance = Maintenance(pool, self.store, intake, self._dispatcher)
+        self._scheduler: Scheduler | None = None
         self.file_repair.add(pool.paths.scoreboard, self.store.scoreboard.restore)
 
         self.wanted = pool.settings.workers
@@ -79,6 +84,11 @@ class Supervisor:
         self._fifos_are_empty = False
         self._timeout: float | None = 0
         self._finish_by: float | None = None
+
+    def add_scheduler(self, scheduler: "Scheduler") -> None:
+        """Only a daemon has one, so a batch runs no schedules."""
+        self._scheduler = scheduler
+        self.poller.register(scheduler.alarm, select.EPOLLIN)
 
     def start(self) -> None:
         """Clean up after an earlier pool and fork the workers. Raises if a worker cannot boot."""
@@ -113,6 +123,7 @@ class Supervisor:
             self._recover_slots,
             self._adjust_workers,
             self._renew_lease,
+            self._run_schedules,
             self._dispatch,
             self._hook.advance,
             self._maintenance.prune,
@@ -173,6 +184,8 @@ class Supervisor:
             self.store.hosts.leave()
         self.store.close()
         self.poller.close()
+        if self._scheduler:
+            self._scheduler.alarm.close()
         self._reap_children()
         leave_pool(self.pool.paths, self._intake, self._slots, SUPERVISOR, self._report_stuck)
         self.file_repair.close()
@@ -202,6 +215,8 @@ class Supervisor:
             if index := self.workers.handle_exit(descriptor):
                 self._spawner.handle_death(index)
         self._reap_children()
+        if self._scheduler and self._scheduler.alarm.fileno() in readable:
+            self._scheduler.handle_alarm()
         if self._wakeup.fileno() in readable:
             self._maintenance.note_activity()
             for message in filter(None, self._wakeup.read()):
@@ -266,6 +281,12 @@ class Supervisor:
 
     def _renew_lease(self) -> float | None:
         return self._maintenance.renew_lease(self.wanted)
+
+    def _run_schedules(self) -> float | None:
+        """A pool that is stopping adds no task. The time counts as missed, unless another host handles it."""
+        if self._scheduler is None or self.stopping or not self.workers.has_checked_store:
+            return None
+        return self._scheduler.advance()
 
     def _dispatch(self) -> float | None:
         """Record the journal, take in lines, release delayed tasks, hand out tasks, and pass on requests to cancel."""

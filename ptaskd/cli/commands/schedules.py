@@ -1,0 +1,102 @@
+"""ptaskd schedules"""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from ptaskd.cli.options import json_option
+from ptaskd.cli.output import say, write_lines
+from ptaskd.cli.pool import open_session
+from ptaskd.client.schedules import read_schedules
+from ptaskd.config.paths import SETTINGS
+from ptaskd.config.timezone import machine_zone
+from ptaskd.model.escaping import printable
+from ptaskd.model.task import Reason
+from ptaskd.model.units import show_duration
+from ptaskd.report import text
+
+Schedule = Mapping[str, Any]
+_TITLES = ("NAME", "WHEN", "LAST TASK", "NEXT", "COMMAND")
+_NARROWEST_COMMAND = 10
+
+
+@click.command()
+@json_option
+def schedules(as_json: bool) -> None:
+    """Show each schedule, its last task and its next time.
+
+    \b
+    A schedule is a table in ptaskd.toml:
+      [schedules.backup]
+      cron = "30 2 * * *"        # or: every = "15m"
+      command = "./backup.sh"
+
+    \b
+    Example:
+      ptaskd schedules --json | jq -r .next_at
+    """
+    with open_session(strict=True) as session:
+        found = read_schedules(session)
+    if as_json:
+        write_lines(json.dumps(each) for each in found)
+    elif found:
+        write_lines(_table(found, text.width_of(sys.stdout), text.wants_colour(sys.stdout)))
+        sys.stdout.flush()
+        for note in _notes(found):
+            say(note)
+    else:
+        say(f"no schedules; to make one, add [schedules.NAME] to {SETTINGS} and reload")
+
+
+def _table(found: Sequence[Schedule], width: int | None, colour: bool) -> Iterator[str]:
+    rows = [_TITLES, *((each["name"], _when(each), _last(each), _next(each), _command(each)) for each in found)]
+    widths = [max(map(text.cells, column)) for column in zip(*rows, strict=True)][:-1]
+    room = max(width - sum(each + 2 for each in widths), _NARROWEST_COMMAND) if width else None
+    for row in rows:
+        line = "  ".join([*map(text.pad, row, widths), text.clip(row[-1], room)])
+        yield text.paint(line, text.BOLD if colour and row is _TITLES else None)
+
+
+def _when(schedule: Schedule) -> str:
+    if schedule["every"]:
+        return f"every {show_duration(schedule['every'])}"
+    is_local = schedule["timezone"] == machine_zone()
+    return printable(" ".join([*schedule["cron"].split(), *([] if is_local else [schedule["timezone"]])]))
+
+
+def _last(schedule: Schedule) -> str:
+    if (task := schedule["last_task"]) is None:
+        return f"{schedule['last_task_id']} pruned" if schedule["last_task_id"] else "-"
+    return f"{task['id']} {task['state']}"
+
+
+def _next(schedule: Schedule) -> str:
+    if schedule["next_at"] is None:
+        return "-"
+    if (moment := datetime.fromisoformat(schedule["next_at"])) <= datetime.now(UTC):
+        return "now" if schedule["active"] else "at the next start"
+    return text.local(moment)
+
+
+def _command(schedule: Schedule) -> str:
+    command = schedule["command"]
+    return printable(command if isinstance(command, str) else shlex.join(command))
+
+
+def _notes(found: Sequence[Schedule]) -> Iterator[str]:
+    for each in found:
+        name, task = each["name"], each["last_task"]
+        if each["problem"]:
+            yield f"the next time of {name} is unknown here: {each['problem']}"
+        if task and task["reason"] == Reason.REJECTED:
+            yield f"the last task of {name} was rejected: {task['error']}"
+        if hosts := ", ".join(each["differing_hosts"]):
+            yield f"{name} follows host {each['defined_by']}; its settings or its time zone differ on {hosts}"
+    if inactive := [each["name"] for each in found if not each["active"]]:
+        which = "these schedules" if len(inactive) == len(found) else ", ".join(inactive)
+        yield f"no running pool has {which}; run 'ptaskd start'"
