@@ -19,7 +19,7 @@ from ptaskd.daemon.systemd_notify import Notifier
 from ptaskd.errors import PtaskdError, describe
 from ptaskd.intake import Intake
 from ptaskd.ipc import control
-from ptaskd.ipc.log import ERROR, Log
+from ptaskd.ipc.log import ERROR, WARNING, Log
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.model.escaping import printable
 from ptaskd.pool.late_imports import preload
@@ -27,6 +27,7 @@ from ptaskd.pool.pool import Pool
 from ptaskd.pool.requirements import allow_descriptors
 from ptaskd.pool.supervisor.loop import LOCK_TIMEOUT, Supervisor, earliest
 from ptaskd.pool.supervisor.scheduler import Scheduler
+from ptaskd.system import delegation
 from ptaskd.system.descriptors import close_all
 from ptaskd.system.files import remove
 from ptaskd.system.flock import Flock
@@ -56,6 +57,7 @@ class Service:
         self._slots = Slots(paths)
         self._settings = launch.settings(paths)
         preload(self._settings)
+        self._take_cgroups()
         self._intake = Intake(paths, self._settings, LOCK_TIMEOUT)
         self._supervisor = supervisor = Supervisor(Pool(paths, self._settings, self._log), self._slots, self._intake)
         if self._settings.schedules:
@@ -98,6 +100,12 @@ class Service:
         self._leave()
 
     # Starting and leaving
+
+    def _take_cgroups(self) -> None:
+        try:
+            delegation.take_subtree()
+        except OSError as error:
+            self._log.write(f"the pool goes on without cgroups: {describe(error)}", WARNING)
 
     def _register_host(self, is_start: bool = False) -> None:
         allow_descriptors(self._settings.workers)
@@ -244,6 +252,7 @@ class Service:
             "draining": supervisor.stopping and supervisor.grace is None,
             "trouble": error[:_LONGEST_ERROR_IN_NOTE] if error else None,
             "systemd": notifier.active,
+            "cgroup": delegation.subtree.controllers if delegation.subtree else None,
         }
         if note != self._published_note and SUPERVISOR in self._slots.held:
             self._slots.set_note(SUPERVISOR, note)
