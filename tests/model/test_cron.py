@@ -57,7 +57,8 @@ def test_next_time_does_not_depend_on_when_the_pool_looked(expression, start, la
 
 @given(st.floats(0.1, 1e6), st.floats(1e9, 2e9), st.integers(0, 1000))
 def test_every_neither_repeats_nor_leaves_out_a_period(every, since, periods):
-    assert next_time(Timing(None, every, None), Progress(since, since + periods * every)) == since + (periods + 1) * every
+    handled = Progress(since, since + periods * every)
+    assert next_time(Timing(None, every, None), handled) == since + (periods + 1) * every
 
 
 @pytest.mark.parametrize(
