@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from math import inf
 from types import MappingProxyType
 from typing import Any
@@ -16,9 +17,9 @@ from typing import Any
 from ptaskd.execution.child import Child
 from ptaskd.execution.output import STREAMS, Capture
 from ptaskd.model.task import Outcome, Reason
-from ptaskd.model.units import show_duration
+from ptaskd.model.units import show_duration, show_size
 from ptaskd.system import libc
-from ptaskd.system.attempt_processes import AttemptProcesses
+from ptaskd.system.attempt_processes import MEMORY_INTERVAL, AttemptProcesses, processes_of
 from ptaskd.system.descriptors import close_all
 
 IMPORT_LIMIT = 600.0
@@ -39,11 +40,12 @@ class Attempt:
 
     # Most attempts print nothing and end by themselves. They never change these, so `__init__` need not set them.
     ended = _exited = _may_have_output = False
-    _spill_at = _kill_at = _recheck_at = inf
+    _spill_at = _kill_at = _recheck_at = _sample_at = inf
+    _memory_used = 0
+    """How much it used when it was found past its limit."""
     _suspended_at: float | None = None
     _printed_at = 0.0
     _end_cause: tuple[Reason, str] | None = None
-    _processes: AttemptProcesses | None = None
     """Set once the attempt is being ended early. From then on, all of its processes must end."""
     _survivor: int | None = None
     """A pidfd of one process that outlasts the main one. All must end, so it is enough to wait for any."""
@@ -67,6 +69,7 @@ class Attempt:
         self._timeout = timeout
         self._idle_timeout: float | None = options.get("idle_timeout")
         self._max_memory: int | None = options.get("max_memory")
+        self._max_cpus: float | None = options.get("max_cpus")
         self._grace = grace
         self._open = dict(zip(child.outputs, STREAMS, strict=False))
         self._poller = poller
@@ -74,12 +77,14 @@ class Attempt:
         for descriptor in (*child.ends, *child.outputs):
             poller.register(descriptor, select.POLLIN)
         self._start_clock()
+        if self._max_memory:
+            self._limit_memory(self._max_memory)
         child.release()
 
     @property
     def due_at(self) -> float:
         """The monotonic time of its next timer."""
-        return min(self._deadline, self._spill_at, self._kill_at, self._recheck_at)
+        return min(self._deadline, self._spill_at, self._kill_at, self._recheck_at, self._sample_at)
 
     @property
     def is_suspended(self) -> bool:
@@ -98,30 +103,27 @@ class Attempt:
                 self._forget_survivor()
         if child_is_readable:
             self._check_child()
-        if self._exited and self._processes is None:
+        if self._exited and self._end_cause is None:
             self.ended = True
         else:
             self._run_timers(time.monotonic())
-            self.ended = self._processes is not None and self._all_gone(self._processes)
+            self.ended = self._end_cause is not None and self._all_gone(self._processes)
 
     def end(self, reason: Reason, error: str, grace: float) -> None:
         """Send TERM to all of its processes now, and KILL after `grace`. The first reason given stands."""
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
         if self._is_running:
-            self._end_cause, self._deadline, self._suspended_at = (reason, error), inf, None
-            self._child.expect_end()
-            self._processes = AttemptProcesses(self._token, self._child.leader)
-            self._processes.send(signal.SIGTERM, signal.SIGCONT)
+            self._begin_to_end(reason, error, signal.SIGTERM)
 
     def suspend(self) -> None:
         """Stop all of its processes, and its timeouts with them."""
         if self._is_running and not self.is_suspended:
-            AttemptProcesses(self._token, self._child.leader).send(signal.SIGSTOP)
+            self._processes.suspend()
             self._suspended_at, self._deadline = time.monotonic(), inf
 
     def unsuspend(self) -> None:
         if self._suspended_at is not None:
-            AttemptProcesses(self._token, self._child.leader).send(signal.SIGCONT)
+            self._processes.unsuspend()
             now = time.monotonic()
             self._began_at += now - self._suspended_at
             self._printed_at = min(now, self._printed_at + now - self._suspended_at)
@@ -146,15 +148,16 @@ class Attempt:
         if timeout is not None:
             self._timeout = timeout
             self._set_deadline()
-        if max_memory is not None:
-            self._max_memory = max_memory
+        if max_memory is not None and max_memory != (self._max_memory or 0) and self._is_running:
+            self._child.forbid_reuse()
+            self._limit_memory(max_memory)
 
     def outcome(self) -> Outcome:
         outcome = self._child.collect()
         for descriptor in self._open:
             if descriptor not in self._paused:
                 self._poller.unregister(descriptor)
-        if self._may_have_output or self._child.owns_outputs or self._processes:
+        if self._may_have_output or self._child.owns_outputs or self._end_cause:
             self._read_the_rest()
         if self._captures:
             stdout, stderr = (self._captures[each].finish() if each in self._captures else b"" for each in STREAMS)
@@ -162,12 +165,37 @@ class Attempt:
         if self._end_cause:
             reason, error = self._end_cause
             outcome = outcome._replace(reason=reason, error=error, value=None)
+            if self._memory_used > (outcome.peak_memory or 0):
+                outcome = outcome._replace(peak_memory=self._memory_used)
         return outcome
 
     @property
     def _is_running(self) -> bool:
         """False once it has ended, or is being ended."""
-        return self._processes is None and not self._exited
+        return self._end_cause is None and not self._exited
+
+    @cached_property
+    def _processes(self) -> AttemptProcesses:
+        return processes_of(self._token, self._child.leader, self._child.cgroup)
+
+    def _begin_to_end(self, reason: Reason, error: str, number: int) -> None:
+        self._end_cause, self._deadline, self._sample_at = (reason, error), inf, inf
+        self._child.expect_end()
+        self._processes.send(number, signal.SIGCONT)
+        self.unsuspend()
+
+    def _limit_memory(self, max_memory: int) -> None:
+        self._max_memory = max_memory
+        self._processes.limit(max_memory or None, self._max_cpus or None)
+        self._sample_at = time.monotonic() + MEMORY_INTERVAL if max_memory else inf
+
+    def _check_memory(self) -> None:
+        """There is no grace, since it would go on taking memory, and the kernel gives none in a cgroup either."""
+        self._sample_at = time.monotonic() + MEMORY_INTERVAL
+        if self._max_memory and (used := self._processes.memory_past_limit()):
+            self._memory_used, self._kill_at = used, 0.0
+            error = f"it used {show_size(used)} of memory, and its limit is {show_size(self._max_memory)}"
+            self._begin_to_end(Reason.MEMORY, error, signal.SIGKILL)
 
     def _start_clock(self) -> None:
         self._began_at = self._printed_at = time.monotonic()
@@ -196,16 +224,20 @@ class Attempt:
             self._set_deadline()
 
     def _check_child(self) -> None:
-        was_importing, was_suspended = self._child.importing, self._suspended_at is not None
-        if was_suspended:  # what outlives the attempt must not stay stopped, and a stopped callee takes no request
+        was_importing = self._child.importing
+        if suspends_again := was_importing and self.is_suspended:  # a stopped callee would not take its next request
             self.unsuspend()
         if self._child.has_ended():
-            self._exited, self._deadline = True, inf
+            if self._max_memory and self._is_running and self._child.may_have_passed(self._max_memory):
+                self._check_memory()
+            if self._suspended_at is not None:  # what outlives the attempt must not stay stopped
+                self.unsuspend()
+            self._exited, self._deadline, self._sample_at = True, inf, inf
             for descriptor in self._child.ends:
                 self._poller.unregister(descriptor)
         elif was_importing:
             self._start_clock()
-        if was_suspended:
+        if suspends_again:
             self.suspend()
 
     def _run_timers(self, now: float) -> None:
@@ -220,6 +252,8 @@ class Attempt:
                 self._poller.register(descriptor, select.POLLIN)
             if self._child.terminal and not self._child.terminal.flush():
                 self._recheck_soon()
+        if now >= self._sample_at:
+            self._check_memory()
         if now >= self._deadline:
             self._check_deadline(now)
 

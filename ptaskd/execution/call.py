@@ -96,7 +96,7 @@ class Interpreter(Child):
         self._pidfd = self._program.ends[0]
         self._exit = select.poll()  # made once, because it is polled before every call
         self._exit.register(self._pidfd, select.POLLIN)
-        self.terminal = self._program.terminal
+        self.terminal, self.cgroup = self._program.terminal, self._program.cgroup
         self._calls_left = 1 if self.terminal else startup.max_calls or inf
         self._exit_by = inf
         self._reply = b""
@@ -164,6 +164,14 @@ class Interpreter(Child):
             self._socket.close()
             os.close(self._requests)
             self._requests, self._exit_by = _CLOSED, time.monotonic() + _SECONDS_TO_EXIT
+
+    def may_have_passed(self, max_memory: int) -> bool:
+        """Calls that are too short to be sampled must not pile up memory either."""
+        peak = self._outcome.peak_memory if self._outcome else None
+        return (peak or 0) > max_memory or super().may_have_passed(max_memory)
+
+    def forbid_reuse(self) -> None:
+        self._reusable = False
 
     def collect(self) -> Outcome:
         self.idle_since = time.monotonic()

@@ -5,11 +5,14 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 
 from ptaskd.execution.process_options import ProcessOptions, Refused, fork_and_execute, set_niceness
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.system import libc
+from ptaskd.system.cgroup import Cgroup
 from ptaskd.system.descriptors import close_all
+from ptaskd.system.placement import placement, refusal_of_cpu_limit
 from ptaskd.system.process import Leader, signal_name, ticks_since_boot
 from ptaskd.system.terminal import Terminal
 
@@ -27,6 +30,7 @@ class Child(ABC):
     outputs: Sequence[int]
     """The reading ends of its stdout and stderr, or only the master of its terminal."""
     terminal: Terminal | None = None
+    cgroup: Cgroup | None = None
     ends: Sequence[int]
     """When one of these descriptors turns readable, the worker asks `has_ended`."""
     owns_outputs = True
@@ -42,6 +46,13 @@ class Child(ABC):
 
     def expect_end(self) -> None:  # noqa: B027
         """Called before its processes are signalled."""
+
+    def may_have_passed(self, max_memory: int) -> bool:
+        """Once it has ended, whether its memory is worth a last look. In a cgroup, that may be why it ended."""
+        return self.cgroup is not None
+
+    def forbid_reuse(self) -> None:  # noqa: B027
+        """Called when its limits change. They must not pass to another attempt."""
 
     @abstractmethod
     def collect(self) -> Outcome:
@@ -74,6 +85,7 @@ class Program(Child):
             files = (files[0], *self._writing_ends, *files[1:])
         try:
             os.close(os.dup(files[0]))  # there must be room for the pidfd
+            self.cgroup = _cgroup_with_limits(options) if options and options.has_limits else placement.for_spawn()
             if options is None:
                 self.pid = libc.spawn(program, argv, env, cwd, files)
             else:
@@ -82,10 +94,12 @@ class Program(Child):
         except (OSError, CannotSpawn, Refused):
             if self.terminal:
                 self.terminal.release()
+            if self.cgroup:
+                placement.release(self.cgroup)
             close_all((*self.outputs, *self._writing_ends))
             raise
         self.ends = (self.pidfd,)
-        self.leader = Leader(self.pid, os.getsid(0), ticks_since_boot())
+        self.leader = Leader(self.pid, _own_session(), ticks_since_boot())
 
     def close_writing_ends(self) -> None:
         """A terminal stays open until `collect`, which needs it to give it up."""
@@ -102,13 +116,16 @@ class Program(Child):
         if self.terminal:
             self.terminal.release()
         close_all((self.pidfd, *self._writing_ends))
-        outcome = outcome_of(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+        peak_memory = (placement.release(self.cgroup) if self.cgroup else None) or usage.ru_maxrss * 1024
+        outcome = outcome_of(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, peak_memory)
         if outcome.exit_code and self.diagnose and (cause := self.diagnose()):
             return outcome._replace(error=f"{outcome.error}: {cause}")
         return outcome
 
     def _apply(self, options: ProcessOptions) -> None:
         """This runs in the child."""
+        if self.cgroup and options.has_limits:
+            self.cgroup.enter()
         if options.nice is not None:
             set_niceness(options.nice)
         if self.terminal:
@@ -124,6 +141,24 @@ class Program(Child):
             os.waitpid(self.pid, 0)
             cause = f"its worker could not watch it (pidfd_open: {error.strerror})"
             raise CannotSpawn(f"it was killed as it began, because {cause}; retry it", 126) from None
+
+
+@cache
+def _own_session() -> int:
+    """A process of the pool changes its session only right after its fork."""
+    return os.getsid(0)
+
+
+os.register_at_fork(after_in_child=_own_session.cache_clear)
+
+
+def _cgroup_with_limits(options: ProcessOptions) -> Cgroup | None:
+    if options.max_cpus and (refusal := refusal_of_cpu_limit()):
+        raise Refused(refusal)
+    try:
+        return placement.for_limits(options.max_memory or None, options.max_cpus or None)
+    except OSError as error:
+        raise Refused(f"no cgroup could be made for its limits ({error.strerror}); retry it") from None
 
 
 def _open_terminal() -> Terminal:

@@ -33,6 +33,10 @@ class ProcessOptions(NamedTuple):
     max_memory: int
     max_cpus: float
 
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.max_memory or self.max_cpus)
+
     @classmethod
     def of(cls, options: Mapping[str, Any], takes_input: bool) -> "ProcessOptions | None":
         """None for the usual task, which has none of them."""
