@@ -4,7 +4,7 @@
 #
 #   sudo scripts/check-systemd.sh [CACHE]      CACHE keeps the base system for the next run
 #
-# It needs root on Debian for amd64, and: apt-get install debootstrap qemu-system-x86 e2fsprogs python3-venv
+# It needs root on Debian for amd64, and: apt-get install debootstrap qemu-system-x86 e2fsprogs git python3-venv
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/..")
 work=$(mktemp -d)
@@ -43,6 +43,9 @@ install_wheel() {
 
 install_checks() {
     install "$checkout/scripts/systemd-guest.sh" "$root/checks"
+    mkdir "$root/first-release"
+    git -C "$checkout" archive 24094c0 ptaskd | tar -x -C "$root/first-release"
+    quietly chroot "$root" /usr/bin/python3 -m compileall /first-release
     echo guest >"$root/etc/hostname"
     cat >"$root/etc/systemd/system/checks.service" <<-'UNIT'
 	[Unit]

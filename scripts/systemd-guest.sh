@@ -4,7 +4,7 @@
 grep -q systemd.unit=checks.service /proc/cmdline || { echo 'run scripts/check-systemd.sh instead' >&2; exit 2; }
 
 unit=ptaskd@demo.service socket=ptaskd@demo.socket
-home=/var/lib/ptaskd/demo fifo=/run/ptaskd/demo.fifo
+home=/var/lib/ptaskd/demo fifo=/run/ptaskd/demo.fifo drop_ins=/run/systemd/system/$unit.d
 
 pool() { ptaskd -C $home "$@"; }
 property() { systemctl show --value -p "$1" $unit; }
@@ -16,8 +16,8 @@ is_ready_again() { property_is NRestarts "$(($1 + 1))" && property_is SubState r
 in_journal() { journalctl -q -u $unit "${@:2}" | grep -q "$1"; }
 
 override() {
-    mkdir -p /run/systemd/system/$unit.d
-    printf '%s\n' '[Service]' "$@" >/run/systemd/system/$unit.d/check.conf
+    mkdir -p $drop_ins
+    printf '%s\n' '[Service]' "$@" >$drop_ins/check.conf
     systemctl daemon-reload
 }
 
@@ -33,6 +33,29 @@ eventually() {
 hold() {
     echo "echo \$\$ >>$1.began; until [ -e $1.go ]; do sleep 1; done; echo \$\$ >>$1.ended" >>$fifo
     eventually has_lines "$home/$1.began" 1
+}
+
+# From here on in a check, the names above mean the user unit of `someone`.
+use_the_user_unit() {
+    runtime=/run/user/$(id -u someone)
+    unit=ptaskd.service socket=ptaskd.socket
+    home=/home/someone/.local/state/ptaskd fifo=$runtime/ptaskd.fifo drop_ins=/run/systemd/user/$unit.d
+    systemctl() { runuser -u someone -- env XDG_RUNTIME_DIR="$runtime" systemctl --user "$@"; }
+}
+
+submit() { pool submit --cwd $home "$@"; }
+tracking_is() { pool status | grep -qx "Process tracking: $1"; }
+is_gone() { [[ ! -e /proc/$1/fd/0 ]]; }
+cgroup_of() { sed 's|^0::|/sys/fs/cgroup|' "/proc/$1/cgroup"; }
+last_attempt() { pool show "$1" --json | grep -oP "\"$2\": \K\d+" | tail -n 1; }
+
+# Starts a task with a process that has a new session, no parent and no environment. Sets `task`, `escaper` and `worker`.
+start_escaper() {
+    rm -f $home/escaper*
+    task=$(submit "[ -e escaper ] && exec sh -c '! [ -e /proc/\$(cat escaper)/fd/0 ]'; echo \$PPID >escaper.worker
+        (setsid env -i sh -c 'echo \$\$ >escaper; exec sleep 1000' &); sleep 1000")
+    eventually has_lines $home/escaper 1
+    escaper=$(<$home/escaper) worker=$(<$home/escaper.worker)
 }
 
 check_units_install_from_the_wheel() {
@@ -210,18 +233,185 @@ check_the_user_unit_starts_by_a_write_reloads_and_stops() {
     same "$(pgrep -u someone -f ptaskd)" ''
 }
 
-systemctl --version | head -n 1
-passed=0 failed=0
-for check in $(grep -oP '^check_\w+' "$0"); do
-    (set -ex; "$check") >/tmp/trace 2>&1
-    status=$? title=${check#check_}
-    if ((status == 0)); then
-        echo "ok    ${title//_/ }"
+check_the_personal_pool_and_the_user_unit_are_one() {
+    local runtime
+    useradd --create-home other
+    runtime=/run/user/$(id -u other)
+    user() { runuser -u other -- env -C /home/other XDG_RUNTIME_DIR="$runtime" "$@"; }
+    unit_has_the_pool() {
+        same "$(user systemctl --user show --value -p MainPID ptaskd)" \
+            "$(</home/other/.local/state/ptaskd/.ptaskd/pids/supervisor.pid)"
+    }
+    loginctl enable-linger other
+    eventually user systemctl --user daemon-reload
+    user ptaskd -u submit 'echo >>began; until [ -e go ]; do sleep 0.3; done'
+    eventually has_lines /home/other/began 1
+    user ptaskd units --user
+    user systemctl --user daemon-reload
+    user systemctl --user enable --now ptaskd
+    unit_has_the_pool
+    user sh -c 'touch go; echo "echo >~/line" >>$XDG_RUNTIME_DIR/ptaskd.fifo'
+    user ptaskd -u wait
+    same "$(cat /home/other/began /home/other/line | wc -l)" 2
+    user ptaskd -u stop
+    user env -u XDG_RUNTIME_DIR ptaskd -u submit --wait true
+    unit_has_the_pool
+    user ptaskd -u restart
+    unit_has_the_pool
+    same "$(user systemctl --user show --value -p NRestarts ptaskd)" 0
+    user systemctl --user stop ptaskd.socket ptaskd
+    same "$(pgrep -u other -f ptaskd)" ''
+}
+
+# Each of the following runs twice: for the system unit, and for the user unit.
+
+cgroups_are_in_use() {
+    cat >$home/ptaskd.toml <<-'SETTINGS'
+	workers = 1
+	grace = "2s"
+	[queues.calls]
+	call = "allocate:megabytes"
+	SETTINGS
+    echo 'def megabytes(count): return len(b"x" * (int(count) << 20))' >$home/allocate.py
+    systemctl start $unit
+    tracking_is 'cgroup (cpu, memory)'
+}
+
+cgroups_leave_no_escape_from_cancel_or_a_dead_worker() {
+    start_escaper
+    pool cancel "$task"
+    eventually task_has "$task" '"state": "cancelled"'
+    is_gone "$escaper"
+    start_escaper
+    kill -KILL "$worker"
+    pool wait "$task" # its second attempt fails if the escaper is still there
+}
+
+cgroups_leave_no_escape_after_a_reload_or_a_dead_supervisor() {
+    local restarts
+    start_escaper
+    systemctl reload $unit
+    kill -KILL "$worker"
+    pool wait "$task"
+    start_escaper
+    restarts=$(property NRestarts)
+    kill -KILL "$(property MainPID)"
+    eventually is_ready_again "$restarts"
+    pool wait "$task"
+    tracking_is 'cgroup (cpu, memory)'
+}
+
+cgroups_are_shared_by_short_tasks_and_spare_what_those_leave_behind() {
+    rm -f $home/{seen.*,left,long.*}
+    pool pause
+    { seq -f 'cp /proc/self/cgroup seen.%g' 30; echo 'sleep 1000 & echo $! >left'; } >>$fifo
+    task=$(submit 'echo >long.began; sleep 1000')
+    pool resume
+    eventually has_lines $home/long.began 1
+    pool cancel "$task"
+    eventually task_has "$task" '"state": "cancelled"'
+    same "$(basename "$(cgroup_of "$(<$home/left)")")" pool
+    kill "$(<$home/left)"
+    (($(cat $home/seen.* | grep -c /worker-1/) == 30 && $(sort -u $home/seen.* | wc -l) < 30))
+    (($(find "/sys/fs/cgroup$(property ControlGroup)/worker-1" -mindepth 1 -type d | wc -l) <= 2))
+}
+
+cgroups_suspend_every_process() {
+    start_escaper
+    pool suspend "$task"
+    eventually grep -qx 'frozen 1' "$(cgroup_of "$escaper")/cgroup.events"
+    pool unsuspend "$task"
+    eventually grep -qx 'frozen 0' "$(cgroup_of "$escaper")/cgroup.events"
+    pool suspend "$task"
+    systemctl reload $unit
+    grep -qx 'frozen 1' "$(cgroup_of "$escaper")/cgroup.events"
+    pool cancel "$task"
+    eventually task_has "$task" '"state": "cancelled".*"signal": 15'
+    is_gone "$escaper"
+}
+
+cgroups_limit_memory_also_of_functions_and_by_edit() {
+    task=$(submit --max-memory 50M 'tail /dev/zero; sleep 1000')
+    eventually task_has "$task" '"state": "failed".*"reason": "memory".*it used 50'
+    task=$(submit --queue calls --max-memory 50M 200)
+    eventually task_has "$task" '"state": "failed".*"reason": "memory"'
+    submit --queue calls --max-memory 50M --wait 5
+    submit --queue calls --wait 80
+    rm -f $home/grown
+    task=$(submit "python3 -c 'import time; kept = b\"x\" * (60 << 20); open(\"grown\", \"w\"); time.sleep(1000)'")
+    eventually test -e $home/grown
+    pool edit "$task" --max-memory 30M
+    eventually task_has "$task" '"state": "failed".*"reason": "memory"'
+}
+
+cgroups_limit_cpu_time() {
+    task=$(submit --max-cpus 0.1 'timeout 10 sh -c "while :; do :; done"; grep ^nr_throttled "/sys/fs/cgroup$(
+        cut -d : -f 3 /proc/self/cgroup)/cpu.stat"')
+    pool wait "$task"
+    pool logs "$task" | grep -q '^nr_throttled [1-9]'
+    (($(last_attempt "$task" cpu_time) < 2))
+}
+
+cgroups_give_a_task_its_own_peak_memory() {
+    local hog='python3 -c "import time; kept = b\"x\" * (40 << 20); time.sleep(8)"'
+    task=$(submit "$hog & $hog; wait")
+    pool wait "$task"
+    (($(last_attempt "$task" peak_memory) > 80 << 20))
+    task=$(submit 'sleep 1')
+    pool wait "$task"
+    (($(last_attempt "$task" peak_memory) < 5 << 20))
+}
+
+cgroups_are_not_used_by_a_pool_or_batch_inside_a_task() {
+    task=$(submit 'rm -rf inner; mkdir inner; cd inner; cat /proc/self/cgroup
+        echo "cat /proc/self/cgroup" | ptaskd run -
+        export PTASKD_DIR=$PWD; sh -c "SYSTEMD_EXEC_PID=\$\$ exec ptaskd start --foreground --workers 1" >&2 &
+        until ptaskd status >status; do sleep 1; done; ptaskd submit --wait "cat /proc/self/cgroup >seen" >&2
+        cat seen; ptaskd stop >&2')
+    pool wait "$task"
+    same "$(pool logs --stdout "$task" | uniq -c | awk '{ print $1 }')" 3
+    grep -qx 'Process tracking: process tree' $home/inner/status
+}
+
+cgroups_are_not_used_without_delegation_and_begin_with_a_reload_from_the_first_release() {
+    override Delegate=no
+    systemctl restart $unit
+    tracking_is 'process tree'
+    rm -rf /opt/first $home/upgrade.*
+    cp -a /first-release /opt/first
+    override Delegate=no Environment=PYTHONPATH=/opt/first
+    systemctl restart $unit
+    hold upgrade
+    rm -r /opt/first/ptaskd
+    override
+    systemctl reload $unit
+    tracking_is 'cgroup (cpu, memory)'
+    touch $home/upgrade.go
+    start_escaper
+    same "$(<$home/upgrade.began)" "$(<$home/upgrade.ended)"
+    systemctl stop $socket $unit
+    is_gone "$escaper"
+    property_is Result success
+}
+
+# Runs the commands that are its further arguments, as one check with a title.
+run() {
+    local title=${1//_/ }
+    (set -ex; for command in "${@:2}"; do "$command"; done) >/tmp/trace 2>&1
+    if (($? == 0)); then
+        echo "ok    $title"
         ((++passed))
     else
-        echo "FAIL  ${title//_/ }"
+        echo "FAIL  $title"
         { tail -n 15 /tmp/trace; journalctl -q -n 25; } | cut -c 1-240 | sed 's/^/      /'
         ((++failed))
     fi
-done
+}
+
+systemctl --version | head -n 1
+uname -sr
+passed=0 failed=0
+for check in $(grep -oP '^check_\w+' "$0"); do run "${check#check_}" "$check"; done
+for check in $(grep -oP '^cgroups_\w+' "$0"); do run "system unit: $check" "$check"; done
+for check in $(grep -oP '^cgroups_\w+' "$0"); do run "user unit: $check" use_the_user_unit "$check"; done
 if ((failed)); then echo "$failed of $((passed + failed)) checks failed"; else echo "all $passed checks passed"; fi
