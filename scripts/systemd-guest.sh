@@ -369,7 +369,7 @@ cgroups_are_not_used_by_a_pool_or_batch_inside_a_task() {
         until ptaskd status >status; do sleep 1; done; ptaskd submit --wait "cat /proc/self/cgroup >seen" >&2
         cat seen; ptaskd stop >&2')
     pool wait "$task"
-    same "$(pool logs --stdout "$task" | uniq -c | awk '{ print $1 }')" 3
+    same "$(pool logs "$task" 2>/dev/null | uniq -c | awk '{ print $1 }')" 3
     grep -qx 'Process tracking: process tree' $home/inner/status
 }
 
