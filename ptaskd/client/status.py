@@ -53,6 +53,7 @@ def read_status(paths: Paths, settings: Settings, store: Store) -> Status:
         out_of_reach=supervisor == OUT_OF_REACH,
         resources=None if counts is None else _resources(settings, running),
         suspended=None if counts is None else [task.id for task in running if task.suspended],
+        cgroup=note.get("cgroup"),
     )
 
 

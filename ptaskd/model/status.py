@@ -83,6 +83,8 @@ class Status(NamedTuple):
     resources: list[ResourceStatus] | None = None
     suspended: list[int] | None = None
     """The running tasks of all hosts that are suspended."""
+    cgroup: list[str] | None = None
+    """The controllers of the pool's delegated cgroup. None if it has none, and finds processes by the process tree."""
 
     @classmethod
     def without_pool(cls, warning: str) -> "Status":

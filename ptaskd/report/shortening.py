@@ -54,9 +54,16 @@ def shorten(texts: Iterable[str], width: int) -> dict[str, str]:
 
 
 def titles_of(tasks: Sequence[Task], width: int) -> list[str]:
-    """Each task's name, if it has one, and its command. For a column of `width`, a long name is cut to a third."""
-    names = shorten((printable(task.name) for task in tasks if task.name), max(_SHORTEST_NAME, width // 3))
-    return [f"{names[printable(task.name)]}: {command_of(task)}" if task.name else command_of(task) for task in tasks]
+    """Each task's name, if it has one, and its command. If both do not fit `width`, the name is cut to a third."""
+    short = shorten((printable(task.name) for task in tasks if task.name), max(_SHORTEST_NAME, width // 3))
+
+    def title(task: Task) -> str:
+        name, command = printable(task.name or ""), command_of(task)
+        if not name:
+            return command
+        return f"{name if cells(f'{name}: {command[:width]}') <= width else short[name]}: {command}"
+
+    return [title(task) for task in tasks]
 
 
 def shorten_paths(paths: Iterable[str], width: int) -> dict[str, str]:

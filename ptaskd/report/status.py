@@ -21,9 +21,17 @@ def status_lines(status: Status, width: int | None, colour: bool) -> Iterator[st
     if status.suspended:
         ids = " ".join(map(str, status.suspended))
         yield f"Suspended: {'task' if len(status.suspended) == 1 else 'tasks'} {ids}"
+    if status.running:
+        yield f"Process tracking: {_tracking(status.cgroup)}"
     if status.counts is None:
         yield "Tasks: unknown"
     else:
         yield "Tasks: " + ", ".join(f"{count} {state}" for state, count in status.counts.items())
     summary = f"OK: {len(status.workers)}/{status.workers_wanted}" if status.running else "NOK"
     yield text.paint(summary, (text.GREEN if status.running else text.RED) if colour else None)
+
+
+def _tracking(controllers: list[str] | None) -> str:
+    if controllers is None:
+        return "process tree"
+    return f"cgroup ({', '.join(controllers) or 'no controllers'})"
