@@ -21,7 +21,7 @@ SECTIONS = {
     "Tasks": ("submit", "list", "show", "logs", "wait", "results"),
     "Changing tasks": ("cancel", "retry", "edit", "pause", "resume", "prune"),
     "Without a daemon": ("map", "run"),
-    "Watching": ("top", "metrics"),
+    "Watching": ("schedules", "top", "metrics"),
     "Setting up": ("completion", "units"),
 }
 COMMANDS = [name for section in SECTIONS.values() for name in section]
