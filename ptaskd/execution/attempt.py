@@ -112,12 +112,12 @@ class Attempt:
     def end(self, reason: Reason, error: str, grace: float) -> None:
         """Send TERM to all of its processes now, and KILL after `grace`. The first reason given stands."""
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
-        if self._is_running:
+        if self.is_running:
             self._begin_to_end(reason, error, signal.SIGTERM)
 
     def suspend(self) -> None:
         """Stop all of its processes, and its timeouts with them."""
-        if self._is_running and not self.is_suspended:
+        if self.is_running and not self.is_suspended:
             self._processes.suspend()
             self._suspended_at, self._deadline = time.monotonic(), inf
 
@@ -148,7 +148,7 @@ class Attempt:
         if timeout is not None:
             self._timeout = timeout
             self._set_deadline()
-        if max_memory is not None and max_memory != (self._max_memory or 0) and self._is_running:
+        if max_memory is not None and max_memory != (self._max_memory or 0) and self.is_running:
             self._child.forbid_reuse()
             self._limit_memory(max_memory)
 
@@ -170,7 +170,7 @@ class Attempt:
         return outcome
 
     @property
-    def _is_running(self) -> bool:
+    def is_running(self) -> bool:
         """False once it has ended, or is being ended."""
         return self._end_cause is None and not self._exited
 
@@ -202,7 +202,7 @@ class Attempt:
         self._set_deadline()
 
     def _set_deadline(self) -> None:
-        if self._suspended_at is not None or not self._is_running:
+        if self._suspended_at is not None or not self.is_running:
             self._deadline = inf
         elif self._child.importing:
             self._deadline = self._began_at + IMPORT_LIMIT
@@ -228,7 +228,7 @@ class Attempt:
         if suspends_again := was_importing and self.is_suspended:  # a stopped callee would not take its next request
             self.unsuspend()
         if self._child.has_ended():
-            if self._max_memory and self._is_running and self._child.may_have_passed(self._max_memory):
+            if self._max_memory and self.is_running and self._child.may_have_passed(self._max_memory):
                 self._check_memory()
             if self._suspended_at is not None:  # what outlives the attempt must not stay stopped
                 self.unsuspend()
