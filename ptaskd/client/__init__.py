@@ -15,6 +15,7 @@ from ptaskd.config.paths import Paths, find_pool
 from ptaskd.errors import NoSuchTask, UsageError
 from ptaskd.model import options, units
 from ptaskd.model.options import Duration, TaskOptions
+from ptaskd.model.requests import Action
 from ptaskd.model.task import Attempt, Draft, Logs, Selection, State, Task
 
 if TYPE_CHECKING:
@@ -179,6 +180,30 @@ class Client:
         with Session(self._paths) as session:
             return [*session.tasks(session.cancel(chosen, dry_run))]
 
+    def suspend(self, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]) -> builtins.list[Task]:
+        """Stop every process of running tasks. They keep their workers and resources, and their timeouts pause."""
+        return self._request(which, filters, Action.SUSPEND, None, dry_run)
+
+    def unsuspend(self, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]) -> builtins.list[Task]:
+        """Let suspended tasks go on."""
+        return self._request(which, filters, Action.UNSUSPEND, None, dry_run)
+
+    def signal(
+        self, signal: int | str, *which: Which, dry_run: bool = False, **filters: Unpack[Filters]
+    ) -> builtins.list[Task]:
+        """Send a signal, given by its name or its number, to the process groups of running tasks."""
+        from ptaskd.client.requests import parse_signal
+
+        return self._request(which, filters, Action.SIGNAL, parse_signal(signal), dry_run)
+
+    def send(self, task: int | str | Task, text: str | bytes) -> None:
+        """Type a line to a running task that has `tty`."""
+        from ptaskd.client.requests import send_line
+
+        chosen = require_selection(parse_selection([task], {}), "send to")
+        with Session(self._paths) as session:
+            send_line(session, chosen, text)
+
     def retry(
         self,
         *which: Which,
@@ -240,6 +265,13 @@ class Client:
         with Session(self._paths) as session:
             return session.prune(chosen, dry_run)
 
+    def schedules(self) -> builtins.list[dict[str, Any]]:
+        """Each schedule, its last task and its next time, as `ptaskd schedules --json` prints them."""
+        from ptaskd.client.schedules import read_schedules
+
+        with Session(self._paths, strict=True) as session:
+            return read_schedules(session)
+
     def scale(self, workers: int) -> None:
         """Change the number of workers of the running pool. Surplus ones leave after their task."""
         from ptaskd.config.schema import MAX_WORKERS
@@ -248,6 +280,13 @@ class Client:
         wanted = options.parse_keys({"workers": workers}, {"workers": options.whole(1, MAX_WORKERS)})
         self._paths.check()
         control.ask(self._paths, {"do": "scale", **wanted})
+
+    def _request(
+        self, which: Iterable[Which], filters: Filters, action: Action, argument: object, dry_run: bool
+    ) -> builtins.list[Task]:
+        chosen = require_selection(parse_selection(which, filters), action)
+        with Session(self._paths) as session:
+            return [*session.tasks(session.request(chosen, action, argument, dry_run))]
 
 
 def make_drafter(session: Session, given: Mapping[str, Any]) -> Drafter:

@@ -11,7 +11,8 @@ from ptaskd.client.submission import current_environment, relative_to
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch, Settings, read_settings_file
 from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
-from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
+from ptaskd.ipc.slots import SUPERVISOR, Slots
+from ptaskd.model.requests import Action
 from ptaskd.model.status import Status
 from ptaskd.model.task import OPEN, UNSUCCESSFUL, Draft, Selection, State, Task
 from ptaskd.store import Store, names, stored_options
@@ -116,9 +117,9 @@ class Session:
     def select_one(self, which: int | str | None) -> tuple[int, int]:
         """The task that an id means, the latest of a name, or else the pool's latest; and of how many it is one."""
         if isinstance(which, str):
-            with self.store.snapshot():
-                ids = self.select(Selection(names=(which,)))
-            return ids[-1], len(ids)
+            resolved = self.resolve(Selection(names=(which,)))
+            ids = resolved.ids + resolved.found
+            return max(ids), len(ids)
         if which is None:
             with self.store.snapshot() as transaction:
                 return names.latest_task(transaction), 1
@@ -141,17 +142,25 @@ class Session:
 
     def cancel(self, selection: Selection, dry_run: bool = False) -> list[int]:
         """If the pool is up, this returns only when the running tasks have ended."""
+        from ptaskd.client.requests import cancel_running
+
         with suppress(TimeoutError):
             self.catch_up(_CANCEL_TIMEOUT)
         ids = self.store.changes.cancel(self.resolve(selection), dry_run)
         if not dry_run:
-            for worker, token in self.store.attempts.cancelled():
-                self.store.scoreboard.mark_cancelled(worker, token)
-                self.slots.send(worker, ORDER_SIGNAL)
+            cancel_running(self)
             deadline, running = time.monotonic() + self.settings.grace + _CANCEL_TIMEOUT, ids
             while (running := self.store.queries.still_open(running)) and self.is_up() and time.monotonic() < deadline:
                 time.sleep(0.01)
         return ids
+
+    def request(
+        self, selection: Selection, action: Action, argument: object = None, dry_run: bool = False
+    ) -> list[int]:
+        """Ask something of the running tasks of `selection`, and return once it has taken effect."""
+        from ptaskd.client.requests import ask
+
+        return ask(self, self.resolve(selection), action, argument, dry_run)
 
     def retry(self, selection: Selection, dry_run: bool = False, given: Mapping[str, Any] | None = None) -> list[int]:
         """The name of a sweep does not run its successes again."""
