@@ -6,7 +6,13 @@ set -Eeuo pipefail
 program=$(realpath -s "$(command -v "${1:?usage: scripts/smoke.sh PTASKD [SQLITE]}")")
 sqlite=${2:-}
 work=$(mktemp -d)
-trap '"$program" -C "$work/pool" stop --grace 0 2>/dev/null || true; rm -rf "$work"' EXIT
+clean_up() {
+    for pool in "$work/pool" "$work/.local/state/ptaskd"; do
+        "$program" -C "$pool" stop --grace 0 2>/dev/null || true
+    done
+    rm -rf "$work"
+}
+trap clean_up EXIT
 trap 'echo "smoke.sh: line $LINENO failed" >&2; tail -n 5 "$work/stderr" >&2' ERR
 unset "${!PTASKD_@}"
 export PYTHONWARNINGS=default # so that deprecations and unclosed files show
@@ -17,6 +23,8 @@ ptaskd() {
     echo "$1" >>"$work/used"
     timeout 120 "$program" "$@" 2>>"$work/stderr"
 }
+
+personal() { HOME=$work XDG_RUNTIME_DIR=$work timeout 120 "$program" -u "$@" 2>>"$work/stderr"; }
 
 # gives EXPECTED COMMAND...: the command succeeds, and prints just that.
 gives() {
@@ -57,6 +65,9 @@ check_lines_and_submitted_tasks() {
 	handler = "sha256sum --"
 	[queues.calls]
 	call = "words:shout"
+	[schedules.leap]
+	cron = "0 0 29 2 *"
+	command = "true"
 	END
     echo 'def shout(word): print(word.upper())' >words.py
     ptaskd start -n 2
@@ -115,6 +126,7 @@ check_a_sweep_and_its_results() {
 
 check_reports_and_pruning() {
     mentions 'OK: 3/3' ptaskd top
+    mentions leap ptaskd schedules
     mentions 'ptaskd_workers_live 3' ptaskd metrics
     ptaskd prune --state succeeded
     gives '5 8' ids --all
@@ -142,6 +154,12 @@ with ptaskd.Executor(2, record="called") as pool:
     [[ -x $python ]] || python=python3 # outside a virtualenv
     gives $'computed\n49' timeout 120 "$python" -c "$script" 2>>"$work/stderr"
     gives 49 timeout 120 "$python" -c "$script" 2>>"$work/stderr"
+}
+
+check_the_personal_pool() {
+    gives 'a b' personal submit --wait echo a b
+    gives 'a b' personal logs last
+    personal stop
 }
 
 check_setting_up() {
@@ -175,6 +193,7 @@ check_a_sweep_and_its_results
 check_reports_and_pruning
 check_batches
 check_the_executor
+check_the_personal_pool
 check_setting_up
 check_no_command_was_left_out
 check_python_complained_of_nothing

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import click
 
+from ptaskd.config.paths import SETTINGS, personal_directory
 from ptaskd.model.escaping import printable
 
 _ADVISED_COMMAND = r"(?<= )'ptaskd (?=[a-z])(?!run\b|units\b)"
@@ -19,9 +20,10 @@ def is_personal() -> bool:
 
 
 def say(message: str) -> None:
-    """Under -u, a command that the message advises gets -u too, since it would not find the pool without."""
+    """Under -u the user is not in the pool's directory, so advice gets -u, and the settings file its whole path."""
     if is_personal():
         message = re.sub(_ADVISED_COMMAND, "'ptaskd -u ", message)
+        message = message.replace(f" {SETTINGS}", f" {personal_directory()}/{SETTINGS}")
     with suppress(OSError):
         print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
 

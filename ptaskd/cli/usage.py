@@ -22,7 +22,6 @@ _OTHER_COMMANDS = {
     "delete": "cancel",
     "enqueue": "edit --delay 0",
     "follow": "logs -f",
-    "group": "status",
     "info": "show",
     "jobs": "list",
     "kill": "cancel",
@@ -44,6 +43,7 @@ _TASK_SPOOLER_ACTIONS = {
     "-K": "stop",
     "-L": "submit --name",
     "-S": "scale",
+    "-U": "edit --priority 1",
     "-V": "--version",
     "-c": "logs -f",
     "-d": "submit --after last",
@@ -51,6 +51,7 @@ _TASK_SPOOLER_ACTIONS = {
     "-i": "show",
     "-k": "cancel",
     "-l": "list",
+    "-nf": "submit --wait",
     "-o": "logs",
     "-p": "show",
     "-r": "cancel",
@@ -123,6 +124,8 @@ def corrected_options(name: str, arguments: Sequence[str]) -> list[str]:
             corrected.append(word)
         elif word == "--" or (name in ("submit", "map") and not word.startswith("-")):
             return [*corrected, *arguments[index:]]
+        elif name == "submit" and word == "-d" and not "".join(arguments[index + 1 : index + 2])[:1].isdigit():
+            corrected += ["--after", "last"]  # in pueue it is a delay, and in task-spooler this
         elif not word.startswith("-") or flag in known or (ours := _our_option(flag, known, others)) is None:
             corrected.append(word)
         else:
@@ -200,10 +203,17 @@ def _translate(words: list[str]) -> list[str]:
     if not words:
         return []
     first, *arguments = words
-    if first == "help":
-        return [*arguments[:1], "--help"]
-    if first == "switch":
-        arguments = arguments[-1:]
+    match words:
+        case ["help", *_]:
+            return [*arguments[:1], "--help"]
+        case ["env", "set", task, name, value]:
+            return ["edit", task, "--env", f"{name}={value}"]
+        case ["group", "add", queue, *_]:  # its refusal says how to make a queue
+            return ["submit", "--queue", queue, "COMMAND"]
+        case ["group"]:
+            return ["status"]
+        case ["switch" | "-U", *_, pair]:  # the later of two tasks is to go first
+            arguments = pair.split("-")[-1:]
     if ours := _OTHER_COMMANDS.get(first) or _TASK_SPOOLER_ACTIONS.get(first):
         if first in ("-k", "-r", "-w") and not arguments:
             arguments = ["last"]

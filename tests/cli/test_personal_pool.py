@@ -47,6 +47,7 @@ def test_several_shells_start_one_pool_with_no_runtime_directory(personal):
 def test_map_starts_the_pool_again_at_its_last_size_and_keeps_its_input(personal):
     personal.q("start", "-n", 3)
     personal.q("stop")
+    assert f"{personal.directory}/ptaskd.toml" in personal.q("list", "--queue", "new", code=2).stderr
     assert "'ptaskd -u start'" in personal.q("scale", 1, code=3).stderr
     assert personal.q("map", "--submit", "echo", input="a\nb\n").stdout == "1\n2\n"
     assert [personal.stdout(task.id) for task in personal.finish()] == ["a\n", "b\n"]

@@ -59,7 +59,7 @@ def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait:
             "give one of a command, a quoted shell line or --file, as in: " + command_line("submit", "sleep", "2")
         )
     if null and file is None:
-        raise UsageError("-0 is about the items of a file; add --file")
+        raise UsageError("-0 is about the items of a file; add --file, or put -- before a program that takes -0")
     with open_session_to_submit() as session:
         drafter = make_drafter(session, given_flags(flags))
         if file is None:
