@@ -76,8 +76,8 @@ def test_ctrl_c_during_an_import_prints_nothing(pool, tmp_path, module):
 @pytest.mark.parametrize(
     ("command", "advice"),
     [
-        ("pause 2", "ptaskd cancel ID"),
-        ("resume 2-4", "ptaskd retry ID"),
+        ("pause 2", "ptaskd suspend 2"),
+        ("resume 2-4", "ptaskd retry 2-4"),
         ("cancel default", "--queue"),
         ("cancel --queue 2", "leave out --queue"),
         ("retry failed", "--state failed"),
