@@ -47,6 +47,8 @@ def stop(paths: Paths, grace: float | None, drain: bool, on_wait: OnWait) -> boo
                 descriptors.callback(os.close, supervisor)
             if running := supervisor is not None or slots.holder(SUPERVISOR) is not None:
                 _ask_to_stop(paths, slots, grace)
+        if drain and settings and slots.workers():
+            _name_suspended_tasks(paths, settings, on_wait)
         if running:
             _await_supervisor(slots, supervisor, grace, on_wait)
     had_leftovers = settings is not None and _stop_leftovers(paths, settings, slots, grace, on_wait)
@@ -144,6 +146,13 @@ def _ask_to_stop(paths: Paths, slots: Slots, grace: float | None) -> None:
         slots.send(SUPERVISOR, signal.SIGTERM)
     except TimeoutError:
         pass  # it has the request, and reads it when it can
+
+
+def _name_suspended_tasks(paths: Paths, settings: Settings, on_wait: OnWait) -> None:
+    """A drain leaves them suspended, and so lasts until the user does something about them."""
+    with suppress(PtaskdError), Store(paths, settings, LOCK_TIMEOUT, create=False) as store, store.within(LONG_WAIT):
+        if ids := " ".join(map(str, store.requests.suspended())):
+            on_wait(f"the drain waits for suspended tasks; run 'ptaskd unsuspend {ids}', or 'ptaskd stop' to end them")
 
 
 def _await_supervisor(slots: Slots, supervisor: int | None, grace: float | None, on_wait: OnWait) -> None:

@@ -19,7 +19,6 @@ from ptaskd.store.schema import STATE
 from ptaskd.store.stored_options import is_call
 from ptaskd.store.transaction import Transaction
 
-CANCELLED = "SELECT worker, token FROM tasks WHERE state = 'running' AND host = ? AND cancel_requested = 1"
 _CLAIM = f"""
     UPDATE tasks SET state = 'running', attempts = attempts + 1, token = ?, host = ?, worker = ?, grants = ?,
                      started_at = ?, reason = NULL, error = NULL, exit_code = NULL, signal = NULL
@@ -97,11 +96,6 @@ class Attempts:
         with self._database.write(durable=True) as transaction:
             rows = transaction.rows(_RUNNING, host or self._settings.host, started_before)
             return [self.to_claim(Assignment(*columns), worker) for worker, *columns in rows]
-
-    def cancelled(self) -> list[tuple[int, str]]:
-        """The worker and the token of each attempt on this host that is to be ended."""
-        with self._database.read() as transaction:
-            return transaction.rows(CANCELLED, self._settings.host)
 
     def held(self, transaction: Transaction) -> list[Grants]:
         """What the running tasks of this host hold."""

@@ -200,7 +200,7 @@ def test_cancel_ends_queued_tasks_and_marks_running_ones(store):
     store.enqueue.submit([draft(retries=5), draft(), draft(after=2)])
     claim = claim_next(store, 7)
     assert store.changes.cancel(only(1, 2)) == [1, 2]
-    assert store.attempts.cancelled() == [(7, claim.token)]
+    assert store.requests.pending() == [(0, 7, claim.token, "cancel", None)]
     store.attempts.finish(claim, STOPPED)
     assert [task.state for task in everything(store)] == ["cancelled", "cancelled", "failed"]
 

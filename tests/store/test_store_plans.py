@@ -25,7 +25,7 @@ OPERATIONS = {
     "succeed": finish(SUCCESS),
     "fail": finish(FAILURE),
     "requeue": finish(STOPPED),
-    "renewal": lambda store: (store.hosts.renew(), store.attempts.running(), store.attempts.cancelled()),
+    "renewal": lambda store: (store.hosts.renew(), store.attempts.running(), store.requests.pending()),
     "timers": lambda store: advance(store),
     "submit": lambda store: add(store, unique="key", name="new", needs={"gpu": 1}),
     "submit after": lambda store: add(store, after=[RUNNING, "2-3"], after_any=["old", "ol*", "block*"]),

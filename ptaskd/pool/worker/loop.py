@@ -71,7 +71,7 @@ class Worker:
         self._other_workers = WakeupPipe(pool.paths.worker_wakeup)
         self._supervisor_wakeup = WakeupPipe(pool.paths.supervisor_wakeup)
         self._poller = Poller(index, self._signals, supervisor, self._wakeup, intake)
-        self._requests = RequestHandler(slots, index, self._scoreboard)
+        self._requests = RequestHandler(pool.paths, slots, index, self._scoreboard)
 
         self._claim: Claim | None = None
         self._is_plain = True

@@ -1,0 +1,40 @@
+"""ptaskd signal"""
+
+from typing import Any
+
+import click
+
+from ptaskd.cli.options import dry_run_option, pop_selection, selection_options
+from ptaskd.cli.pool import open_session
+from ptaskd.cli.tables import report_change
+from ptaskd.client.requests import SIGNALS, parse_signal
+from ptaskd.errors import UsageError
+from ptaskd.model.requests import Action
+
+
+def _complete_signal(_context: click.Context, _parameter: click.Parameter, incomplete: str) -> list[str]:
+    return [name for name in SIGNALS if name.startswith(incomplete.upper())]
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # so that -9 and -USR1 work, as for kill
+@click.argument("given", metavar="SIGNAL", shell_complete=_complete_signal)
+@selection_options
+@dry_run_option
+def signal(given: str, dry_run: bool, **flags: Any) -> None:
+    """Send a signal to the process groups of running tasks.
+
+    SIGNAL is a name or a number. A task that dies of it has failed, and may be retried.
+
+    \b
+    Examples:
+      ptaskd signal USR1 7
+      ptaskd signal INT --name 'train-*'
+    """
+    if given.isdigit() and len(flags["which"]) == 1 and flags["which"][0].removeprefix("SIG") in SIGNALS:
+        raise UsageError(f"the signal comes first: ptaskd signal {flags['which'][0]} {given}")
+    number = parse_signal(given.removeprefix("-"))
+    if (chosen := pop_selection(flags)) is None:
+        meant = f"TERM {given}" if given.isdigit() else f"{given} 7"
+        raise UsageError(f"give a signal and then the tasks, as in 'ptaskd signal {meant}'")
+    with open_session() as session:
+        report_change(session, session.request(chosen, Action.SIGNAL, number, dry_run), "signal", "signalled", dry_run)
