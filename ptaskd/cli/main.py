@@ -20,6 +20,7 @@ SECTIONS = {
     "The pool": ("start", "status", "stop", "restart", "reload", "scale"),
     "Tasks": ("submit", "list", "show", "logs", "wait", "results"),
     "Changing tasks": ("cancel", "retry", "edit", "pause", "resume", "prune"),
+    "Running tasks": ("suspend", "unsuspend", "signal", "send"),
     "Without a daemon": ("map", "run"),
     "Watching": ("schedules", "top", "metrics"),
     "Setting up": ("completion", "units"),
