@@ -74,12 +74,17 @@ def correct_names(command: Callable[..., None]) -> Callable[..., None]:
         except UnknownName as error:
             words = sys.argv[1:]
             after_command = _place_of_command(words) + 1
-            if not error.meant or words[after_command:].count(error.name) != 1:
+            meant = error.meant
+            if not meant and " " in error.name and parameters.get("command", "") is None:
+                meant = ["--command", error.name]
+            if not meant or words[after_command:].count(error.name) != 1:
                 raise
             from shlex import join
 
             place = words.index(error.name, after_command)
-            words[place : place + 1] = error.meant
+            words[place : place + 1] = meant
+            if "state" not in parameters and (len(meant) > 1 or meant == ["--all"]):  # it takes one task, and no filter
+                words[after_command - 1] = "list"
             raise NoSuchTask(f"{error.problem}; did you mean: ptaskd {join(words)}") from None
 
     return run

@@ -61,8 +61,8 @@ def parse_selection(
 def require_selection(chosen: Selection | None, verb: str) -> Selection:
     if chosen is None:
         raise UsageError(
-            f"say which tasks to {verb}, as in 'ptaskd {verb} last': "
-            "ids such as 7 or 3-9, names, --state, --reason, --queue, --name, or --all"
+            f"say which tasks to {verb}: ids such as 7 or 3-9, names, last, "
+            "--state, --reason, --queue, --name, or --all"
         )
     return chosen
 
@@ -91,7 +91,7 @@ def _part(which: object) -> tuple[int, int] | str:
     except ValueError as error:
         raise UsageError(str(error)[:200]) from None
     try:
-        if isinstance(which, str):
+        if which and isinstance(which, str):
             return options.label(which)
     except ValueError as error:
         raise UsageError(f"{which!r:.80} is not an id, and a name {error}") from None

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from ptaskd.client.selection import parse_one
 from ptaskd.client.submission import current_environment, relative_to
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch, Settings, read_settings_file
-from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UsageError
+from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UnknownName, UsageError
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.model.requests import Action
 from ptaskd.model.status import Status
@@ -105,11 +106,16 @@ class Session:
 
     def resolve(self, selection: Selection, of_several: Sequence[State] = ()) -> Selection:
         """Check the queue and look up the names. Every selection passes through here on its way to the store."""
-        self._check_queue(selection.queue, "to select a task by its id, leave out --queue")
+        self._check_queue(selection.queue, "to select a task by its id or name, leave out --queue")
         if not selection.names:
             return selection
-        with self.store.snapshot() as transaction:
-            return names.resolve(transaction, selection, self.store.hosts.submitter, of_several)
+        try:
+            with self.store.snapshot() as transaction:
+                return names.resolve(transaction, selection, self.store.hosts.submitter, of_several)
+        except UnknownName as error:
+            if error.name in self.queue_names():
+                raise UnknownName(error.name, ["--queue", error.name]) from None
+            raise
 
     def select(self, selection: Selection) -> list[int]:
         return self.store.queries.select(self.resolve(selection))
@@ -181,7 +187,7 @@ class Session:
             if paused
             else f"to continue a task, use 'ptaskd unsuspend {queue}', and to run one again, 'ptaskd retry {queue}'"
         )
-        self._check_queue(queue, f"{verb} takes a queue, not an id; {instead}")
+        self._check_queue(queue, f"{verb} takes a queue, not a task; {instead}")
         known = [queue] if queue else self.queue_names()
         self.store.changes.set_paused(known, paused)
 
@@ -204,13 +210,20 @@ class Session:
                 f"{record} is the record of a batch; run the batch again with '--record {record} --resume'"
             )
 
-    def _check_queue(self, name: object, advice_for_id: str) -> None:
+    def _check_queue(self, name: object, advice_for_task: str) -> None:
         """A misspelt queue is an error, not an empty selection."""
         if name is None or name in self.queue_names():
             return
-        if re.fullmatch(r"[0-9]+(-[0-9]+)?", str(name)):
-            raise UsageError(f"there is no queue {name!r:.80}; {advice_for_id}")
+        if re.fullmatch(r"[0-9]+(-[0-9]+)?", str(name)) or self._names_tasks(str(name)):
+            raise UsageError(f"there is no queue {name!r:.80}; {advice_for_task}")
         self.settings.queue(str(name))
+
+    def _names_tasks(self, word: str) -> bool:
+        try:
+            self.select_one(parse_one(word))
+        except UsageError:
+            return False
+        return True
 
     def _current_settings(self, strict: bool) -> Settings:
         """The settings that a running pool has loaded, or those that a stopped pool would start with."""

@@ -19,6 +19,14 @@ _CANDIDATES = (
 )
 """A misspelt name is compared with those of the latest tasks, and with its neighbours in the index."""
 _LONGEST_COMPARED = 80
+_NO_NAMES = {
+    **{state.value: ["--state", state.value] for state in State},
+    **{reason.value: ["--reason", reason.value] for reason in Reason},
+    "all": ["--all"],
+    "last": [submissions.LAST],
+    "latest": [submissions.LAST],
+}
+"""Words that users give for something other than a name, each with the arguments for that."""
 
 
 def resolve(
@@ -61,19 +69,13 @@ def _without_name(transaction: Transaction, word: str, submitter: str) -> list[i
 
 def _probably_meant(transaction: Transaction, word: str) -> list[str]:
     """The arguments that the user may have meant by `word`, if any."""
-    if word in list(State):
-        return ["--state", word]
-    if word in list(Reason):
-        return ["--reason", word]
-    if word == "all":
-        return ["--all"]
-    if transaction.value("SELECT name FROM queues WHERE name = ?", word):
-        return ["--queue", word]
+    if word in _NO_NAMES:
+        return _NO_NAMES[word]
     if WILDCARD.search(word):
         return ["--name", word]
     if ids := _misspelt_ids(word):
         return ids
-    return _nearest_name(transaction, word)
+    return _nearest(transaction, word)
 
 
 def _misspelt_ids(word: str) -> list[str]:
@@ -85,11 +87,11 @@ def _misspelt_ids(word: str) -> list[str]:
         return []
 
 
-def _nearest_name(transaction: Transaction, word: str) -> list[str]:
+def _nearest(transaction: Transaction, word: str) -> list[str]:
     from difflib import get_close_matches
 
     latest, following, preceding = _CANDIDATES
     rows = transaction.rows(latest) + transaction.rows_of_all((following, preceding), word)
-    names = {name[:_LONGEST_COMPARED].lower(): name for (name,) in rows if name}
-    names = {"last": submissions.LAST, "latest": submissions.LAST} | names
-    return [names[each] for each in get_close_matches(word[:_LONGEST_COMPARED].lower(), names, n=1)]
+    known = _NO_NAMES | {name[:_LONGEST_COMPARED].lower(): [name] for (name,) in rows if name}
+    nearest = get_close_matches(word[:_LONGEST_COMPARED].lower(), known, n=1)
+    return known[nearest[0]] if nearest else []

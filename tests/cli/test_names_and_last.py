@@ -36,11 +36,13 @@ def test_unknown_name_changes_nothing_and_shows_the_command_meant(stopped):
     error = stopped.run("cancel", 4, "biuld", "sweep", code=2).stderr
     assert "no task is named 'biuld'; did you mean: ptaskd cancel 4 build sweep" in error
     assert ids(stopped.client.list(state="queued")) == [1, 2, 3, 4]
+    assert "did you mean: ptaskd edit 1 --command 'echo x'" in stopped.run("edit", 1, "echo x", code=2).stderr
 
 
 def test_unknown_name_suggests_what_was_meant(stopped):
     for word, meant in {
         "failed": "--state failed",
+        "faild": "--state failed",
         "timeout": "--reason timeout",
         "default": "--queue default",
         "all": "--all",
@@ -111,6 +113,15 @@ def test_show_of_a_name_is_its_latest_task(stopped):
     assert json.loads(shown.stdout)["id"] == 3
     assert "'sweep' stands for 2 tasks" in shown.stderr
     assert stopped.client.show("build").id == 1
+
+
+def test_task_name_in_place_of_a_queue_is_explained(stopped):
+    with pytest.raises(UsageError, match="use 'ptaskd suspend build'"):
+        stopped.client.pause("build")
+
+
+def test_show_suggests_a_list_for_a_filter(stopped):
+    assert "did you mean: ptaskd list --state failed" in stopped.run("show", "failed", code=2).stderr
 
 
 def test_list_since(stopped):
