@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ptaskd.client.requests import change_limits
 from ptaskd.client.submission import current_environment
 from ptaskd.errors import UsageError
 from ptaskd.intake.drafts import portable_path, redraft
@@ -27,7 +28,10 @@ def edit(session: "Session", selection: Selection, given: Mapping[str, Any], dry
         raise UsageError("only retry takes a fresh environment; to set one variable, edit the task's env")
     if (change := _prepare(session, given)) is None:
         raise UsageError("there is nothing to change; give a command or an option, such as a priority")
-    return session.store.changes.edit(selection, change.options, change.redraft, dry_run)
+    ids = session.store.changes.edit(selection, change.options, change.redraft, dry_run)
+    if not dry_run:
+        change_limits(session, ids, change.options)
+    return ids
 
 
 def retry(session: "Session", selection: Selection, given: Mapping[str, Any], dry_run: bool) -> list[int]:

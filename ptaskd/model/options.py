@@ -197,7 +197,7 @@ OPTIONS = {
     "name": Option(label, "NAME", "A name to show and to select by."),
     "queue": Option(word, "QUEUE", "The queue to wait in."),
     "priority": Option(whole(-MAX_NUMBER), "P", "Higher goes first. [default: 0]"),
-    "after": Option(_parents, "X", "Run once X (an id, a range or a name glob) has succeeded.", True),
+    "after": Option(_parents, "X", "Run once X (an id, a range, a name glob or last) has succeeded.", True),
     "after_any": Option(_parents, "X", "Run once X has ended, however it went.", True),
     "delay": Option(units.duration, "D", "Run no sooner than D from now."),
     "at": Option(units.moment, "TIME", "Run no sooner than TIME (ISO 8601, or HH:MM)."),
@@ -223,8 +223,6 @@ PARSERS = {key: option.parse for key, option in OPTIONS.items()}
 
 POLICY = ("timeout", "retries", "retry_delay", "on_interrupt")
 """The defaults of these options are read when an attempt runs, so a change affects tasks that are already queued."""
-LIVE = ("timeout", "max_memory")
-"""An edit of these options also reaches a running attempt."""
 
 
 def parse_keys(given: Mapping[str, Any], parsers: Mapping[str, Parser], where: str = "") -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.model.options import overlay
+from ptaskd.model.requests import LIMITS
 from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selection, State
 from ptaskd.store import after, dependencies, enqueue, environments, lanes, retention, retry, stored_options
 from ptaskd.store.completion import Completion, Ended
@@ -86,12 +87,16 @@ class Changes:
     def edit(
         self, selection: Selection, options: Mapping[str, Any], redraft: Redraft, dry_run: bool = False
     ) -> list[int]:
+        """An edit of nothing but `LIMITS` takes running tasks too. It is for the caller to tell their workers."""
+        takes_running = options.keys() <= LIMITS
+
         def work(transaction: Transaction, ids: list[int]) -> list[int]:
-            self._refuse_running(transaction, selection)
+            if not takes_running:
+                self._refuse_running(transaction, selection)
             self._edit(transaction, ids, Edit(options, redraft))
             return ids
 
-        return self._change(selection, (State.QUEUED, *ENDED), work, dry_run)
+        return self._change(selection, (*OPEN, *ENDED) if takes_running else (State.QUEUED, *ENDED), work, dry_run)
 
     def set_paused(self, queues: list[str], paused: bool) -> None:
         """A pause holds from its commit on, and then waits for what other hosts have reserved."""
@@ -146,7 +151,10 @@ class Changes:
 
     def _refuse_running(self, transaction: Transaction, selection: Selection) -> None:
         if running := select_ids(transaction, _limited(selection, [State.RUNNING]), among=selection.ids):
-            raise UsageError(f"task {running[0]} is running; cancel it, edit it, and retry it")
+            raise UsageError(
+                f"task {running[0]} is running, so only its timeout and max-memory can change; for anything else, "
+                f"run 'ptaskd cancel {running[0]}' and then 'ptaskd retry {running[0]}' with the new options"
+            )
 
     def _edit(self, transaction: Transaction, ids: list[int], edit: Edit) -> None:
         given = edit.options
