@@ -27,6 +27,8 @@ KEPT_OPTIONS = (
 def encode(options: Mapping[str, Any]) -> str:
     """An edit that takes the last newer option away must leave the key `newer`, or the trigger would refuse it."""
     kept = {key: options[key] for key in KEPT_OPTIONS if key in options and _has_effect(key, options[key])}
+    if "on_finish" in kept:
+        kept["has_hook"] = True  # see `schema.newer_options`
     is_newer = "newer" in options or "function" in kept or not _NEWER.keys().isdisjoint(kept)
     return json.dumps({"newer": True, **kept} if is_newer else kept)
 

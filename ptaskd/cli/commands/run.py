@@ -12,11 +12,13 @@ from ptaskd.cli.options import given_flags, runner_options, task_options
 from ptaskd.errors import UsageError
 from ptaskd.model.options import PARSERS, parse_keys
 
+_FOR_TASKS = ("ok_exit", "max_memory", "max_cpus", "nice", "idle_timeout", "tty", "on_finish")
+
 
 @click.command(context_settings={"allow_extra_args": True})
 @click.argument("file", required=False, type=click.Path(allow_dash=True, readable=False))
 @runner_options
-@task_options("ok_exit")
+@task_options(*_FOR_TASKS)
 @click.option("-0", "--null", is_flag=True, help="The items of FILE end in NUL, and are kept exactly.")
 @click.option("--script/--lines", default=None, help="What FILE is. [default: a script if it defines register_tasks]")
 @batch_options
@@ -41,7 +43,7 @@ def run(**flags: Any) -> None:
         if flags["handler"] is None and flags["call"] is None:
             raise UsageError("run needs a FILE of tasks; name one, or - for stdin")
         flags["file"] = "-"
-    for_tasks = parse_keys(given_flags({"ok_exit": flags.pop("ok_exit")}), PARSERS, "--")
+    for_tasks = parse_keys(given_flags({name: flags.pop(name) for name in _FOR_TASKS}), PARSERS, "--")
     options = make_options(flags, for_tasks)
     run_batch(options, partial(open_file, options))
 
