@@ -16,13 +16,13 @@ from typing import Any
 
 from ptaskd.execution.child import Child
 from ptaskd.execution.output import STREAMS, Capture
+from ptaskd.execution.timeouts import Timeouts
 from ptaskd.model.task import Outcome, Reason
-from ptaskd.model.units import show_duration, show_size
+from ptaskd.model.units import show_size
 from ptaskd.system import libc
 from ptaskd.system.attempt_processes import MEMORY_INTERVAL, AttemptProcesses, processes_of
 from ptaskd.system.descriptors import close_all
 
-IMPORT_LIMIT = 600.0
 _SPILL_AFTER = 0.1
 _LINGER = 0.02
 _RECHECK_INTERVAL = 0.02
@@ -43,8 +43,6 @@ class Attempt:
     _spill_at = _kill_at = _recheck_at = _sample_at = inf
     _memory_used = 0
     """How much it used when it was found past its limit."""
-    _suspended_at: float | None = None
-    _printed_at = 0.0
     _end_cause: tuple[Reason, str] | None = None
     """Set once the attempt is being ended early. From then on, all of its processes must end."""
     _survivor: int | None = None
@@ -66,8 +64,7 @@ class Attempt:
         self._token = token
         self._new_capture = new_capture
         self._captures: dict[str, Capture] = {}
-        self._timeout = timeout
-        self._idle_timeout: float | None = options.get("idle_timeout")
+        self._timeouts = Timeouts(timeout, options.get("idle_timeout"), time.monotonic(), child.importing)
         self._max_memory: int | None = options.get("max_memory")
         self._max_cpus: float | None = options.get("max_cpus")
         self._grace = grace
@@ -76,7 +73,6 @@ class Attempt:
         # A poll looks in this order. So the poll that shows the end also shows all output from before the end.
         for descriptor in (*child.ends, *child.outputs):
             poller.register(descriptor, select.POLLIN)
-        self._start_clock()
         if self._max_memory:
             self._limit_memory(self._max_memory)
         child.release()
@@ -84,11 +80,17 @@ class Attempt:
     @property
     def due_at(self) -> float:
         """The monotonic time of its next timer."""
-        return min(self._deadline, self._spill_at, self._kill_at, self._recheck_at, self._sample_at)
+        deadline = self._timeouts.due_at if self.is_running else inf
+        return min(deadline, self._spill_at, self._kill_at, self._recheck_at, self._sample_at)
 
     @property
     def is_suspended(self) -> bool:
-        return self._suspended_at is not None
+        return self._timeouts.suspended_at is not None
+
+    @property
+    def is_running(self) -> bool:
+        """False once it has ended, or is being ended."""
+        return self._end_cause is None and not self._exited
 
     def handle(self, readable: Collection[int]) -> None:
         """Read output, notice the end of processes, and act on timers. Other descriptors are ignored."""
@@ -97,7 +99,7 @@ class Attempt:
             if descriptor in self._child.ends:
                 child_is_readable = True
             elif descriptor in self._open:
-                self._may_have_output, self._printed_at = True, time.monotonic()
+                self._may_have_output, self._timeouts.printed_at = True, time.monotonic()
                 self._read_or_pause(descriptor)
             elif descriptor == self._survivor:
                 self._forget_survivor()
@@ -119,16 +121,12 @@ class Attempt:
         """Stop all of its processes, and its timeouts with them."""
         if self.is_running and not self.is_suspended:
             self._processes.suspend()
-            self._suspended_at, self._deadline = time.monotonic(), inf
+            self._timeouts.suspended_at = time.monotonic()
 
     def unsuspend(self) -> None:
-        if self._suspended_at is not None:
+        if self.is_suspended:
             self._processes.unsuspend()
-            now = time.monotonic()
-            self._began_at += now - self._suspended_at
-            self._printed_at = min(now, self._printed_at + now - self._suspended_at)
-            self._suspended_at = None
-            self._set_deadline()
+            self._timeouts.unsuspend(time.monotonic())
 
     def send_signal(self, number: int) -> None:
         """Signal its process group."""
@@ -146,8 +144,7 @@ class Attempt:
     def change_limits(self, timeout: float | None = None, max_memory: int | None = None) -> None:
         """None leaves a limit as it is, and 0 removes it. The timeout still counts from the attempt's start."""
         if timeout is not None:
-            self._timeout = timeout
-            self._set_deadline()
+            self._timeouts.timeout = timeout
         if max_memory is not None and max_memory != (self._max_memory or 0) and self.is_running:
             self._child.forbid_reuse()
             self._limit_memory(max_memory)
@@ -169,17 +166,12 @@ class Attempt:
                 outcome = outcome._replace(peak_memory=self._memory_used)
         return outcome
 
-    @property
-    def is_running(self) -> bool:
-        """False once it has ended, or is being ended."""
-        return self._end_cause is None and not self._exited
-
     @cached_property
     def _processes(self) -> AttemptProcesses:
         return processes_of(self._token, self._child.leader, self._child.cgroup)
 
     def _begin_to_end(self, reason: Reason, error: str, number: int) -> None:
-        self._end_cause, self._deadline, self._sample_at = (reason, error), inf, inf
+        self._end_cause, self._sample_at = (reason, error), inf
         self._child.expect_end()
         self._processes.send(number, signal.SIGCONT)
         self.unsuspend()
@@ -197,32 +189,6 @@ class Attempt:
             error = f"it used {show_size(used)} of memory, and its limit is {show_size(self._max_memory)}"
             self._begin_to_end(Reason.MEMORY, error, signal.SIGKILL)
 
-    def _start_clock(self) -> None:
-        self._began_at = self._printed_at = time.monotonic()
-        self._set_deadline()
-
-    def _set_deadline(self) -> None:
-        if self._suspended_at is not None or not self.is_running:
-            self._deadline = inf
-        elif self._child.importing:
-            self._deadline = self._began_at + IMPORT_LIMIT
-        else:
-            self._deadline = min(
-                self._began_at + (self._timeout or inf), self._printed_at + (self._idle_timeout or inf)
-            )
-
-    def _check_deadline(self, now: float) -> None:
-        """Output does not move the deadline as it comes, so it may turn out that there is more time."""
-        if self._child.importing:
-            self.end(Reason.TIMEOUT, f"its import ran past the limit of {show_duration(IMPORT_LIMIT)}", self._grace)
-        elif self._timeout and now >= self._began_at + self._timeout:
-            self.end(Reason.TIMEOUT, f"it ran past its timeout of {show_duration(self._timeout)}", self._grace)
-        elif self._idle_timeout and now >= self._printed_at + self._idle_timeout:
-            error = f"it printed nothing for its idle timeout of {show_duration(self._idle_timeout)}"
-            self.end(Reason.TIMEOUT, error, self._grace)
-        else:
-            self._set_deadline()
-
     def _check_child(self) -> None:
         was_importing = self._child.importing
         if suspends_again := was_importing and self.is_suspended:  # a stopped callee would not take its next request
@@ -230,13 +196,12 @@ class Attempt:
         if self._child.has_ended():
             if self._max_memory and self.is_running and self._child.may_have_passed(self._max_memory):
                 self._check_memory()
-            if self._suspended_at is not None:  # what outlives the attempt must not stay stopped
-                self.unsuspend()
-            self._exited, self._deadline, self._sample_at = True, inf, inf
+            self.unsuspend()  # what outlives the attempt must not stay stopped
+            self._exited, self._sample_at = True, inf
             for descriptor in self._child.ends:
                 self._poller.unregister(descriptor)
-        elif was_importing:
-            self._start_clock()
+        elif was_importing and not self._child.importing:
+            self._timeouts.end_import(time.monotonic())
         if suspends_again:
             self.suspend()
 
@@ -254,8 +219,8 @@ class Attempt:
                 self._recheck_soon()
         if now >= self._sample_at:
             self._check_memory()
-        if now >= self._deadline:
-            self._check_deadline(now)
+        if self.is_running and now >= self._timeouts.due_at:
+            self.end(Reason.TIMEOUT, self._timeouts.explain(), self._grace)
 
     def _recheck_soon(self) -> None:
         self._recheck_at = min(self._recheck_at, time.monotonic() + _RECHECK_INTERVAL)

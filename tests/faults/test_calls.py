@@ -17,7 +17,7 @@ from harness import WAIT_LIMIT, is_alive, until
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import parse_settings
 from ptaskd.errors import UsageError
-from ptaskd.execution import attempt, check
+from ptaskd.execution import check, timeouts
 
 WORK = """
 import asyncio, ctypes, multiprocessing, os, signal, subprocess, sys, threading, time
@@ -160,7 +160,7 @@ def test_cancel_and_stop_end_an_import_that_hangs_in_a_worker(pool, start, comma
 
 def test_an_import_has_a_limit_of_its_own(pool, monkeypatch):
     (pool / "slow.py").write_text("import time\ntime.sleep(600)")
-    monkeypatch.setattr(attempt, "IMPORT_LIMIT", 1.0)
+    monkeypatch.setattr(timeouts, "IMPORT_LIMIT", 1.0)
     paths = Paths(pool.directory)
     with pytest.raises(UsageError, match="its import ran past the limit of 1s"):
         check.check_runners(paths, parse_settings(paths, {}, {"call": "slow:f"}))
