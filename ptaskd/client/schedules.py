@@ -31,18 +31,17 @@ def read_schedules(session: Session) -> list[dict[str, Any]]:
         last_ids = [entry.progress.last_task for entry in entries.values() if entry.progress.last_task]
         tasks = {task.id: task for task in session.tasks(last_ids)}
     return [
-        _describe(entry, definitions[name], tasks.get(entry.progress.last_task or 0), now)
-        | {"active": not live.isdisjoint(definitions[name])}
+        _describe(entry, definitions[name], tasks.get(entry.progress.last_task or 0), live, now)
         for name, entry in sorted(entries.items())
     ]
 
 
-def _describe(entry: Entry, by_host: Mapping[str, Definition], last: Task | None, now: float) -> dict[str, Any]:
+def _describe(
+    entry: Entry, by_host: Mapping[str, Definition], last: Task | None, live: set[str], now: float
+) -> dict[str, Any]:
     definition, next_time, problem = by_host[entry.host], None, None
     try:
-        next_time = cron.due_time(entry.timing, entry.progress, definition.catch_up, now) or cron.next_time(
-            entry.timing, entry.progress._replace(handled_until=max(now, entry.progress.handled_until))
-        )
+        next_time = _next_time(entry, definition.catch_up, now)
     except ValueError as error:
         problem = str(error)
     return {
@@ -56,10 +55,19 @@ def _describe(entry: Entry, by_host: Mapping[str, Definition], last: Task | None
         "last_at": _iso(entry.progress.last_time),
         "last_task_id": entry.progress.last_task,
         "last_task": last.to_json() if last else None,
+        "active": not live.isdisjoint(by_host),
         "defined_by": entry.host or None,
         "differing_hosts": [host for host, each in by_host.items() if not each.agrees_with(definition)],
         "problem": problem,
     }
+
+
+def _next_time(entry: Entry, catch_up: bool, now: float) -> float:
+    """It lies in the past only if a task is still owed for it."""
+    progress = entry.progress
+    if progress.is_ahead_of(now) or (progress.handled_until < now and not catch_up):
+        progress = progress._replace(handled_until=now)
+    return cron.next_time(entry.timing, progress)
 
 
 def _iso(unix_time: float | None) -> str | None:

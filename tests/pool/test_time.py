@@ -1,39 +1,12 @@
 """An idle pool sleeps, and a step of the wall clock upsets nothing."""
 
 import time
-from pathlib import Path
 
 import pytest
-from harness import is_alive, kill, require, until
+from harness import is_alive, kill, until
 from pool_processes import context_switches, holder, supervisor_of, workers_of
 
-# With the monotonic clock left alone, libfaketime 0.9.10 refuses the call that `time.sleep` makes.
-SLEEP_BY_SELECT = "import select, time\ntime.sleep = lambda seconds: select.select([], [], [], seconds) and None\n"
 LONGER_THAN_ANY_POLL = 2.5
-
-
-@pytest.fixture
-def set_clock(pool, tmp_path):
-    """Moves the wall clock of the pool's processes, and of no others, to so many seconds from the truth."""
-    library = require(next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None), "libfaketime")
-    offset = tmp_path / "offset"
-    (tmp_path / "sitecustomize.py").write_text(SLEEP_BY_SELECT)
-    pool.env |= {
-        "LD_PRELOAD": str(library),
-        "PYTHONPATH": str(tmp_path),
-        "FAKETIME_TIMESTAMP_FILE": str(offset),
-        "FAKETIME_NO_CACHE": "1",
-        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-        "FAKETIME_DISABLE_SHM": "1",
-        "NO_FAKE_STAT": "1",
-    }
-
-    def step(seconds):
-        (tmp_path / "draft").write_text(f"{seconds:+}\n")
-        (tmp_path / "draft").rename(offset)
-
-    step(0)
-    return step
 
 
 @pytest.mark.parametrize("seconds", [3600, -3600])
@@ -63,8 +36,8 @@ def test_wall_clock_steps(pool, gate, set_clock, seconds):
 
 
 def test_pool_with_nothing_to_do_does_not_wake(pool, gate):
-    """It has a past, a silent task, a paused queue, half a line from a writer who stays, and one who has left."""
-    pool.configure("on_finish = 'true'\n[queues.held]")
+    """It has a past, a silent task, a paused queue, a schedule, a writer in mid-line, and one who has left."""
+    pool.configure("on_finish = 'true'\n[queues.held]\n[schedules.daily]\nevery = '1d'\ncommand = 'true'")
     pool.start(workers=3)
     kill(holder(pool, 1))
     pool.shell("printf 'echo no newline' >> queue.fifo")

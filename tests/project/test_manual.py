@@ -46,6 +46,7 @@ def follow(pool, page):
         ("README.md", ["hello\n", "one.log\n"]),
         ("docs/tasks.md", ["OK: 3/3", "now\n", "3\n2\n1\n"]),
         ("docs/scheduling.md", ["on GPU 0", "later"]),
+        ("docs/schedules.md", ["30 2 * * * Europe/Berlin", "every 15m"]),
         ("docs/batches.md", ["a\nb\nc\n", "c.tgz\n", "one\n", "three\n"]),
         ("docs/map.md", ["one.log\t0\n", "one.log has 3 bytes\n", "processed c\n", "sweep"]),
         ("docs/map-inputs.md", ["a 1\nb 2\n", "007 gets 1,5 from a 1.fq\n", "n=4 n=5 n=6\n"]),
