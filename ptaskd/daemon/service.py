@@ -93,7 +93,7 @@ class Service:
             self._pause_if_out_of_descriptors(readable)
             while supervisor.caught_up and self._waiting_for_sync:
                 control.answer(self._waiting_for_sync.pop(), {})
-            self._handle_signals(supervisor.signals.take())
+            self._handle_signals(supervisor.take_signals())
             for connection, request in self._server.collect(readable):
                 self._handle_request(connection, request)
             self._reloader.advance(readable)

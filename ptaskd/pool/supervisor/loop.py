@@ -67,7 +67,7 @@ class Supervisor:
         self.workers = WorkerTable(pool, slots, self.poller)
         self.file_repair = FileRepair(pool, slots, intake, self.workers, self.poller, self._wakeup)
         self._spawner = Spawner(pool, slots, intake, self.workers, self.poller)
-        self._hook = Hook(pool, self.store)
+        self.hook = Hook(pool, self.store)
         self._dispatcher = Dispatcher(pool, self.store, slots, SUPERVISOR, intake)
         self._maintenance = Maintenance(pool, self.store, intake, self._dispatcher)
         self._scheduler: Scheduler | None = None
@@ -125,7 +125,7 @@ class Supervisor:
             self._renew_lease,
             self._run_schedules,
             self._dispatch,
-            self._hook.advance,
+            self._run_hooks,
             self._maintenance.prune,
             self._maintenance.free_payloads,
             self._maintenance.sync,
@@ -145,6 +145,12 @@ class Supervisor:
             self.errors.report(describe(error))
             return _RETRY_AFTER
 
+    def take_signals(self) -> set[int]:
+        """A child may have exited since the step reaped, and taking its signal also takes the wake-up."""
+        if signal.SIGCHLD in (caught := self.signals.take()):
+            self.skip_next_sleep()
+        return caught
+
     def skip_next_sleep(self) -> None:
         self._timeout = 0
 
@@ -153,7 +159,7 @@ class Supervisor:
         deadline = time.monotonic() + _TRANSITION_TIMEOUT
         while self.perform(self._ingest_lines) is not None and time.monotonic() < deadline:
             pass
-        self._hook.kill()  # the new code could not watch over this run, so it runs the hook again
+        self.hook.kill()  # the new code could not watch over this run, so it runs the hook again
         self.store.close()
 
     def stop(self, grace: float | None) -> None:
@@ -173,10 +179,10 @@ class Supervisor:
         self._finish_by = self._finish_by or time.monotonic() + _TRANSITION_TIMEOUT
         if self.errors.current or time.monotonic() > self._finish_by:
             return True
-        return not (self.workers.vacated or self._hook.is_running)
+        return not (self.workers.vacated or self.hook.is_running)
 
     def leave(self) -> None:
-        self._hook.kill()
+        self.hook.kill()
         if self.displaced:
             self._leave_displaced()
             return
@@ -228,7 +234,7 @@ class Supervisor:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if not pid:
                     return
-                self._hook.handle_exit(pid, status)
+                self.hook.handle_exit(pid, status)
 
     # Duties. Each returns the seconds until it is due again, or None if only an event can make it so.
 
@@ -309,6 +315,9 @@ class Supervisor:
             RECORD_EVERY if scoreboard.has_entries() or scoreboard.has_unrecorded() else None,
             _LOOK_AT_GATE_EVERY if result.more_ready and self._dispatcher.is_gated else None,
         )
+
+    def _run_hooks(self) -> float | None:
+        return self.hook.advance(at_once=self.stopping)
 
     # Leaving
 
