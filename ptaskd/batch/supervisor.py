@@ -24,6 +24,7 @@ from ptaskd.intake import Intake
 from ptaskd.ipc import control
 from ptaskd.ipc.log import Log
 from ptaskd.ipc.slots import SUPERVISOR, Slots
+from ptaskd.model.escaping import printable
 from ptaskd.model.task import State
 from ptaskd.pool.late_imports import preload
 from ptaskd.pool.pool import Observer, Pool
@@ -165,7 +166,9 @@ def _supervise(
     graces = {Shutdown.FINISH: None, Shutdown.DRAIN: None, Shutdown.STOP: grace, Shutdown.KILL: 0.0}
     shutdown, last_error = None, None
     supervisor.poller.register(requests, select.EPOLLIN)
-    while not supervisor.finished:
+    supervisor.hook.on_first_failure = _say
+    # Unless it is interrupted, a batch runs every hook, since no later start would.
+    while not supervisor.finished or (supervisor.hook.has_work and supervisor.grace is None and record.has_store()):
         if requests in supervisor.step():
             if request := os.read(requests, 1):
                 shutdown = Shutdown(request)
@@ -175,13 +178,17 @@ def _supervise(
                 # The foreground may have died during Ctrl-Z, and only the parked subshells can reap their attempts.
                 source_processes.send(signal.SIGCONT)
             supervisor.stop(graces[shutdown])
-        if supervisor.signals.take() & {signal.SIGTERM, signal.SIGINT}:
+        if supervisor.take_signals() & {signal.SIGTERM, signal.SIGINT}:
             supervisor.stop(grace)
         error = supervisor.errors.current
         if error and error != last_error and record.has_store():  # the foreground reports a deleted store
-            with suppress(OSError):
-                os.write(2, os.fsencode(f"ptaskd: {error}; the {record.owner} keeps trying\n"))
+            _say(f"{error}; the {record.owner} keeps trying")
         last_error = error
         hints.changed([_NO_TASK])
     supervisor.leave()
     return shutdown
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"ptaskd: {printable(message)}\n"))
