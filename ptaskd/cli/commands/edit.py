@@ -6,9 +6,12 @@ import click
 
 from ptaskd.cli.edit_flags import edit_options, given_changes
 from ptaskd.cli.options import dry_run_option, pop_selection, selection_options
+from ptaskd.cli.output import say
 from ptaskd.cli.pool import open_session
 from ptaskd.cli.tables import report_change
 from ptaskd.client.selection import require_selection
+from ptaskd.model.task import State
+from ptaskd.report.text import plural
 
 
 @click.command()
@@ -34,4 +37,9 @@ def edit(dry_run: bool, **flags: Any) -> None:
                 flags[f"set_{key}"], flags[key] = flags[key], None
     chosen = require_selection(pop_selection(flags), "edit")
     with open_session(strict=True) as session:
-        report_change(session, session.edit(chosen, given_changes(flags), dry_run), "edit", "edited", dry_run)
+        may_run = not chosen.states or State.RUNNING in chosen.states
+        running = session.select(chosen._replace(states=(State.RUNNING,))) if may_run else []
+        edited = session.edit(chosen, given_changes(flags), dry_run)
+        report_change(session, edited, "edit", "edited", dry_run)
+    if left_out := set(running).difference(edited):
+        say(f"left out {plural(len(left_out), 'running task')}, of which only --timeout and --max-memory can change")
