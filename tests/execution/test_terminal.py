@@ -4,9 +4,13 @@ import json
 import os
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from harness import is_alive, until
+
+import ptaskd
 
 PYTHON = shlex.quote(sys.executable)
 CALLS = """
@@ -21,11 +25,11 @@ def run(item):
 
 def test_both_streams_come_in_order_with_plain_newlines(pool):
     pool.start()
-    line = "echo a; echo b >&2; echo c > /dev/tty; stty size; echo $TERM $PAGER $COLUMNS; test -t 0 -a -t 1 -a -t 2"
-    task = pool.submit("--tty", line, env={"TERM": "dumb", "PAGER": "less"})
+    line = "echo a; echo b >&2; echo c > /dev/tty; stty size; printenv TERM PAGER COLUMNS; test -t 0"
+    task = pool.submit("--tty", line, env={"TERM": "dumb", "PAGER": "less", "COLUMNS": "200"})
     pool.reach(task, "succeeded")
     logs = pool.client.logs(task)
-    assert logs.stdout.startswith(b"a\nb\nc\n24 80\nxterm-256color cat")
+    assert logs.stdout == b"a\nb\nc\n24 80\nxterm-256color\ncat\n"
     assert logs.stderr == b""
 
 
@@ -103,3 +107,23 @@ def test_results_reads_a_coloured_line_after_a_progress_bar(pool):
     pool.start()
     pool.reach(pool.submit("--tty", r"""printf ' 50%%\r\033[1m{"loss": \033[0;32m2}\033[0m\n'"""), "succeeded")
     assert json.loads(pool.run("results", "--json").stdout)["loss"] == 2
+
+
+def test_a_full_terminal_refuses_lines_and_loses_none(pool, gate):
+    pool.start()
+    task = pool.submit("--tty", f"stty -echo; {gate.command}; awk '/end/ {{ exit }} {{ print length }}'")
+    gate.wait_until_reached()
+    taken = 0
+    with pytest.raises(ptaskd.PtaskdError, match="no room"):
+        for taken in range(100):  # noqa: B007
+            pool.client.send(task, "x" * 4095)
+    gate.open()
+
+    def send_end():
+        with suppress(ptaskd.PtaskdError):
+            pool.client.send(task, "end\n\x04")
+            return True
+
+    until(send_end)
+    pool.reach(task, "succeeded")
+    assert pool.stdout(task) == "4095\n" * taken
