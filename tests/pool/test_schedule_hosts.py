@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 from harness import kill, until
 
 from ptaskd.client.session import Session
@@ -67,3 +68,13 @@ def test_outage_of_the_store_gives_one_task_for_its_times(host, relay):
     pool.run("stop")
     seconds = [int(task.submitted_at.timestamp()) for task in desk.client.list()[before:]]
     assert len(set(seconds)) == len(seconds) and seconds[0] >= int(healed_at)
+
+
+@pytest.mark.parametrize("fault", ["lose request", "lose reply"])
+def test_commit_that_is_cut_off_gives_one_task(host, relay, fault):
+    pool, desk = host("a", table("true", "@daily"), lease=3600, relayed=True), host("desk", workers=0)
+    relay.trap(b"INSERT INTO schedules", fault)
+    let_a_day_pass(desk)
+    desk.reach(1, "succeeded")
+    pool.run("stop")
+    assert (relay.triggered.is_set(), len(desk.client.list())) == (True, 1)

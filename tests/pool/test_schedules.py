@@ -144,7 +144,7 @@ def test_command_shows_a_running_and_a_stopped_pool(pool, gate):
     assert (job["active"], job["last_task"], often["last_task"]["state"]) == (True, None, "running")
     pool.run("stop", "--grace", "0")
     shown = pool.run("schedules")
-    assert re.search("often +every 100ms +1 queued +at the next start", shown.stdout)
+    assert re.search("often +every 0.1s +1 queued +at the next start", shown.stdout)
     assert "run 'ptaskd start'" in shown.stderr
 
 

@@ -17,7 +17,6 @@ from ptaskd.config.paths import SETTINGS
 from ptaskd.config.timezone import machine_zone
 from ptaskd.model.escaping import printable
 from ptaskd.model.task import Reason
-from ptaskd.model.units import show_duration
 from ptaskd.report import text
 
 Schedule = Mapping[str, Any]
@@ -64,9 +63,19 @@ def _table(found: Sequence[Schedule], width: int | None, colour: bool) -> Iterat
 
 def _when(schedule: Schedule) -> str:
     if schedule["every"]:
-        return f"every {show_duration(schedule['every'])}"
+        return f"every {_period(schedule['every'])}"
     is_local = schedule["timezone"] == machine_zone()
     return printable(" ".join([*schedule["cron"].split(), *([] if is_local else [schedule["timezone"]])]))
+
+
+def _period(seconds: float) -> str:
+    """Exactly as one would write it, such as `15m` or `1d12h`. Other durations are rounded for reading."""
+    shown = ""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        count, seconds = divmod(seconds, length)
+        if count:
+            shown += f"{count:.0f}{unit}"
+    return f"{shown}{seconds:g}s" if seconds else shown
 
 
 def _last(schedule: Schedule) -> str:
