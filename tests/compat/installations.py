@@ -134,7 +134,8 @@ class InstalledPool(Pool):
         if self.url:
             objects = """SELECT relname FROM pg_class WHERE relnamespace = current_schema()::regnamespace
                          UNION SELECT proname FROM pg_proc WHERE pronamespace = current_schema()::regnamespace"""
-        return sorted(self.sql(objects)), dict(self.sql("SELECT name, value FROM meta"))
+        meta = self.sql("SELECT name, value FROM meta WHERE substr(name, 1, 5) <> 'last '")  # a submit writes those
+        return sorted(self.sql(objects)), dict(meta)
 
     def is_migrated(self):
         return bool(self.sql("SELECT 1 FROM meta WHERE name = 'migrations'"))
