@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes docs/top.svg: runs a small pool with real work, and takes what `ptaskd top` shows in tmux at 80x24."""
+"""Makes docs/top.svg: runs a small pool with real work, and takes what `ptaskd top` shows in tmux at 80x25."""
 
 import io
 import os
@@ -19,13 +19,15 @@ import ptaskd
 PICTURE = Path(__file__).resolve().parent.parent / "docs/top.svg"
 SECONDS = 52
 SETTINGS = """
-workers = 6
+workers = 7
+[resources.gpu]
+items = ["0", "1", "2"]
 [queues.compress]
 handler = "xz -6 --keep --"
 limit = 2
 [queues.verify]
 handler = "sh -c 'sleep 0.$(($$ % 9)); sha256sum -- \\"$1\\"' _ {}"
-limit = 3
+limit = 2
 """
 COLOURS = [(40, 44, 52), (240, 113, 120), (152, 205, 121), (229, 192, 123), (97, 175, 239), (198, 120, 221)]
 THEME = TerminalTheme((30, 33, 39), (215, 218, 224), [*COLOURS, (86, 192, 204), (215, 218, 224)])
@@ -37,6 +39,10 @@ def give_work(directory: Path) -> None:
     for dump in dumps:
         (directory / dump).write_text(os.urandom(3 << 20).hex())
     client = ptaskd.Client(directory)
+    (directory / "train.py").write_text("import time; time.sleep(600)")
+    for seed in (1, 2):
+        command = f"python3 train.py --config resnet50.yaml --seed {seed} --epochs 90"
+        client.submit(command, name="sweep", needs={"gpu": 1})
     client.submit("sleep 600", name="mirror-photos")
     client.submit("sleep 30", name="ping-replica", timeout=4)
     client.submit_many([*dumps[:3], "dumps/day-000.sql", *dumps[3:]], queue="compress")
@@ -45,7 +51,7 @@ def give_work(directory: Path) -> None:
 
 def watch(directory: Path) -> str:
     tmux = ["tmux", "-u", "-f", os.devnull, "-S", str(directory / "tmux.sock")]
-    subprocess.run([*tmux, "new-session", "-d", "-x", "80", "-y", "24", sys.executable, "-m", "ptaskd", "top"])
+    subprocess.run([*tmux, "new-session", "-d", "-x", "80", "-y", "25", sys.executable, "-m", "ptaskd", "top"])
     try:
         time.sleep(SECONDS)
         return subprocess.check_output([*tmux, "capture-pane", "-p", "-e", "-N"], text=True)

@@ -7,7 +7,7 @@ their ends, as in `python train.py --con…--seed 2…`.
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from ptaskd.model.escaping import printable
 from ptaskd.model.task import Task
@@ -45,6 +45,8 @@ def shorten(texts: Iterable[str], width: int) -> dict[str, str]:
         alike = defaultdict(list)
         for text in differences:
             alike[shown[text]].append(text)
+        if len(alike) == len(differences):
+            break
         for group in (group for group in alike.values() if len(group) > 1):
             position = len(os.path.commonprefix(group))  # noqa: RUF071 (these are not paths)
             for text in group:
@@ -92,10 +94,13 @@ def _last_words(text: str, width: int) -> list[_Span]:
 
 def _around(text: str, positions: Sequence[int], width: int) -> str | None:
     """`text` with as much around each of `positions` as fits. None if not even the characters there do."""
+    start = (0, min(_SHORTEST_START, width // 3))
+    spans = [_span(text, position, *_CONTEXTS[-1]) for position in positions]
+    if cells(_join(text, [start, *spans])) <= width:
+        return _with_start(text, spans, width)
     spans = [_span(text, position, *_CONTEXTS[0]) for position in positions]
     if cells(_join(text, spans)) > width:
         return None
-    start = (0, min(_SHORTEST_START, width // 3))
     for context in _CONTEXTS[1:]:
         for index, position in reversed(list(enumerate(positions))):
             wider = [*spans[:index], _span(text, position, *context), *spans[index + 1 :]]
@@ -118,16 +123,12 @@ def _with_start(text: str, spans: Sequence[_Span], width: int) -> str:
 
 
 def _join(text: str, spans: Sequence[_Span]) -> str:
-    return "".join(_pieces(text, spans))
-
-
-def _pieces(text: str, spans: Sequence[_Span]) -> Iterator[str]:
     """The spans in order, and a mark for each gap."""
-    reached = 0
-    for start, end in sorted(span for span in spans if span[0] < span[1]):
-        if start > reached:
-            yield " " if text[reached:start] == " " else "…"
-        yield text[max(start, reached) : end]
-        reached = max(reached, end)
-    if reached < len(text):
-        yield "…"
+    joined, reached = "", 0
+    for start, end in sorted(spans):
+        if end > max(start, reached):
+            if start > reached:
+                joined += " " if text[reached:start] == " " else "…"
+            joined += text[max(start, reached) : end]
+            reached = end
+    return joined + "…" if reached < len(text) else joined

@@ -20,8 +20,9 @@ _USUAL_WIDTHS = {"STATE": 9, "STARTED": 19, "TIME": 6}
 """For a long table in a pipe, whose first page decides the widths of all."""
 _WIDTH_RANGES = {"REASON": (12, 24), "QUEUE": (8, 16), "NAME": (10, 32), "DIR": (10, 48)}
 """The columns that a terminal's table cuts, besides the command, with their least and greatest widths."""
-_NARROWEST_COMMAND = 28
-_COMFORTABLE_COMMAND = 60
+_LEAST_COMMAND, _CRAMPED_COMMAND, _COMFORTABLE_COMMAND = 16, 28, 60
+"""Below the first width whole columns give way to the command, and below the second the layout is packed.
+Past the third, the other columns grow too."""
 
 FindObstacles = Callable[[Sequence[Task]], Mapping[int, Sequence[Obstacle]]]
 _Columns = dict[str, list[str]]
@@ -105,7 +106,7 @@ def _widths(columns: _Columns, last_id: int) -> dict[str, int]:
 
 
 def _fit(tasks: Sequence[Task], columns: _Columns, last_id: int, width: int) -> _Layout:
-    """Cut the cells for a terminal. To leave the command room, the queue goes, the name joins it, and gaps shrink."""
+    """Cut the cells for a terminal. A packed layout has no queue, the name before the command, and narrow gaps."""
     wanted, gap = _widths(columns, last_id), _GAP
     widths = {title: min(each, _WIDTH_RANGES.get(title, (each,))[0]) for title, each in wanted.items()}
     longest = max(text.cells(command[:width]) for command in set(columns["COMMAND"]))
@@ -113,14 +114,17 @@ def _fit(tasks: Sequence[Task], columns: _Columns, last_id: int, width: int) -> 
     def room() -> int:
         return width - sum(each + len(gap) for each in widths.values())
 
-    if room() < min(longest, _NARROWEST_COMMAND):
+    if room() < min(longest, _CRAMPED_COMMAND):
         widths.pop("QUEUE", None)
-    if room() < min(longest, _NARROWEST_COMMAND) and "NAME" in widths:
+    if room() < min(longest, _CRAMPED_COMMAND) and "NAME" in widths:
         del widths["NAME"]
         columns = columns | {"COMMAND": titles_of(tasks, room())}
         longest = max(text.cells(command[:width]) for command in columns["COMMAND"])
-    if room() < min(longest, _NARROWEST_COMMAND):
+    if room() < min(longest, _CRAMPED_COMMAND):
         gap = " "
+    for title in ("DIR", "STARTED", "TIME"):
+        if room() < min(longest, _LEAST_COMMAND):
+            widths.pop(title, None)
     most = {title: min(wanted[title], _WIDTH_RANGES[title][1]) for title in widths if title in _WIDTH_RANGES}
     while room() > min(longest, max(_COMFORTABLE_COMMAND, width * 2 // 5)):
         if not (cut := [title for title in most if widths[title] < most[title]]):
