@@ -124,6 +124,19 @@ check_a_sweep_and_its_results() {
     mentions '"n": "3", "square": 9' ptaskd results --name sweep --json
 }
 
+check_requests_to_a_running_task() {
+    gives 12 ptaskd submit --tty 'trap "echo >signalled" USR1; echo >asked; read -r word; echo $word >told'
+    eventually test -s asked
+    ptaskd suspend 12
+    mentions '"suspended": true' ptaskd show 12 --json
+    ptaskd unsuspend 12
+    ptaskd signal USR1 12
+    ptaskd send 12 yes
+    ptaskd wait 12
+    test -s signalled
+    gives yes cat told
+}
+
 check_reports_and_pruning() {
     mentions 'OK: 3/3' ptaskd top
     mentions leap ptaskd schedules
@@ -190,6 +203,7 @@ check_lines_and_submitted_tasks
 check_changes_to_tasks
 check_a_task_runs_on_through_a_reload_and_again_after_a_restart
 check_a_sweep_and_its_results
+check_requests_to_a_running_task
 check_reports_and_pruning
 check_batches
 check_the_executor

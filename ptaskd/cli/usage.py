@@ -59,6 +59,8 @@ _TASK_SPOOLER_ACTIONS = {
     "-t": "logs -f --tail 10",
     "-w": "wait",
 }
+_DEFAULT_TASKS = {"-r": "last", "-w": "last", **dict.fromkeys(("-k", "-t", "follow"), "--state running")}
+"""What those commands act on when they are given no id."""
 _OTHER_OPTIONS: Mapping[str, Mapping[str, str]] = {
     "": {"-a": "--all", "-g": "--queue", "--group": "--queue", "-j": "--json", "--label": "--name"},
     "submit": {
@@ -215,8 +217,7 @@ def _translate(words: list[str]) -> list[str]:
         case ["switch" | "-U", *_, pair]:  # the later of two tasks is to go first
             arguments = pair.split("-")[-1:]
     if ours := _OTHER_COMMANDS.get(first) or _TASK_SPOOLER_ACTIONS.get(first):
-        if first in ("-k", "-r", "-w") and not arguments:
-            arguments = ["last"]
+        arguments = arguments or _DEFAULT_TASKS.get(first, "").split()
         name, *flags = ours.split()
         return _with_right_command(name, flags + arguments)
     if first.startswith("-"):
