@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 LIMITS = frozenset(("timeout", "max_memory"))
 """The options that an edit can change for an attempt that runs."""
-ENDED_FIRST = "its attempt ended, or began to be ended, before the request reached it"
+ENDED_FIRST = "its attempt ended before the request reached it"
 OLD_WORKER = "its worker is from an earlier release of ptaskd; tasks that start after 'ptaskd reload' can be reached"
 
 

@@ -48,8 +48,10 @@ class RequestHandler:
 
     def _carry_out(self, request: AttemptRequest, claim: Claim, attempt: Attempt) -> str | None:
         """Returns why not, if the request cannot take effect. A signal also reaches an attempt during its grace."""
-        if attempt.ended or not (attempt.is_running or request.action is Action.SIGNAL):
+        if attempt.ended:
             return ENDED_FIRST
+        if not attempt.is_running and request.action is not Action.SIGNAL:
+            return "its attempt is already being ended"
         match request.action:
             case Action.SUSPEND:
                 self._suspend(attempt)
