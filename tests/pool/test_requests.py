@@ -10,6 +10,7 @@ import psutil
 import pytest
 from harness import WAIT_LIMIT, kill, until
 from pool_processes import freeze, supervisor_of, workers_of
+from short_tasks import ShortTasks
 
 import ptaskd
 from ptaskd.client import requests
@@ -186,3 +187,16 @@ def test_a_task_is_not_suspended_while_it_holds_the_lock_of_the_store(pool, gate
     for _ in range(3):
         assert pool.client.suspend(1)[0].suspended
         assert not pool.client.unsuspend(1)[0].suspended
+
+
+def test_a_task_that_runs_only_in_the_journal_is_reached(pool, gate):
+    short = ShortTasks(pool)
+    short.start(workers=1)
+    short.submit(["nap"] * 300 + [f"sh {gate.command}"])
+    [shell] = gate.wait_until_reached()
+    assert [task.suspended for task in pool.client.suspend(301)] == [True]
+    until(lambda: is_stopped(shell))
+    pool.client.unsuspend(301)
+    gate.open()
+    short.finish()
+    assert 301 in short.ever_reserved()

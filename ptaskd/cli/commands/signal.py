@@ -1,5 +1,6 @@
 """ptaskd signal"""
 
+import shlex
 from typing import Any
 
 import click
@@ -16,6 +17,10 @@ def _complete_signal(_context: click.Context, _parameter: click.Parameter, incom
     return [name for name in SIGNALS if name.startswith(incomplete.upper())]
 
 
+def _is_name(word: str) -> bool:
+    return word.removeprefix("SIG") in SIGNALS
+
+
 @click.command(context_settings={"ignore_unknown_options": True})  # so that -9 and -USR1 work, as for kill
 @click.argument("given", metavar="SIGNAL", shell_complete=_complete_signal)
 @selection_options
@@ -30,8 +35,9 @@ def signal(given: str, dry_run: bool, **flags: Any) -> None:
       ptaskd signal USR1 7
       ptaskd signal INT --name 'train-*'
     """
-    if given.isdigit() and len(flags["which"]) == 1 and flags["which"][0].removeprefix("SIG") in SIGNALS:
-        raise UsageError(f"the signal comes first: ptaskd signal {flags['which'][0]} {given}")
+    *others, last = given, *flags["which"]
+    if others and _is_name(last) and not _is_name(given) and not given.startswith("-"):
+        raise UsageError(f"the signal comes first: ptaskd signal {shlex.join([last, *others])}")
     number = parse_signal(given.removeprefix("-"))
     if (chosen := pop_selection(flags)) is None:
         meant = f"TERM {given}" if given.isdigit() else f"{given} 7"
