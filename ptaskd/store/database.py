@@ -33,6 +33,7 @@ class Database(ABC):
         self._reported_activity_at = 0.0
         self._transaction: Transaction | None = None
         self._deadline: float | None = None
+        self._known_migrations = 0
 
     def read(self) -> AbstractContextManager[Transaction]:
         return self._begin_or_join(Access.READ)
@@ -96,11 +97,13 @@ class Database(ABC):
             blocked = _SUSPENDING - signal.pthread_sigmask(signal.SIG_BLOCK, _SUSPENDING)
         try:
             self._transaction = transaction = self._begin(access)
+            transaction.known_migrations = self._known_migrations
             try:
                 yield transaction
                 transaction.prepare_commit()
                 self._send_wakeups(transaction)
                 transaction.commit()
+                self._known_migrations = transaction.known_migrations
             except BaseException:
                 transaction.rollback()
                 raise

@@ -20,7 +20,7 @@ def of_attempt(transaction: Transaction) -> str:
 
 
 def _expression(transaction: Transaction, column: str, task: str, attempt: str) -> str:
-    if int(transaction.value(schema.APPLIED)) < schema.REQUESTS:
+    if not transaction.has_migration(schema.REQUESTS):
         return column
     newer = f"SELECT newer.reason FROM newer_reasons AS newer WHERE newer.task = {task} AND newer.attempt = {attempt}"
     return f"CASE WHEN {column} = '{Reason.SIGNAL}' THEN coalesce(({newer}), {column}) ELSE {column} END"

@@ -86,7 +86,7 @@ class Requests:
     def pending(self) -> list[AttemptRequest]:
         """What this host's workers have yet to do."""
         with self._database.read() as transaction:
-            if int(transaction.value(schema.APPLIED)) < schema.REQUESTS:
+            if not transaction.has_migration(schema.REQUESTS):
                 return parse_pending(transaction.rows(_CANCELS, self._host))
             return parse_pending(transaction.rows(PENDING, self._host, self._host))
 

@@ -76,14 +76,13 @@ class Reservations:
         self._scoreboard = scoreboard
         self._hosts = hosts
         self._host = settings.host if database.shared else ""  # a pool on SQLite may get a new name at any start
-        self._has_table = False
         self.on_wait: Callable[[str], object] = lambda _notice: None
         """Called with a sentence for the user when a change has to wait long for another host."""
 
     def settle(self) -> None:
         """Make the store exact about this host. Nothing more starts here before another transaction says so."""
         with self._database.write() as transaction:
-            if not (self._scoreboard.open() and self._is_migrated(transaction)):
+            if not (self._scoreboard.open() and transaction.has_migration(schema.RESERVATIONS)):
                 return
             if not self._database.shared:  # the row can be no other pool's, even after a reboot or in a copy
                 self._settle_and_own()
@@ -95,7 +94,7 @@ class Reservations:
     def settle_below(self, priority: int) -> None:
         """Settle only if a new task of this priority would have to start before one that this host has reserved."""
         with self._database.write() as transaction:
-            if self._scoreboard.open() and self._is_migrated(transaction):
+            if self._scoreboard.open() and transaction.has_migration(schema.RESERVATIONS):
                 reserved = json.loads(self._own_row(transaction).tasks)
                 if transaction.ids_where(f"priority < {priority:d}", reserved):
                     self.settle()
@@ -106,7 +105,7 @@ class Reservations:
         began, told, has_asked = time.monotonic(), False, False
         while True:
             with self._database.write(durable=True) as transaction:
-                if self._database.shared and self._is_migrated(transaction):
+                if self._database.shared and transaction.has_migration(schema.RESERVATIONS):
                     transaction.prefetch(_HOLDERS)
                 self.settle()
                 holders = self.release_silent_hosts(transaction)
@@ -130,7 +129,7 @@ class Reservations:
     def release_silent_hosts(self, transaction: Transaction) -> dict[str, float]:
         """Take back what hosts hold whose lease has ended. Returns the other holders, with the ends of theirs."""
         holders = {}
-        if self._database.shared and self._is_migrated(transaction):
+        if self._database.shared and transaction.has_migration(schema.RESERVATIONS):
             for host, tasks, lease_ends in transaction.rows(_HOLDERS):
                 if lease_ends is not None and lease_ends >= transaction.now:
                     holders[host] = lease_ends
@@ -208,7 +207,7 @@ class Reservations:
 
     def _is_out_of_reach(self, transaction: Transaction) -> bool:
         """Whether workers hold tasks on a scoreboard that was deleted. If none is alive, the tasks are released."""
-        if self._database.shared or self._scoreboard.open() or not self._is_migrated(transaction):
+        if self._database.shared or self._scoreboard.open() or not transaction.has_migration(schema.RESERVATIONS):
             return False
         tasks = json.loads(self._own_row(transaction).tasks)
         if tasks and self._scoreboard.has_workers():
@@ -219,10 +218,6 @@ class Reservations:
 
     def _own_row(self, transaction: Transaction) -> _Row:
         return next(map(_Row._make, transaction.rows(_OWN_ROW, self._host)), _Row())
-
-    def _is_migrated(self, transaction: Transaction) -> bool:
-        self._has_table = self._has_table or int(transaction.value(schema.APPLIED)) >= schema.RESERVATIONS
-        return self._has_table
 
 
 def _release(transaction: Transaction, ids: Collection[int]) -> None:

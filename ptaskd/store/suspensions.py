@@ -6,7 +6,7 @@ from ptaskd.store.transaction import Transaction
 
 def is_suspended(transaction: Transaction) -> str:
     """SQL for whether a row of `tasks` is suspended. It works on a store that is not migrated, too."""
-    if int(transaction.value(schema.APPLIED)) < schema.REQUESTS:
+    if not transaction.has_migration(schema.REQUESTS):
         return "FALSE"
     return f"""(tasks.{schema.STATE} = 'running' AND tasks.cancel_requested = 0 AND (SELECT 1 FROM suspensions
                 WHERE suspensions.task = tasks.id AND suspensions.token = tasks.token) IS NOT NULL)"""

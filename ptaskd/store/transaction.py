@@ -12,6 +12,8 @@ from enum import IntEnum, auto
 from functools import cache
 from typing import Any, TypeVar
 
+from ptaskd.store.schema import APPLIED
+
 Row = tuple[Any, ...]
 POOL = ""
 """Stands for the queue in counters that belong to no queue."""
@@ -60,6 +62,8 @@ class Transaction(ABC):
         """Set it when this transaction leaves a timer, a cancel request or a hook event."""
         self.wake_callers = False
         """Set it when this transaction may have started or ended a task that calls a Python function."""
+        self.known_migrations = 0
+        """The store has had at least so many. None is ever undone, so the Database carries this over each commit."""
         self._commit_callbacks: list[Callable[[], object]] = []
 
     @property
@@ -91,6 +95,11 @@ class Transaction(ABC):
         """The first column of the first row, or None."""
         rows = self.rows(statement, *parameters)
         return rows[0][0] if rows else None
+
+    def has_migration(self, number: int) -> bool:
+        if self.known_migrations < number:
+            self.known_migrations = int(self.value(APPLIED))
+        return self.known_migrations >= number
 
     def count(self, queue: str, name: str, change: int = 1) -> None:
         self.counter_changes[queue, name] += change

@@ -14,6 +14,9 @@ from short_tasks import ShortTasks
 
 import ptaskd
 from ptaskd.client import requests
+from ptaskd.client.session import Session
+from ptaskd.config.paths import Paths
+from ptaskd.pool.delivery import deliver
 
 COUNT_SIGNALS = """
 import signal
@@ -170,9 +173,16 @@ def test_a_request_that_is_repeated_for_a_frozen_worker_takes_effect_once(pool, 
         for _ in range(2):
             with pytest.raises(ptaskd.PtaskdError, match="has not answered"):
                 pool.client.signal(signal.SIGRTMIN, 1)
+        with Session(Paths(pool.directory)) as session:
+            unanswered = session.store.requests.pending()
     finally:
         os.kill(worker, signal.SIGCONT)
-    monkeypatch.undo()
+    monkeypatch.setattr(requests, "_ANSWER_TIMEOUT", WAIT_LIMIT)
+    with Session(Paths(pool.directory)) as session:
+        until(lambda: not session.store.requests.pending())
+        assert len(unanswered) == 2
+        deliver(session.store, session.slots, unanswered)  # as a dispatch does that has not seen the answers
+    until(lambda: not (pool / ".ptaskd/slots/1.requests").exists())
     pool.client.signal(signal.SIGRTMIN + 1, 1)
     pool.reach(1, "succeeded")
     assert pool.stdout(1) == "ready\ngot\ngot\n"

@@ -35,7 +35,7 @@ def signal(given: str, dry_run: bool, **flags: Any) -> None:
       ptaskd signal USR1 7
       ptaskd signal INT --name 'train-*'
     """
-    *others, last = given, *flags["which"]
+    *others, last = [given, *flags["which"]]
     if others and _is_name(last) and not _is_name(given) and not given.startswith("-"):
         raise UsageError(f"the signal comes first: ptaskd signal {shlex.join([last, *others])}")
     number = parse_signal(given.removeprefix("-"))
