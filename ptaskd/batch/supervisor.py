@@ -185,6 +185,8 @@ def _supervise(
             _say(f"{error}; the {record.owner} keeps trying")
         last_error = error
         hints.changed([_NO_TASK])
+    if supervisor.hook.is_running:
+        _say("--on-finish was cut short, and has not run to its end for every task")
     supervisor.leave()
     return shutdown
 

@@ -1,6 +1,8 @@
 """`--on-finish`, the hook of one task."""
 
 import json
+import signal
+import subprocess
 
 import pytest
 from harness import kill, until
@@ -105,6 +107,13 @@ def test_a_batch_waits_for_more_hooks_than_a_stop_would(batch):
 def test_a_batch_reports_a_hook_that_fails_and_does_not_wait_to_try_it_again(batch):
     done = batch.run("run", "--on-finish", "echo no mail >&2; exit 3", "-", input="true\n")
     assert "--on-finish failed for task 1: it exited with code 3 (no mail)" in done.stderr
+
+
+def test_ctrl_c_ends_a_batch_whose_hook_hangs_and_says_so(batch, gate):
+    with batch.spawn("map", "--on-finish", gate.command, "true", ":::", 1, stdin=subprocess.DEVNULL) as process:
+        gate.wait_until_reached()
+        process.send_signal(signal.SIGINT)
+        assert b"--on-finish was cut short" in process.communicate()[1]
 
 
 def test_an_executor_has_run_the_hooks_when_its_block_ends(pool):
