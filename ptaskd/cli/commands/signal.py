@@ -35,9 +35,9 @@ def signal(given: str, dry_run: bool, **flags: Any) -> None:
       ptaskd signal USR1 7
       ptaskd signal INT --name 'train-*'
     """
-    *others, last = [given, *flags["which"]]
-    if others and _is_name(last) and not _is_name(given) and not given.startswith("-"):
-        raise UsageError(f"the signal comes first: ptaskd signal {shlex.join([last, *others])}")
+    which = flags["which"]
+    if which and _is_name(which[-1]) and not _is_name(given) and not given.startswith("-"):
+        raise UsageError(f"the signal comes first: ptaskd signal {shlex.join([which[-1], given, *which[:-1]])}")
     number = parse_signal(given.removeprefix("-"))
     if (chosen := pop_selection(flags)) is None:
         meant = f"TERM {given}" if given.isdigit() else f"{given} 7"
