@@ -43,7 +43,13 @@ use_the_user_unit() {
     systemctl() { runuser -u someone -- env XDG_RUNTIME_DIR="$runtime" systemctl --user "$@"; }
 }
 
+# Root's commands load all of ptaskd before they change user, which is slow without KVM.
+act_as_the_owner() {
+    pool() { setpriv --reuid "$(stat -c %u $home)" --regid "$(stat -c %g $home)" --clear-groups ptaskd -C $home "$@"; }
+}
+
 submit() { pool submit --cwd $home "$@"; }
+ends_with() { pool wait --timeout 2m "$1" || true; pool show "$1" --json | tee /dev/stderr | grep -q "$2"; }
 tracking_is() { pool status | grep -qx "Process tracking: $1"; }
 is_gone() { [[ ! -e /proc/$1/fd/0 ]]; }
 cgroup_of() { sed 's|^0::|/sys/fs/cgroup|' "/proc/$1/cgroup"; }
@@ -280,11 +286,11 @@ cgroups_are_in_use() {
 cgroups_leave_no_escape_from_cancel_or_a_dead_worker() {
     start_escaper
     pool cancel "$task"
-    eventually task_has "$task" '"state": "cancelled"'
+    ends_with "$task" '"state": "cancelled"'
     is_gone "$escaper"
     start_escaper
     kill -KILL "$worker"
-    pool wait "$task" # its second attempt fails if the escaper is still there
+    pool wait --timeout 2m "$task" # its second attempt fails if the escaper is still there
 }
 
 cgroups_leave_no_escape_after_a_reload_or_a_dead_supervisor() {
@@ -292,12 +298,12 @@ cgroups_leave_no_escape_after_a_reload_or_a_dead_supervisor() {
     start_escaper
     systemctl reload $unit
     kill -KILL "$worker"
-    pool wait "$task"
+    pool wait --timeout 2m "$task"
     start_escaper
     restarts=$(property NRestarts)
     kill -KILL "$(property MainPID)"
     eventually is_ready_again "$restarts"
-    pool wait "$task"
+    pool wait --timeout 2m "$task"
     tracking_is 'cgroup (cpu, memory)'
 }
 
@@ -309,7 +315,7 @@ cgroups_are_shared_by_short_tasks_and_spare_what_those_leave_behind() {
     pool resume
     eventually has_lines $home/long.began 1
     pool cancel "$task"
-    eventually task_has "$task" '"state": "cancelled"'
+    ends_with "$task" '"state": "cancelled"'
     same "$(basename "$(cgroup_of "$(<$home/left)")")" pool
     kill "$(<$home/left)"
     (($(cat $home/seen.* | grep -c /worker-1/) == 30 && $(sort -u $home/seen.* | wc -l) < 30))
@@ -326,28 +332,28 @@ cgroups_suspend_every_process() {
     systemctl reload $unit
     grep -qx 'frozen 1' "$(cgroup_of "$escaper")/cgroup.events"
     pool cancel "$task"
-    eventually task_has "$task" '"state": "cancelled".*"signal": 15'
+    ends_with "$task" '"state": "cancelled".*"signal": 15'
     is_gone "$escaper"
 }
 
 cgroups_limit_memory_also_of_functions_and_by_edit() {
     task=$(submit --max-memory 50M 'tail /dev/zero; sleep 1000')
-    eventually task_has "$task" '"state": "failed".*"reason": "memory".*it used 50'
+    ends_with "$task" '"state": "failed".*"reason": "memory".*it used 50'
     task=$(submit --queue calls --max-memory 50M 200)
-    eventually task_has "$task" '"state": "failed".*"reason": "memory"'
+    ends_with "$task" '"state": "failed".*"reason": "memory"'
     submit --queue calls --max-memory 50M --wait 5
     submit --queue calls --wait 80
     rm -f $home/grown
     task=$(submit "python3 -c 'import time; kept = b\"x\" * (60 << 20); open(\"grown\", \"w\"); time.sleep(1000)'")
     eventually test -e $home/grown
     pool edit "$task" --max-memory 30M
-    eventually task_has "$task" '"state": "failed".*"reason": "memory"'
+    ends_with "$task" '"state": "failed".*"reason": "memory"'
 }
 
 cgroups_limit_cpu_time() {
     task=$(submit --max-cpus 0.1 'timeout 10 sh -c "while :; do :; done"; grep ^nr_throttled "/sys/fs/cgroup$(
         cut -d : -f 3 /proc/self/cgroup)/cpu.stat"')
-    pool wait "$task"
+    pool wait --timeout 2m "$task"
     pool logs "$task" | grep -q '^nr_throttled [1-9]'
     (($(last_attempt "$task" cpu_time) < 2))
 }
@@ -355,10 +361,10 @@ cgroups_limit_cpu_time() {
 cgroups_give_a_task_its_own_peak_memory() {
     local hog='python3 -c "import time; kept = b\"x\" * (40 << 20); time.sleep(8)"'
     task=$(submit "$hog & $hog; wait")
-    pool wait "$task"
+    pool wait --timeout 2m "$task"
     (($(last_attempt "$task" peak_memory) > 80 << 20))
     task=$(submit 'sleep 1')
-    pool wait "$task"
+    pool wait --timeout 2m "$task"
     (($(last_attempt "$task" peak_memory) < 5 << 20))
 }
 
@@ -368,7 +374,7 @@ cgroups_are_not_used_by_a_pool_or_batch_inside_a_task() {
         export PTASKD_DIR=$PWD; sh -c "SYSTEMD_EXEC_PID=\$\$ exec ptaskd start --foreground --workers 1" >&2 &
         until ptaskd status >status; do sleep 1; done; ptaskd submit --wait "cat /proc/self/cgroup >seen" >&2
         cat seen; ptaskd stop >&2')
-    pool wait "$task"
+    pool wait --timeout 2m "$task"
     same "$(pool logs "$task" 2>/dev/null | uniq -c | awk '{ print $1 }')" 3
     grep -qx 'Process tracking: process tree' $home/inner/status
 }
@@ -412,6 +418,6 @@ systemctl --version | head -n 1
 uname -sr
 passed=0 failed=0
 for check in $(grep -oP '^check_\w+' "$0"); do run "${check#check_}" "$check"; done
-for check in $(grep -oP '^cgroups_\w+' "$0"); do run "system unit: $check" "$check"; done
-for check in $(grep -oP '^cgroups_\w+' "$0"); do run "user unit: $check" use_the_user_unit "$check"; done
+for check in $(grep -oP '^cgroups_\w+' "$0"); do run "system unit: $check" act_as_the_owner "$check"; done
+for check in $(grep -oP '^cgroups_\w+' "$0"); do run "user unit: $check" use_the_user_unit act_as_the_owner "$check"; done
 if ((failed)); then echo "$failed of $((passed + failed)) checks failed"; else echo "all $passed checks passed"; fi
