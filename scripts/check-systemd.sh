@@ -62,7 +62,7 @@ install_checks() {
 
 boot() {
     quietly mke2fs -t ext4 -d "$root" "$work/disk" 2G
-    timeout --foreground 30m qemu-system-x86_64 -accel tcg -m 768 -nic none -display none -serial stdio -no-reboot \
+    timeout --foreground 60m qemu-system-x86_64 -accel tcg -m 768 -nic none -display none -serial stdio -no-reboot \
         -drive "file=$work/disk,format=raw,if=none,id=disk,cache=unsafe" -device nvme,drive=disk,serial=disk \
         -kernel "$cache/vmlinuz" -append 'root=/dev/nvme0n1 rw panic=-1 systemd.unit=checks.service' </dev/null
 }
