@@ -41,11 +41,14 @@ install_wheel() {
     ln -s /opt/ptaskd/bin/ptaskd "$root/usr/local/bin/ptaskd"
 }
 
+install_first_release() {
+    mkdir "$work/first-release"
+    git -C "$checkout" archive 24094c0 | tar -x -C "$work/first-release"
+    quietly "$work/venv/bin/pip" install --target "$root/first-release" "$work/first-release"
+}
+
 install_checks() {
     install "$checkout/scripts/systemd-guest.sh" "$root/checks"
-    mkdir "$root/first-release"
-    git -C "$checkout" archive 24094c0 ptaskd | tar -x -C "$root/first-release"
-    quietly chroot "$root" /usr/bin/python3 -m compileall /first-release
     echo guest >"$root/etc/hostname"
     cat >"$root/etc/systemd/system/checks.service" <<-'UNIT'
 	[Unit]
@@ -70,6 +73,7 @@ boot() {
 [[ -e $cache/vmlinuz ]] || build_base
 cp -a "$cache/base" "$root"
 install_wheel
+install_first_release
 install_checks
 boot | sed -u 's/\r$//' | tee "$work/output"
 grep -qx 'all [0-9]* checks passed' "$work/output"

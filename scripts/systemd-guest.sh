@@ -388,7 +388,7 @@ cgroups_are_not_used_without_delegation_and_begin_with_a_reload_from_the_first_r
     override Delegate=no Environment=PYTHONPATH=/opt/first
     systemctl restart $unit
     hold upgrade
-    rm -r /opt/first/ptaskd
+    rm -r /opt/first/*
     override
     systemctl reload $unit
     tracking_is 'cgroup (cpu, memory)'
