@@ -265,6 +265,17 @@ class Client:
         with Session(self._paths) as session:
             return session.prune(chosen, dry_run)
 
+    def status(self) -> dict[str, Any]:
+        """The workers, the counts and the warnings, as `ptaskd status --json` prints them."""
+        with Session(self._paths) as session:
+            return session.status().to_json()
+
+    def health(self) -> dict[str, Any]:
+        """Whether the pool can do its work, as `ptaskd health --json` prints it. Trouble is a result, not an error."""
+        from ptaskd.client.health import read_health
+
+        return read_health(self._paths).to_json()
+
     def schedules(self) -> builtins.list[dict[str, Any]]:
         """Each schedule, its last task and its next time, as `ptaskd schedules --json` prints them."""
         from ptaskd.client.schedules import read_schedules
