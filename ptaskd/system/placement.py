@@ -38,6 +38,8 @@ class Placement:
         """How many children were born in the current cgroup."""
         self._in_use: dict[Cgroup, bool] = {}
         """The cgroups of unreaped children, and for each whether that child was the first in it."""
+        self._to_dissolve: list[Cgroup] = []
+        """A cgroup cannot be removed while a process in it is exiting, so that is tried again with the next."""
 
     def begin(self, index: int) -> None:
         """Called in a new worker, once it holds its slot."""
@@ -115,8 +117,11 @@ class Placement:
 
     def _dissolve(self, cgroup: Cgroup) -> None:
         assert self._subtree
+        self._to_dissolve.append(cgroup)
         with suppress(OSError):
-            cgroup.dissolve_into(self._subtree.pool)
+            for each in self._to_dissolve:
+                each.dissolve_into(self._subtree.pool)
+        self._to_dissolve = [each for each in self._to_dissolve if os.path.isdir(each.path)]
 
 
 placement = Placement()
