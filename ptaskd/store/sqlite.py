@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from math import inf
 from weakref import WeakSet
 
 from ptaskd.config.paths import Paths
@@ -182,7 +183,7 @@ class SQLite(Database):
         try:
             connection = sqlite3.connect(
                 os.path.realpath(self._path),
-                timeout=_BUSY_MILLISECONDS / 1000,
+                timeout=min(_BUSY_MILLISECONDS / 1000, max(0, (self._deadline or inf) - time.monotonic())),
                 isolation_level=None,
                 check_same_thread=False,
             )
