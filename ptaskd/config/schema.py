@@ -9,6 +9,7 @@ from ptaskd.model.options import POLICY, Parser
 MAX_WORKERS = 4096
 MAX_SCHEDULES = 1000
 _SHORTEST_PERIOD = 0.1
+_LEAST_MAX_DISK = 1 << 20
 
 
 def _tables(value: object) -> dict[str, Any]:
@@ -49,6 +50,12 @@ def _lease(value: object) -> float:
     if (seconds := units.duration(value)) < 1:
         raise ValueError("must be at least 1s")
     return seconds
+
+
+def _disk_size(value: object) -> int:
+    if (size := units.size(value)) < _LEAST_MAX_DISK:
+        raise ValueError('must be at least 1M; give a unit, as in "20G", or leave it out for no limit')
+    return size
 
 
 def _period(value: object) -> float:
@@ -119,6 +126,9 @@ TOP_KEYS: dict[str, Parser] = {
     "min_free_memory": units.size,
     "max_output": units.size,
     "keep": units.duration,
+    "keep_failed": units.duration,
+    "max_disk": _disk_size,
+    "log_format": _matching("text|json", 'needs "text" or "json"'),
     "store": _matching(r"postgres(ql)?://[^\0]*", "needs a postgresql:// URL; leave it out for SQLite"),
     "host": options.label,
     "lease": _lease,

@@ -59,6 +59,9 @@ class Settings(NamedTuple):
     min_free_memory: int | None = None
     max_output: int | None = 64 << 20
     keep: float | None = None
+    keep_failed: float | None = None
+    max_disk: int | None = None
+    log_format: str = "text"
     store: str | None = None
     lease: float = 30.0
     python: str | None = None

@@ -53,9 +53,10 @@ class Service:
         self._foreground = foreground
         self._socket_activated = socket_activated
         self._notifier = Notifier(foreground)
-        self._log = Log(paths.log, echo=foreground)
         self._slots = Slots(paths)
         self._settings = launch.settings(paths)
+        self._log = Log(paths.log, foreground, self._settings.log_format)
+        self._log.take_over_stderr()
         preload(self._settings)
         self._take_cgroups()
         self._intake = Intake(paths, self._settings, LOCK_TIMEOUT)

@@ -1,11 +1,11 @@
-"""Deleting ended tasks, for the `prune` command and the `keep` setting. Their rows go first, and then their files.
+"""Deleting ended tasks, for `prune`, `keep` and `max_disk`. Their rows go first, and then their files.
 
 Output is orphaned if a kill comes between the two steps, or if another host has deleted the rows.
 """
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from ptaskd.config.paths import Paths
@@ -23,18 +23,16 @@ def discard(paths: Paths, store: Store, ids: Sequence[int]) -> list[int]:
     return gone
 
 
-def prune(paths: Paths, store: Store, ids: Sequence[int]) -> list[int]:
-    """Discard any number of tasks and free their space. The pauses leave the store to workers half of the time."""
+def prune(
+    paths: Paths, store: Store, ids: Sequence[int], report: Callable[[list[int]], None] = lambda _: None
+) -> list[int]:
+    """Discard any number of tasks and free their space. `report` gets those that have gone, even after Ctrl-C."""
     pruned: list[int] = []
-    for start in range(0, len(ids), _TASKS_PER_TRANSACTION):
-        chunk = ids[start : start + _TASKS_PER_TRANSACTION]
-        try:
-            pruned += discard(paths, store, chunk)
-        except StoreError:  # on a full disk even a deletion needs room, so the files go first
-            output.delete(paths, store.pruning.dispensable(ids[start:]))
-            store.sync(idle=True)
-            pruned += discard(paths, store, chunk)
-        time.sleep(store.pruning.rest)
+    try:
+        for gone in _discard_in_steps(paths, store, ids):
+            pruned += gone
+    finally:
+        report(pruned)
     delete_orphaned_output(paths, store, output_directories(paths))
     copies = store.payloads.copies()
     while store.payloads.free(copies):
@@ -42,6 +40,19 @@ def prune(paths: Paths, store: Store, ids: Sequence[int]) -> list[int]:
     while store.pruning.shrink():
         time.sleep(store.pruning.rest)
     return pruned
+
+
+def _discard_in_steps(paths: Paths, store: Store, ids: Sequence[int]) -> Iterator[list[int]]:
+    """The pauses leave the store to workers half of the time."""
+    for start in range(0, len(ids), _TASKS_PER_TRANSACTION):
+        chunk = ids[start : start + _TASKS_PER_TRANSACTION]
+        try:
+            yield discard(paths, store, chunk)
+        except StoreError:  # on a full disk even a deletion needs room, so the files go first
+            output.delete(paths, store.pruning.dispensable(ids[start:]))
+            store.sync(idle=True)
+            yield discard(paths, store, chunk)
+        time.sleep(store.pruning.rest)
 
 
 def output_directories(paths: Paths) -> list[str]:

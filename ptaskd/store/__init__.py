@@ -13,6 +13,7 @@ from ptaskd.errors import UsageError
 from ptaskd.ipc.scoreboard import Scoreboard
 from ptaskd.model.task import Task
 from ptaskd.store.attempts import Attempts
+from ptaskd.store.audit import Audit
 from ptaskd.store.completion import Completion
 from ptaskd.store.database import ACTIVITY_INTERVAL, Database
 from ptaskd.store.enqueue import Enqueuer
@@ -59,6 +60,7 @@ class Store:
         self.queries = Queries(database, paths.directory)
         self.stats = Stats(database, settings.host)
         self.pruning = Pruning(database)
+        self.audit = Audit(database, settings.host)
         self.outbox = Outbox(database, settings.host)
         self.migrations = Migrations(database, settings.host)
         self.is_shared = database.shared

@@ -7,6 +7,7 @@ logged once and tried again, and does not hold up the others.
 import os
 import select
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,11 +17,13 @@ from ptaskd.errors import PtaskdError, StoreBusy, StoreHeld, describe
 from ptaskd.intake import Intake
 from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
+from ptaskd.model.escaping import printable
 from ptaskd.model.reserving import RECORD_EVERY
 from ptaskd.pool import ingest
 from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool
+from ptaskd.pool.supervisor.audit_relay import AuditRelay
 from ptaskd.pool.supervisor.file_repair import FileRepair
 from ptaskd.pool.supervisor.maintenance import Maintenance
 from ptaskd.pool.supervisor.on_finish import Hook
@@ -70,6 +73,7 @@ class Supervisor:
         self.hook = Hook(pool, self.store)
         self._dispatcher = Dispatcher(pool, self.store, slots, SUPERVISOR, intake)
         self._maintenance = Maintenance(pool, self.store, intake, self._dispatcher)
+        self._audit_relay = AuditRelay(pool, self.store)
         self._scheduler: Scheduler | None = None
         self.file_repair.add(pool.paths.scoreboard, self.store.scoreboard.restore)
 
@@ -126,6 +130,7 @@ class Supervisor:
             self._run_schedules,
             self._dispatch,
             self._run_hooks,
+            self._audit_relay.advance,
             self._maintenance.prune,
             self._maintenance.free_payloads,
             self._maintenance.sync,
@@ -221,6 +226,8 @@ class Supervisor:
             if index := self.workers.handle_exit(descriptor):
                 self._spawner.handle_death(index)
         self._reap_children()
+        if readable:
+            self._audit_relay.note_wakeup()
         if self._scheduler and self._scheduler.alarm.fileno() in readable:
             self._scheduler.handle_alarm()
         if self._wakeup.fileno() in readable:
@@ -332,4 +339,4 @@ class Supervisor:
         self._reap_children()
         message = f"another pool has replaced this pool's files in {self.pool.paths.directory}; this one has stopped"
         with suppress(OSError):
-            os.write(2, os.fsencode(f"ptaskd: {message}\n"))
+            print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
