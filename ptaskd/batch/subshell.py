@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ptaskd.execution.child import CannotSpawn, Child, outcome_of
 from ptaskd.execution.command import Variables
 from ptaskd.execution.environment import attempt_variables
+from ptaskd.execution.process_options import Refused, set_niceness
 from ptaskd.model.task import Claim, Outcome, Reason
 from ptaskd.system import libc
 from ptaskd.system.process import Leader, ticks_since_boot
@@ -25,6 +26,8 @@ def start_subshell(claim: Claim, granted: Variables) -> Child:
         return Subshell(claim, next(map(b"=".join, granted.items()), b""))
     except OSError:
         raise CannotSpawn(_GONE) from None
+    except Refused as refusal:
+        raise CannotSpawn(str(refusal), 126) from None
 
 
 class Subshell(Child):
@@ -38,6 +41,8 @@ class Subshell(Child):
             order_pipe = _open_order_pipe(claim, theirs)
             os.write(order_pipe, b"\0".join([*paths, *attempt_variables(claim), grant, b""]))
             pid = _read_pid(reply.reader, order_pipe)
+            if "nice" in claim.options:
+                set_niceness(claim.options["nice"], pid)
             self.leader = Leader(pid, os.getsid(pid), ticks_since_boot())
             self._pidfd = libc.pidfd_open(pid)
             self.ends = (self._pidfd,)

@@ -47,9 +47,9 @@ class ProcessOptions(NamedTuple):
         return found if nice is not None or any(found) else None
 
 
-def set_niceness(nice: int) -> None:
+def set_niceness(nice: int, pid: int = 0) -> None:
     try:
-        os.setpriority(os.PRIO_PROCESS, 0, nice)
+        os.setpriority(os.PRIO_PROCESS, pid, nice)
     except PermissionError:
         own = os.getpriority(os.PRIO_PROCESS, 0)
         raise Refused(
