@@ -129,8 +129,9 @@ class Attempt:
             self._timeouts.unsuspend(time.monotonic())
 
     def send_signal(self, number: int) -> None:
-        """Signal its process group."""
+        """Signal its process group. A Python call may end before the signal acts, and the next must not get it."""
         if not self._exited:
+            self._child.forbid_reuse()
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._child.leader.pid, number)
 

@@ -52,7 +52,7 @@ class Child(ABC):
         return self.cgroup is not None
 
     def forbid_reuse(self) -> None:  # noqa: B027
-        """Called when its limits change. They must not pass to another attempt."""
+        """Called when its limits change, or it is signalled. Neither may pass to another attempt."""
 
     @abstractmethod
     def collect(self) -> Outcome:
