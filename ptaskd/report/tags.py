@@ -13,10 +13,14 @@ def tag_of(task: Task) -> bytes:
 
 
 class LineTagger:
-    """Tags one stream of one attempt, which may come in blocks that end anywhere."""
+    """Tags one stream of one attempt, which may come in blocks that end anywhere.
 
-    def __init__(self, tag: bytes) -> None:
+    On a terminal, a progress bar would write over the tag. So there the tag also follows each carriage return.
+    """
+
+    def __init__(self, tag: bytes, for_terminal: bool = False) -> None:
         self._tag = tag
+        self._for_terminal = for_terminal
         self._is_in_line = False
 
     def add(self, block: bytes) -> bytes:
@@ -24,7 +28,8 @@ class LineTagger:
             return block
         start = b"" if self._is_in_line else self._tag
         self._is_in_line = not block.endswith(b"\n")
-        return start + block[:-1].replace(b"\n", b"\n" + self._tag) + block[-1:]
+        tagged = start + block[:-1].replace(b"\n", b"\n" + self._tag) + block[-1:]
+        return tagged.replace(b"\r", b"\r" + self._tag) if self._for_terminal else tagged
 
     def end_line(self) -> bytes:
         """The line end that is missing, if any, so that the next tag begins a line."""

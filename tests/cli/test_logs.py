@@ -79,6 +79,16 @@ def test_follow_with_tag_reads_all_tasks_at_once_in_whole_lines(any_pool, gate):
         assert (follow.stdout.read(), follow.wait(WAIT_LIMIT)) == (b"1\thalf done\n", 0)
 
 
+def test_a_progress_bar_keeps_its_tag_on_a_terminal_and_its_bytes_in_a_pipe(pool, gate):
+    pool.start()
+    pool.client.submit(f"printf '\\r1%%'; {gate.command}; printf '\\r2%%\\n'", name="bar", tty=True)
+    gate.wait_until_reached()
+    pool.client.submit("echo other")
+    shown = on_terminal(pool, "logs", "-f", "--tag", "--all", once_drawn=gate.open)
+    assert shown == "2\tother\nbar\t\rbar\t1%\rbar\t2%\n"
+    assert pool.run("logs", "--tag", "bar", text=False).stdout == b"bar\t\r1%\r2%\n"
+
+
 def test_follow_with_tag_gives_up_when_the_pool_is_down(pool):
     pool.configure("")
     pool.client.submit_many(["true"] * 2)

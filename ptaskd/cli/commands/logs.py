@@ -70,10 +70,11 @@ def logs(
         if follow:
             waiter.track(ids, Waits(session.store).totals())
         follower = waiter if follow else None
+        terminals = [stream for stream in STREAMS if getattr(sys, stream).isatty()]
         if tag and follow:
-            chunks = follow_tagged(session, ids, attempt, tail, waiter)
+            chunks = follow_tagged(session, ids, attempt, tail, waiter, terminals)
         elif tag:
-            chunks = read_tagged(session, ids, attempt, tail)
+            chunks = read_tagged(session, ids, attempt, tail, terminals)
         elif as_json:
             chunks = _as_json(read_each(session, ids, attempt, tail, follower))
         elif len(ids) > 1 and sys.stdout.isatty():
