@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from ptaskd.errors import NoSuchTask
 from ptaskd.model.task import OPEN, State
-from ptaskd.store import retention, submissions
+from ptaskd.store import names, retention, submissions
 from ptaskd.store.dependencies import Parents
 from ptaskd.store.selection import WILDCARD, name_bounds
 from ptaskd.store.transaction import Row, Transaction
@@ -49,6 +49,8 @@ class ParentFinder:
         self._globs = Globs(each for each in wanted if isinstance(each, str))
         self._is_needed = bool(wanted)
         self._submitter = submitter if submissions.LAST in wanted else None
+        self._may_guess = submitter is not None
+        self._transaction: Transaction | None = None
         self._submitted: submissions.Runs | None = None
         self._stored: dict[Range, list[Row]] = {}
         self._pruned_failures: dict[Range, int] = {}
@@ -59,6 +61,7 @@ class ParentFinder:
     def read(self, transaction: Transaction, last_id: int) -> None:
         if not self._is_needed:
             return
+        self._transaction = transaction
         if self._submitter:
             self._submitted = submissions.latest(transaction, self._submitter)
             self._ranges += self._submitted or ()
@@ -106,8 +109,14 @@ class ParentFinder:
         if glob not in self._names_of_glob:
             if glob == submissions.LAST and self._submitter:
                 return self._latest_submission(key)
-            raise _missing(key, f"named {glob!r}")
+            raise _missing(key, f"named {glob!r}", self._guess(glob))
         return sorted(row for name in self._names_of_glob[glob] for row in self._tasks_of_name[name])
+
+    def _guess(self, word: str) -> str | None:
+        """A guess takes long under the store's lock. So a FIFO gets none, since it may bring a million wrong lines."""
+        if not (self._may_guess and self._transaction) or WILDCARD.search(word):
+            return None
+        return next(iter(names.nearest(self._transaction, word, {submissions.LAST: [submissions.LAST]})), None)
 
     def _latest_submission(self, key: str) -> list[Row]:
         runs = self._submitted or []
@@ -136,8 +145,9 @@ class ParentFinder:
         return found
 
 
-def _missing(key: str, what: str) -> NoSuchTask:
-    return NoSuchTask(f"{key}: there is no task {what}; a task can only follow one that came before it")
+def _missing(key: str, what: str, guess: str | None = None) -> NoSuchTask:
+    advice = f"did you mean {guess!r}?" if guess else "a task can only follow one that came before it"
+    return NoSuchTask(f"{key}: there is no task {what}; {advice}")
 
 
 class _Piece(NamedTuple):

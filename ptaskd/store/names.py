@@ -1,6 +1,6 @@
 """Looking up the words of a selection that are no ids: exact names, and `last`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ptaskd.errors import NoSuchTask, UnknownName
 from ptaskd.model.options import id_range
@@ -75,7 +75,7 @@ def _probably_meant(transaction: Transaction, word: str) -> list[str]:
         return ["--name", word]
     if ids := _misspelt_ids(word):
         return ids
-    return _nearest(transaction, word)
+    return nearest(transaction, word, _NO_NAMES)
 
 
 def _misspelt_ids(word: str) -> list[str]:
@@ -87,11 +87,12 @@ def _misspelt_ids(word: str) -> list[str]:
         return []
 
 
-def _nearest(transaction: Transaction, word: str) -> list[str]:
+def nearest(transaction: Transaction, word: str, others: Mapping[str, list[str]]) -> list[str]:
+    """The name that is most like `word`, or else the arguments for such a word of `others`. Empty if none is near."""
     from difflib import get_close_matches
 
     latest, following, preceding = _CANDIDATES
     rows = transaction.rows(latest) + transaction.rows_of_all((following, preceding), word)
-    known = _NO_NAMES | {name[:_LONGEST_COMPARED].lower(): [name] for (name,) in rows if name}
-    nearest = get_close_matches(word[:_LONGEST_COMPARED].lower(), known, n=1)
-    return known[nearest[0]] if nearest else []
+    known = {**others, **{name[:_LONGEST_COMPARED].lower(): [name] for (name,) in rows if name}}
+    matches = get_close_matches(word[:_LONGEST_COMPARED].lower(), known, n=1)
+    return known[matches[0]] if matches else []

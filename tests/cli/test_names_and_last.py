@@ -128,3 +128,11 @@ def test_list_since(stopped):
     stopped.client.cancel("sweep")
     assert listed(stopped, "--since", "1h") == [1, 2, 3, 4]
     assert ids(stopped.client.list(since=0)) == [1, 4]
+
+
+def test_misspelt_dependency_gets_a_suggestion(stopped):
+    assert "named 'biuld'; did you mean 'build'?" in stopped.run("submit", "--after", "biuld", "true", code=2).stderr
+    with pytest.raises(NoSuchTask, match=r"after_any: .* did you mean 'last'"):
+        stopped.client.edit(4, after_any="lats")
+    with pytest.raises(NoSuchTask, match="can only follow"):
+        stopped.client.submit("true", after="unheard-of")
