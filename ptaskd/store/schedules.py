@@ -74,7 +74,7 @@ class Schedules:
 
     def entries(self) -> dict[str, Entry]:
         with self._store.snapshot() as transaction:
-            if not _is_migrated(transaction):
+            if not transaction.has_migration(schema.SCHEDULES):
                 return {}
             return {
                 name: Entry(name, host, Timing(expression, every, zone), Progress(*progress))
@@ -84,7 +84,9 @@ class Schedules:
     def definitions(self) -> Definitions:
         found: Definitions = {}
         with self._store.snapshot() as transaction:
-            rows = transaction.rows(f"{_DEFINITIONS} ORDER BY name, host") if _is_migrated(transaction) else []
+            if not transaction.has_migration(schema.SCHEDULES):
+                return found
+            rows = transaction.rows(f"{_DEFINITIONS} ORDER BY name, host")
         for name, host, *columns in rows:
             found.setdefault(name, {})[host] = _definition(columns)
         return found
@@ -178,10 +180,6 @@ class Schedules:
             return current
         known = [before[self.host]] if self.host in before else before.values()
         return current if any(each.written == own for each in known) else self.host
-
-
-def _is_migrated(transaction: Transaction) -> bool:
-    return int(transaction.value(schema.APPLIED)) >= schema.SCHEDULES
 
 
 def _save(transaction: Transaction, entries: Iterable[Entry]) -> None:

@@ -14,7 +14,7 @@ from crash_injection import CrashInjector
 from harness import is_alive, until
 from pool_processes import supervisor_of
 
-from ptaskd import PtaskdError
+from ptaskd import Client, Executor, PtaskdError
 from ptaskd.config.paths import Paths
 from ptaskd.ipc import control
 
@@ -148,10 +148,23 @@ def test_command_shows_a_running_and_a_stopped_pool(pool, gate):
     assert "run 'ptaskd start'" in shown.stderr
 
 
-def test_batch_runs_no_schedule(batch):
+def test_neither_a_batch_nor_an_executor_runs_a_schedule(batch):
+    """Each lasts for two of its times."""
     batch.configure("[schedules.job]\nevery = '100ms'\ncommand = 'touch ran'")
-    batch.run("run", "-j", "2", "-", input="sleep 0.4\n")
+    batch.run("run", "-j", "2", "-", input="sleep 0.2\n")
+    assert Path.cwd().samefile(batch.directory)
+    with Executor(2, record=batch / "record") as executor:
+        executor.submit(time.sleep, 0.2).result()
+    assert len(Client(batch / "record").list()) == 1
     assert not (batch / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [("add job --cron x", "[schedules.backup]"), ("rm job", "delete the table"), ("ls", "meant: ptaskd schedules")],
+)
+def test_a_verb_after_the_command_gets_advice(pool, words, advice):
+    assert advice in pool.run("schedules", *words.split(), code=2).stderr
 
 
 @pytest.mark.parametrize(("settings", "expected"), [("", []), (NIGHTLY, ["cronsim", "zoneinfo"])])

@@ -11,10 +11,11 @@ import click
 
 from ptaskd.cli.options import json_option
 from ptaskd.cli.output import say, write_lines
-from ptaskd.cli.pool import open_session
+from ptaskd.cli.pool import command_line, open_session
 from ptaskd.client.schedules import read_schedules
 from ptaskd.config.paths import SETTINGS
 from ptaskd.config.timezone import machine_zone
+from ptaskd.errors import UsageError
 from ptaskd.model.escaping import printable
 from ptaskd.model.task import Reason
 from ptaskd.report import text
@@ -24,7 +25,7 @@ _TITLES = ("NAME", "WHEN", "LAST TASK", "NEXT", "COMMAND")
 _NARROWEST_COMMAND = 10
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 @json_option
 def schedules(as_json: bool) -> None:
     """Show each schedule, its last task and its next time.
@@ -39,6 +40,8 @@ def schedules(as_json: bool) -> None:
     Example:
       ptaskd schedules --json | jq -r .next_at
     """
+    if words := click.get_current_context().args:
+        raise UsageError(_advice(words))
     with open_session(strict=True) as session:
         found = read_schedules(session)
     if as_json:
@@ -50,6 +53,18 @@ def schedules(as_json: bool) -> None:
             say(note)
     else:
         say(f"no schedules; to make one, add [schedules.NAME] to {SETTINGS} and reload")
+
+
+def _advice(words: Sequence[str]) -> str:
+    """Schedules are settings, so the verbs that other programs have for them are all an edit and a reload."""
+    cause, reload = f"schedules takes no {words[0]!r:.80}", command_line("reload")
+    if words[0] in ("add", "create", "new", "set"):
+        table = '  [schedules.backup]\n  cron = "30 2 * * *"\n  command = "./backup.sh"'
+        return f"{cause}; to add a schedule, write a table like this in {SETTINGS}, and run '{reload}':\n{table}"
+    if words[0] in ("edit", "remove", "rm", "delete", "disable", "enable", "pause", "resume", "-e", "-r"):
+        return f"{cause}; change or delete the table [schedules.NAME] in {SETTINGS}, and run '{reload}'"
+    flags = ["--json"] if words[0].lstrip("-").startswith("j") and words[0].startswith("-") else []
+    return f"{cause}, and always shows them all; you probably meant: {command_line('schedules', *flags)}"
 
 
 def _table(found: Sequence[Schedule], width: int | None, colour: bool) -> Iterator[str]:
