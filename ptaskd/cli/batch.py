@@ -53,6 +53,11 @@ def make_options(flags: Mapping[str, Any], task_options: Mapping[str, Any]) -> "
         raise UsageError("--resume needs the record of the earlier run; add --record DIR")
     if flags["keep_order"] and flags["stream"]:
         raise UsageError("--keep-order holds output back and --stream does not; give one of them")
+    if task_options.get("max_cpus"):
+        raise UsageError(
+            "--max-cpus needs a delegated cgroup, and a batch has none; "
+            "submit the tasks to a pool that runs under its systemd unit ('ptaskd units'), or use --nice"
+        )
     settings = given_flags({name: value for name, value in flags.items() if name in _SETTINGS})
     fields = {name: value for name, value in flags.items() if name not in _SETTINGS + _POOL_SETTINGS}
     fields["fail_fast"] = flags["fail_fast"] or flags["fail_fast_now"]

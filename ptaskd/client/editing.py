@@ -1,6 +1,6 @@
 """The options that `edit` and `retry` share: checking them, and turning them into a change of the store."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ptaskd.client.requests import change_limits
@@ -9,7 +9,6 @@ from ptaskd.errors import UsageError
 from ptaskd.intake.drafts import portable_path, redraft
 from ptaskd.model import options
 from ptaskd.model.task import DEFAULT_QUEUE, Selection
-from ptaskd.store import stored_options
 from ptaskd.store.changes import Edit
 
 if TYPE_CHECKING:
@@ -23,14 +22,16 @@ _PARSERS: dict[str, options.Parser] = {
 }
 
 
-def edit(session: "Session", selection: Selection, given: Mapping[str, Any], dry_run: bool) -> list[int]:
+def edit(
+    session: "Session", selection: Selection, given: Mapping[str, Any], dry_run: bool, warn: Callable[[str], object]
+) -> list[int]:
     if given.get("fresh_env"):
         raise UsageError("only retry takes a fresh environment; to set one variable, edit the task's env")
     if (change := _prepare(session, given)) is None:
         raise UsageError("there is nothing to change; give a command or an option, such as a priority")
     ids = session.store.changes.edit(selection, change.options, change.redraft, dry_run)
-    if not dry_run:
-        change_limits(session, ids, change.options)
+    if not dry_run and (note := change_limits(session, ids, change.options, selection.ids)):
+        warn(note)
     return ids
 
 
@@ -50,7 +51,7 @@ def _prepare(session: "Session", given: Mapping[str, Any]) -> Edit | None:
         changes["cwd"] = portable_path(changes["cwd"])
     settings, queue, command = session.settings_for_new_tasks(), changes.get("queue"), changes.get("command")
     settings.queue(queue or DEFAULT_QUEUE)
-    stored_options.require_support(session.store.migrations, [changes])
+    session.require_support([changes])
     return Edit(changes, lambda old: redraft(settings, old, queue, command), environment)
 
 

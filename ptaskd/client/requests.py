@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ptaskd.errors import PtaskdError, UsageError, suggestion
@@ -43,21 +43,32 @@ def send_line(session: "Session", selection: Selection, text: str | bytes) -> No
         raise PtaskdError(_report(failures, 1))
 
 
-def change_limits(session: "Session", ids: Sequence[int], changes: Mapping[str, Any]) -> None:
-    """After an edit of the tasks `ids`, give its limits to those attempts that have begun with the old ones."""
+def change_limits(
+    session: "Session", ids: Sequence[int], changes: Mapping[str, Any], named: Collection[int]
+) -> str | None:
+    """After an edit of the tasks `ids`, give its limits to those attempts that have begun with the old ones.
+
+    Missing one of the tasks `named` is an error. For others it returns a note, since the first release skipped
+    running tasks in such an edit, and so succeeded.
+    """
     if not changes.keys() <= LIMITS:
-        return
+        return None
     store = session.store
     if not (running := sorted({*store.queries.select(Selection(states=(State.RUNNING,)))}.intersection(ids))):
-        return
-    stored = "the edit is stored for later attempts, but has not reached every running one"
+        return None
     try:
         store.migrations.require(schema.REQUESTS, "that")
     except UsageError as error:
-        raise PtaskdError(f"{stored}: {error}") from None
-    failures = _carry_out(session, running, Action.LIMIT, changes)
-    if failures := {task: why for task, why in failures.items() if why != ENDED_FIRST}:
-        raise PtaskdError(f"{stored}: {_report(failures, len(running))}")
+        missed, cause = set(running), str(error)
+    else:
+        limits = {key: value or 0 for key, value in changes.items()}  # an empty value removes a limit, as 0 does
+        failures = _carry_out(session, running, Action.LIMIT, limits)
+        failures = {task: why for task, why in failures.items() if why != ENDED_FIRST}
+        missed, cause = set(failures), _report(failures, len(running))
+    note = f"the edit is stored for later attempts, but has not reached every running one: {cause}"
+    if not missed.isdisjoint(named):
+        raise PtaskdError(note)
+    return note if missed else None
 
 
 def cancel_running(session: "Session") -> None:

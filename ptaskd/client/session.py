@@ -3,7 +3,8 @@
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -89,7 +90,7 @@ class Session:
     def submit(self, drafts: Sequence[Draft], environment: bytes | None = None, durable: bool = True) -> list[int]:
         """Add the tasks and return their ids, by default with this process's environment and once all are on disk."""
         self._refuse_finished_batch()
-        stored_options.require_support(self.store.migrations, (draft.options for draft in drafts))
+        self.require_support([draft.options for draft in drafts])
         moves_with_pool = self.settings.store is None and not (Launch.load(self.paths) or Launch()).batch
         return self.store.enqueue.submit(
             relative_to(self.paths.directory, drafts) if moves_with_pool else drafts,
@@ -101,8 +102,14 @@ class Session:
     def check_submit(self, drafts: Sequence[Draft]) -> None:
         """Raise what `submit` would raise for the options of `drafts`, and add nothing."""
         self._refuse_finished_batch()
-        stored_options.require_support(self.store.migrations, (draft.options for draft in drafts))
+        self.require_support([draft.options for draft in drafts])
         self.store.enqueue.try_out(drafts)
+
+    def require_support(self, each_task: Sequence[Mapping[str, Any]]) -> None:
+        """Refuse options that no running pool could honour. What a stopped pool will be able to do is not known."""
+        stored_options.require_support(self.store.migrations, each_task)
+        if any(options.get("max_cpus") for options in each_task):
+            self.store.hosts.check_cpu_limit()
 
     def resolve(self, selection: Selection, of_several: Sequence[State] = ()) -> Selection:
         """Check the queue and look up the names. Every selection passes through here on its way to the store."""
@@ -175,10 +182,16 @@ class Session:
         self._refuse_finished_batch()
         return editing.retry(self, self.resolve(selection, of_several=UNSUCCESSFUL), given or {}, dry_run)
 
-    def edit(self, selection: Selection, given: Mapping[str, Any], dry_run: bool = False) -> list[int]:
+    def edit(
+        self,
+        selection: Selection,
+        given: Mapping[str, Any],
+        dry_run: bool = False,
+        warn: Callable[[str], object] = warnings.warn,
+    ) -> list[int]:
         from ptaskd.client import editing
 
-        return editing.edit(self, self.resolve(selection), given, dry_run)
+        return editing.edit(self, self.resolve(selection), given, dry_run, warn)
 
     def set_paused(self, queue: str | None, paused: bool) -> None:
         verb = "pause" if paused else "resume"

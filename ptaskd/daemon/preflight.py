@@ -101,13 +101,17 @@ def _check(paths: Paths, settings: Settings, socket_activated: Sequence[int]) ->
     return check_runners(paths, settings)
 
 
+def options_by_table(settings: Settings) -> dict[str, Mapping[str, Any]]:
+    """The options that each queue and each schedule gives its tasks."""
+    tables = {f"queues.{name}": queue.defaults for name, queue in settings.queues.items()}
+    return tables | {f"schedules.{name}": schedule.options for name, schedule in settings.schedules.items()}
+
+
 def _check_needs(settings: Settings) -> None:
     """Refuse a queue or a schedule that needs more than the pool has, since all of its tasks would be rejected."""
     if settings.store is not None:  # another host may have enough
         return
-    tables = {f"queues.{name}": queue.defaults for name, queue in settings.queues.items()}
-    tables |= {f"schedules.{name}": schedule.options for name, schedule in settings.schedules.items()}
-    for table, options in tables.items():
+    for table, options in options_by_table(settings).items():
         for name, count in options.get("needs", {}).items():
             if count > (most := settings.resources.get(name, Resource()).most):
                 raise UsageError(

@@ -24,6 +24,8 @@ _OWNER = """SELECT pool, (SELECT value FROM meta WHERE meta.name = 'pool ' || ho
 _SET_OWNER = "INSERT INTO meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
 _LEASE_IN_USE = """SELECT lease FROM hosts
                    WHERE name = ? AND EXISTS (SELECT 1 FROM tasks WHERE state = 'running' AND host = ?)"""
+_CPU_REFUSALS = """SELECT name, seen_at + lease, cpu_refusal FROM hosts JOIN host_code ON host = name
+                   WHERE seen_at IS NOT NULL ORDER BY name"""
 _DECLARE_QUEUE = """INSERT INTO queues (name, runner, most_running, spacing) VALUES (?, ?, ?, ?)
                     ON CONFLICT (name) DO UPDATE SET runner = excluded.runner,
                         most_running = excluded.most_running, spacing = excluded.spacing"""
@@ -140,6 +142,15 @@ class Hosts:
             with self._database.read() as transaction:
                 others = transaction.rows("SELECT resources FROM hosts")
         return [self._amounts, *(json.loads(resources) for (resources,) in others)]
+
+    def check_cpu_limit(self) -> None:
+        """Raise if hosts are live, and none of them can keep a task to a number of CPUs."""
+        with self._database.read() as transaction:
+            rows, now = transaction.rows(_CPU_REFUSALS), transaction.now
+        live = [(name, refusal) for name, until, refusal in rows if not self._database.shared or until > now]
+        if live and all(refusal for _, refusal in live):
+            name, refusal = live[0]
+            raise UsageError(f"no live host can limit CPUs; host {name}: {refusal}" if self.lease else refusal)
 
     def _take_name(self, transaction: Transaction) -> str:
         """Make this pool the owner of its host's name, unless another holds its lease. Returns the pool's label."""

@@ -18,8 +18,9 @@ from ptaskd.store.database import Database
 from ptaskd.store.transaction import Transaction, Undo
 
 _SECONDS_FOR_TABLE_LOCKS = 10
-_RECORD = """INSERT INTO host_code (host, supervisor, workers) VALUES (?, ?, ?)
-             ON CONFLICT (host) DO UPDATE SET supervisor = excluded.supervisor, workers = excluded.workers"""
+_RECORD = """INSERT INTO host_code (host, supervisor, workers, cpu_refusal) VALUES (?, ?, ?, ?)
+             ON CONFLICT (host) DO UPDATE SET supervisor = excluded.supervisor, workers = excluded.workers,
+                 cpu_refusal = excluded.cpu_refusal"""
 
 
 class Code(NamedTuple):
@@ -44,11 +45,11 @@ class Migrations:
 
         def migrate_and_register(transaction: Transaction) -> None:
             self._migrate(transaction)
-            workers = latest = len(schema.MIGRATIONS)
+            workers = len(schema.MIGRATIONS)
             if inherits_workers:
-                workers = min(latest, self._recorded(transaction).get(self._host, Code()).workers)
+                workers = min(workers, self._recorded(transaction).get(self._host, Code()).workers)
             register()
-            transaction.run(_RECORD, self._host, latest, workers)
+            self._record(transaction, workers)
 
         self._write(migrate_and_register)
 
@@ -56,7 +57,7 @@ class Migrations:
         """All of this host runs this code now. It also migrates, for a supervisor whose `join` failed in a reload."""
         with self._database.write() as transaction:
             self._migrate(transaction)
-            transaction.run(_RECORD, self._host, len(schema.MIGRATIONS), len(schema.MIGRATIONS))
+            self._record(transaction, len(schema.MIGRATIONS))
 
     def try_out(self) -> None:
         """Raise what a migration would raise, and change nothing."""
@@ -100,6 +101,11 @@ class Migrations:
                 if not self._database.shared or time.monotonic() > give_up_at:
                     raise
                 time.sleep(0.1)
+
+    def _record(self, transaction: Transaction, workers: int) -> None:
+        from ptaskd.system.placement import refusal_of_cpu_limit
+
+        transaction.run(_RECORD, self._host, len(schema.MIGRATIONS), workers, refusal_of_cpu_limit())
 
     def _migrate(self, transaction: Transaction) -> None:
         dialect = schema.POSTGRES if self._database.shared else schema.SQLITE

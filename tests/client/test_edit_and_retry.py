@@ -27,13 +27,15 @@ def newer_options(store, task):
     return {key: options[key] for key in STORED if key in options}, FENCE in (needs or "")
 
 
-def test_retry_gives_a_longer_timeout_to_those_that_ran_out_of_time(pool):
+def test_retry_gives_a_longer_timeout_to_those_that_ran_out_of_time(pool, gate):
     pool.start()
-    slow = pool.client.submit("sleep 0.3", timeout=0.01)
+    slow = pool.client.submit(gate.command, timeout=0.01)
     pool.client.submit("true", after=slow)
     pool.client.submit("false")
     pool.finish()
+    gate.open()
     assert "retried 2 tasks" in pool.run("retry", "--reason", "timeout", "--timeout", "2h").stderr
+    assert "2h" in pool.run("show", slow.id).stdout
     assert [task.state for task in pool.finish()] == ["succeeded", "succeeded", "failed"]
 
 
@@ -105,6 +107,15 @@ def test_only_the_limits_of_a_running_task_can_change(pool, gate):
     assert "left out 1 running task" in pool.run("edit", "--all", "--priority", 1).stderr
     pool.client.edit(where={"all": True}, timeout=0.01)
     assert [(each.reason, each.priority) for each in pool.client.wait(task)] == [("timeout", 0)]
+
+
+def test_an_edit_reaches_a_task_that_runs_on_another_host(host, gate):
+    """The lease is so long that only a notification can wake that host in time."""
+    desk, _ = host("desk", workers=0), host("far", lease=3600)
+    task = desk.client.submit(gate.command, timeout="1h")
+    gate.wait_until_reached()
+    desk.client.edit(task, timeout=0.01)
+    assert [(each.reason, each.host) for each in desk.client.wait(task)] == [("timeout", "far")]
 
 
 def test_each_way_in_gives_the_newer_options_and_edit_takes_them_away(pool, open_store):

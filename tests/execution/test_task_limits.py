@@ -8,10 +8,14 @@ import resource
 import shlex
 import signal
 import sys
+import time
+from functools import partial
 
 import pytest
+from harness import until
 
 import ptaskd
+from ptaskd.system.attempt_processes import MEMORY_INTERVAL
 
 HOLD = f"{shlex.quote(sys.executable)} -c 'import signal; data = b\"x\" * (60 << 20); signal.pause()'"
 PR_CAPBSET_DROP, CAP_SYS_NICE = 24, 23
@@ -24,6 +28,16 @@ def run(item):
         kept.append(b"x" * (100 << 20))
     if item == "hold":
         signal.pause()
+"""
+STOPPABLE = """
+import signal, time
+asked = []
+signal.signal(signal.SIGUSR1, lambda *_: asked.append(1))
+def run(item):
+    open("began", "w").close()
+    while item == "wait" and not asked:
+        time.sleep(0.01)
+    print(bool(asked))
 """
 
 
@@ -66,12 +80,93 @@ def test_an_executor_has_limits_too(batch):
         assert executor.submit(os.nice, 0).result() == nice
 
 
-def test_a_cpu_limit_without_a_cgroup_is_refused(pool):
-    pool.start()
-    task = pool.reach(pool.submit("--max-cpus", 1, "touch ran"), "failed")
-    assert task.reason == "spawn"
-    assert "needs a delegated cgroup" in task.error
-    assert not (pool / "ran").exists()
+def test_an_executor_has_an_idle_timeout_and_no_terminal(batch):
+    with pytest.raises(ptaskd.UsageError, match="does not take tty="):
+        ptaskd.Executor(tty=True)
+    with ptaskd.Executor(max_workers=1, idle_timeout=0.1) as executor:
+        with pytest.raises(ptaskd.TaskFailed, match="printed nothing for its idle timeout") as raised:
+            executor.submit(signal.pause).result()
+        assert raised.value.task.reason == "timeout"
+
+
+def test_a_cpu_limit_is_refused_at_once_by_a_pool_without_a_cgroup(pool):
+    pool.configure("")
+    early = pool.client.submit("touch ran", max_cpus=1)
+    pool.start(workers=1)
+    failed = pool.reach(early.id, "failed")
+    assert (failed.reason, "needs a delegated cgroup" in failed.error) == ("spawn", True)
+    assert "systemd unit" in pool.run("map", "--submit", "--max-cpus", 1, "true", ":::", 1, code=2).stderr
+    client = pool.client
+    for refused in (
+        lambda: client.submit("true", max_cpus=1),
+        lambda: client.edit(early, max_cpus=2),
+        lambda: client.retry(early, max_cpus=2),
+        lambda: client.executor(max_cpus=1),
+    ):
+        with pytest.raises(ptaskd.UsageError, match="needs a delegated cgroup"):
+            refused()
+    assert ([task.state for task in client.list()], (pool / "ran").exists()) == (["failed"], False)
+    client.retry(early, max_cpus=0)
+    pool.reach(early.id, "succeeded")
+
+
+def test_a_cpu_limit_needs_one_live_host_with_a_cgroup(host, server, url):
+    sql = partial(server.sql, url=url)
+    desk = host("desk", workers=0)
+    host("a")
+    with pytest.raises(ptaskd.UsageError, match=r"no live host can limit CPUs; host a: .*systemd unit"):
+        desk.client.submit("true", max_cpus=1)
+    sql("INSERT INTO hosts SELECT 'b', pool, workers, resources, lease, seen_at FROM hosts")
+    sql("INSERT INTO host_code SELECT 'b', supervisor, workers, NULL FROM host_code")
+    desk.client.submit("true", max_cpus=1, delay="1h")
+    sql("UPDATE hosts SET seen_at = 0 WHERE name = 'b'")
+    with pytest.raises(ptaskd.UsageError, match="no live host"):
+        desk.client.submit("true", max_cpus=1)
+
+
+def test_a_cpu_limit_in_the_settings_stops_a_start_and_a_reload(pool):
+    pool.configure("[schedules.job]\nevery = '1h'\ncommand = 'true'\nmax_cpus = 1")
+    assert "[schedules.job] has max_cpus" in pool.run("start", code=2).stderr
+    pool.configure("")
+    pool.start(workers=1)
+    pool.configure("[queues.slow]\nmax_cpus = 1")
+    assert "[queues.slow] has max_cpus" in pool.run("reload", code=2).stderr
+    assert pool.client.submit("true", wait=True).state == "succeeded"
+
+
+def test_a_batch_refuses_a_cpu_limit(batch):
+    assert "a batch has none" in batch.run("map", "--max-cpus", 1, "touch", ":::", "ran", code=2).stderr
+    assert not (batch / "ran").exists()
+    with pytest.raises(ptaskd.UsageError, match="own pool has none"):
+        ptaskd.Executor(max_cpus=1)
+
+
+def test_a_task_script_honours_a_niceness_and_refuses_a_terminal(batch):
+    (batch / "tasks.sh").write_text("register_tasks() { nice > own; run_task show nice; }\n")
+    assert "19" in batch.run("run", "--nice", 19, "tasks.sh").stdout.splitlines()
+    assert int((batch / "own").read_text()) == os.nice(0)
+    assert "--tty cannot apply to a task script" in batch.run("run", "--tty", "tasks.sh", code=2).stderr
+
+
+def test_an_empty_value_lifts_the_limit_of_a_running_task(pool, gate):
+    pool.start(workers=1)
+    task = pool.client.submit(f"{gate.command}; {HOLD}", max_memory="30M")
+    gate.wait_until_reached()
+    pool.client.edit(task, max_memory="")
+    gate.open()
+    until(lambda: max(each.memory_info().rss for each in pool.processes()) > 60 << 20)
+    pool.client.edit(task, timeout=time.time() - pool.client.show(task).started_at.timestamp() + 2 * MEMORY_INTERVAL)
+    assert pool.reach(task.id, "failed").reason == "timeout"
+
+
+def test_a_signal_to_one_call_does_not_reach_the_next(pool):
+    (pool / "calls.py").write_text(STOPPABLE)
+    pool.start("--call", "calls:run", workers=1)
+    first, second = pool.client.submit_many(["wait", "next"])
+    until((pool / "began").exists)
+    pool.client.signal("USR1", first)
+    pool.finish()
+    assert (pool.stdout(first.id), pool.stdout(second.id)) == ("True\n", "False\n")
 
 
 def test_niceness_does_not_pass_to_the_next_task(pool):

@@ -39,7 +39,7 @@ def edit(dry_run: bool, **flags: Any) -> None:
     with open_session(strict=True) as session:
         may_run = not chosen.states or State.RUNNING in chosen.states
         running = session.select(chosen._replace(states=(State.RUNNING,))) if may_run else []
-        edited = session.edit(chosen, given_changes(flags), dry_run)
+        edited = session.edit(chosen, given_changes(flags), dry_run, say)
         report_change(session, edited, "edit", "edited", dry_run)
     if left_out := set(running).difference(edited):
         say(f"left out {plural(len(left_out), 'running task')}, of which only --timeout and --max-memory can change")

@@ -52,6 +52,11 @@ def parse_call_options(given: Mapping[str, Any], is_private: bool) -> dict[str, 
             raise UsageError(
                 f"an Executor's own pool has no other queues or tasks; for {key}=, use Client().executor()"
             )
+    if is_private and options.get("max_cpus"):
+        raise UsageError(
+            "max_cpus= needs a delegated cgroup, and an Executor's own pool has none; "
+            "use nice=, or Client().executor() on a pool that runs under its systemd unit"
+        )
     return options
 
 
