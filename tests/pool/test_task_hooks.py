@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 
 import pytest
 from harness import kill, until
@@ -32,6 +33,19 @@ def test_both_hooks_run_however_the_task_ends(pool, request, engine):
     ends = ["1 a $b succeeded", "2  failed", "3  failed", "4  cancelled"]
     assert lines(pool / "pool", 5) == [*ends, "5  succeeded"]
     assert lines(pool / "own", 4) == ends
+
+
+def test_of_two_hosts_one_runs_it_whoever_ended_the_task(host):
+    """The lease is so long that only a notification can wake a host in time."""
+    desk, a, b = host("desk", workers=0), host("a", lease=3600), host("b", lease=3600)
+    given = {"on_finish": NOTE + "own", "cwd": desk.directory}
+    desk.client.submit_many([{"command": "true", "needs": {f"on_{name}": 1}} for name in "abab"], **given)
+    lines(desk / "own", 4)
+    a.run("stop")
+    desk.client.cancel(desk.client.submit("true", needs={"on_a": 1}, **given))
+    lines(desk / "own", 5)
+    b.run("stop")
+    assert lines(desk / "own", 5) == [*(f"{task}  succeeded" for task in range(1, 5)), "5  cancelled"]
 
 
 def test_it_has_the_directory_and_environment_of_its_task_even_once_that_is_pruned(pool):
@@ -100,7 +114,11 @@ def test_a_stored_environment_goes_with_the_last_event_that_needs_it(pool, open_
 
 
 def test_a_batch_waits_for_more_hooks_than_a_stop_would(batch):
-    batch.run("map", "--on-finish", f"sleep 1.4; {NOTE}own", "test 1 =", ":::", 1, 1, 2, 1, code=1)
+    """Here a stop would wait for none. Each hook outlasts its task's worker."""
+    hasty = "import ptaskd.pool.supervisor.loop as s, ptaskd.__main__ as m; s._TRANSITION_TIMEOUT = 0; m.main()"
+    arguments = ["map", "--on-finish", f"sleep 0.1; {NOTE}own", "test 1 =", ":::", "1", "1", "2", "1"]
+    done = subprocess.run([sys.executable, "-c", hasty, *arguments], cwd=batch.directory, env=batch.env)
+    assert done.returncode == 1
     assert (batch / "own").read_text().count("\n") == 4
 
 
