@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from ptaskd.client import audit
 from ptaskd.client.selection import parse_selection, require_selection
 from ptaskd.client.session import Session
 from ptaskd.errors import UsageError
@@ -71,7 +72,7 @@ def _route(verb: str, change: _Change) -> Route:
             return PlainTextResponse("This dashboard only reads; start it with 'ptaskd web --allow-changes'.", 403)
 
         def call() -> str:
-            with Session(dashboard.paths) as session:
+            with audit.via("the dashboard"), Session(dashboard.paths) as session:
                 return change(session, request.query_params)
 
         return PlainTextResponse(await to_thread.run_sync(call, limiter=dashboard.writers))

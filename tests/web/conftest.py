@@ -91,3 +91,8 @@ def page(browser, serve):
     errors = list(tab.errors)
     context.close()
     assert errors == []
+
+
+def pytest_collection_modifyitems(items):
+    """Tests with a browser go last: once Playwright has started, `asyncio.run` fails in this process."""
+    items.sort(key=lambda item: "browser" in item.fixturenames)
