@@ -41,7 +41,7 @@ def details(
         ("After", ", ".join(map(str, task.after[:_MOST_PARENTS])) + more),
         ("Needs", ", ".join(f"{name}={count}" for name, count in task.resources.items())),
         ("Holds" if task.state is State.RUNNING else "Last held", text.show_grants(task.grants)),
-        *((title, show(options[key])) for key, (title, show) in _OPTIONS.items() if options.get(key)),
+        *describe_options(options),
         ("Submitted", text.local(task.submitted_at)),
         ("Finished", text.local(task.finished_at) if task.finished_at else None),
     ]
@@ -51,13 +51,22 @@ def details(
         yield from _attempt(attempt, task.suspended)
 
 
-def _attempt(attempt: Attempt, is_suspended: bool) -> Iterator[str]:
+def describe_options(options: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """A title and a value for each option that is worth showing. The environment is never one of them."""
+    return [(title, show(options[key])) for key, (title, show) in _OPTIONS.items() if options.get(key)]
+
+
+def describe_outcome(attempt: Attempt, is_suspended: bool) -> str:
     how = "suspended" if is_suspended else "running"
     if attempt.finished_at:
         how = attempt.error or "succeeded"
     if attempt.exit_code and not attempt.reason:
         how += f", with exit code {attempt.exit_code}"
-    yield f"Attempt {attempt.number}: {how}"
+    return how
+
+
+def _attempt(attempt: Attempt, is_suspended: bool) -> Iterator[str]:
+    yield f"Attempt {attempt.number}: {describe_outcome(attempt, is_suspended)}"
     yield f"  {'Started':<10} {text.local(attempt.started_at)}, on worker {attempt.worker} of {printable(attempt.host)}"
     if attempt.finished_at:
         used = [show_duration((attempt.finished_at - attempt.started_at).total_seconds())]

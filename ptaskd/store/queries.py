@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ptaskd.model.calls import decode_label
 from ptaskd.model.task import (
     ENDED,
+    MAX_ID,
     Attempt,
     Draft,
     Kind,
@@ -31,7 +32,8 @@ from ptaskd.store.transaction import POOL, Row, Transaction, id_lists
 
 _ATTEMPTS = """
     SELECT number, host, worker, started_at, finished_at, {reason}, error, exit_code, signal, cpu_time, peak_memory
-    FROM attempts WHERE task = ? ORDER BY number"""
+    FROM attempts WHERE task = ? AND number BETWEEN ? AND ? ORDER BY number"""
+_FIRST_PARENTS = "SELECT parent FROM edges WHERE child BETWEEN ? AND ? ORDER BY child, parent LIMIT ?"
 
 
 class _TaskRow(NamedTuple):
@@ -73,6 +75,17 @@ class Queries:
             with self._database.read() as transaction:
                 tasks = read_tasks(transaction, some, self._directory)
             yield from tasks
+
+    def excerpts(self, ids: Sequence[int], longest_command: int, most_parents: int) -> list[Task]:
+        """As `tasks`, but with only the first bytes of each command and the first parents of each task."""
+        with self._database.read() as transaction:
+            columns = _task_columns(transaction, command=f"substr(command, 1, {longest_command:d})")
+            rows = transaction.rows_for_ids(f"SELECT {columns} FROM tasks WHERE id IN {{ids}} ORDER BY id", ids)
+            parents = transaction.rows_for_each(_FIRST_PARENTS, ((task, task, most_parents) for task, *_ in rows))
+        return [
+            _task(_TaskRow._make(row), [parent for (parent,) in own], self._directory)
+            for row, own in zip(rows, parents.values(), strict=True)
+        ]
 
     def still_open(self, ids: Sequence[int]) -> list[int]:
         with self._database.read() as transaction:
@@ -136,11 +149,14 @@ class Queries:
         with self._database.read() as transaction:
             return not dependencies.below(transaction, [task]).keys().isdisjoint(ids)
 
-    def attempts(self, task: Task) -> list[Attempt]:
+    def attempts(self, task: Task, first: int = 1, count: int | None = None) -> list[Attempt]:
+        """Its attempts from the number `first` on: all of them, or at most `count`."""
+        last = first + count - 1 if count else MAX_ID
         with self._database.read() as transaction:
-            rows = transaction.rows(_ATTEMPTS.format(reason=reasons.of_attempt(transaction)), task.id)
+            rows = transaction.rows(_ATTEMPTS.format(reason=reasons.of_attempt(transaction)), task.id, first, last)
         attempts = [_attempt(row) for row in rows]
-        if len(attempts) < task.attempts and task.host and task.worker and task.started_at:
+        is_unrecorded = first + len(attempts) <= task.attempts <= last
+        if is_unrecorded and task.host and task.worker and task.started_at:
             attempts.append(Attempt(task.attempts, task.host, task.worker, task.started_at, *[None] * 7))
         return attempts
 
@@ -173,13 +189,17 @@ def read_tasks(transaction: Transaction, id_list: str, directory: str, source: s
     """The stored tasks among one of the lists that `id_lists` gives. `source` may be a subquery of copied rows."""
     edges = f"SELECT child, parent FROM edges WHERE child IN {id_list} ORDER BY child, parent"
     transaction.prefetch(edges)
-    computed = {"reason": reasons.of_task(transaction), "suspended": suspensions.is_suspended(transaction)}
-    columns = ", ".join(computed.get(field, field) for field in _TaskRow._fields)
+    columns = _task_columns(transaction)
     rows = transaction.rows(f"SELECT {columns} FROM {source} AS tasks WHERE id IN {id_list} ORDER BY id")
     parents = defaultdict(list)
     for child, parent in transaction.rows(edges):
         parents[child].append(parent)
     return [_task(row, parents[row.id], directory) for row in map(_TaskRow._make, rows)]
+
+
+def _task_columns(transaction: Transaction, **computed: str) -> str:
+    computed |= {"reason": reasons.of_task(transaction), "suspended": suspensions.is_suspended(transaction)}
+    return ", ".join(computed.get(field, field) for field in _TaskRow._fields)
 
 
 def _ids(transaction: Transaction, statement: str, *parameters: object) -> list[int]:

@@ -37,7 +37,7 @@ def select_ids(transaction: Transaction, selection: Selection, among: Sequence[i
     conditions, parameters = _conditions(transaction, selection, is_placed=bool(places))
     wheres = [f"{place}{conditions}{order}" for place in places or ["TRUE"]]
     rows = transaction.rows_of_all((f"SELECT id, name FROM tasks WHERE {where}" for where in wheres), *parameters)
-    return sorted({task for task, name in rows if selection.name is None or _matches(name, selection.name)})
+    return sorted({task for task, name in rows if matches_name(name, selection.name)})
 
 
 def _refuse_unknown(transaction: Transaction, selection: Selection) -> None:
@@ -89,8 +89,8 @@ def _conditions(transaction: Transaction, selection: Selection, is_placed: bool)
     return "".join(f" AND {each}" for each in conditions), [one for each in conditions.values() for one in each]
 
 
-def _matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatchcase(name, glob)
+def matches_name(name: str, glob: str | None) -> bool:
+    return glob is None or name == glob or fnmatchcase(name, glob)
 
 
 def name_bounds(glob: str) -> tuple[str, str]:

@@ -1,0 +1,72 @@
+"""Reading a filter of tasks, and the other values of a page, from the query of its URL."""
+
+import re
+from collections.abc import Mapping
+from enum import StrEnum
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+
+from ptaskd.client.session import Session
+from ptaskd.errors import UsageError, suggestion
+from ptaskd.model import options
+from ptaskd.model.task import MAX_ID, Reason, Selection, State
+from ptaskd.store.task_pages import Position, TaskFilter
+
+
+def _member(kind: type[StrEnum], value: object) -> StrEnum:
+    word = str(value)
+    if word not in list(kind):
+        raise ValueError(f"{word!r:.80} is not a {kind.__name__.lower()}; {suggestion(word[:80], map(str, kind))}")
+    return kind(word)
+
+
+parse_id = options.whole(1, MAX_ID)
+_FILTER: dict[str, options.Parser] = {
+    "state": partial(_member, State),
+    "queue": options.word,
+    "name": options.label,
+    "reason": partial(_member, Reason),
+    "exit_code": options.whole(0),
+    "signal": options.whole(1),
+    "host": options.label,
+    "parent": parse_id,
+    "child": parse_id,
+}
+
+
+def parse_query(request: Request, parsers: Mapping[str, options.Parser]) -> dict[str, Any]:
+    """An empty value, as a form sends for a blank field, is left out. An unknown or repeated key is an error."""
+    given: dict[str, str] = {}
+    for key, value in request.query_params.multi_items():
+        if value and given.setdefault(key, value) != value:
+            raise UsageError(f"the address has several values for {key!r:.80}; give one")
+    return options.parse_keys(given, parsers)
+
+
+def parse_filter(
+    request: Request, session: Session, others: Mapping[str, options.Parser]
+) -> tuple[TaskFilter, dict[str, Any]]:
+    """The filter, and the values of the keys in `others`."""
+    given = parse_query(request, {**_FILTER, **others})
+    wanted = TaskFilter(**{key: given.pop(key) for key in _FILTER if key in given})
+    if wanted.parent and wanted.child:
+        raise UsageError("the address has both 'parent' and 'child'; give one")
+    session.resolve(Selection(queue=wanted.queue))
+    return wanted, given
+
+
+def as_query(wanted: TaskFilter) -> dict[str, Any]:
+    return {key: value for key, value in wanted._asdict().items() if value is not None}
+
+
+def parse_position(value: object) -> Position:
+    match = re.fullmatch(r"(?:([0-9]{1,18})\.)?([0-9]{1,18})", str(value))
+    if not match:
+        raise ValueError(f"{value!r:.80} is not a place in the list; give a task's id, or leave it out")
+    return int(match[1] or 0), int(match[2])
+
+
+def show_position(position: Position | None) -> str | None:
+    return position and "{}.{}".format(*position).removeprefix("0.")
