@@ -161,6 +161,7 @@ class Session:
             self.catch_up(_CANCEL_TIMEOUT)
         ids = self.store.changes.cancel(self.resolve(selection), dry_run)
         if not dry_run:
+            self._log_change("cancelled", ids, dry_run)
             cancel_running(self)
             deadline, running = time.monotonic() + self.settings.grace + _CANCEL_TIMEOUT, ids
             while (running := self.store.queries.still_open(running)) and self.is_up() and time.monotonic() < deadline:
@@ -180,7 +181,8 @@ class Session:
         from ptaskd.client import editing
 
         self._refuse_finished_batch()
-        return editing.retry(self, self.resolve(selection, of_several=UNSUCCESSFUL), given or {}, dry_run)
+        ids = editing.retry(self, self.resolve(selection, of_several=UNSUCCESSFUL), given or {}, dry_run)
+        return self._log_change("retried", ids, dry_run)
 
     def edit(
         self,
@@ -191,7 +193,7 @@ class Session:
     ) -> list[int]:
         from ptaskd.client import editing
 
-        return editing.edit(self, self.resolve(selection), given, dry_run, warn)
+        return self._log_change("edited", editing.edit(self, self.resolve(selection), given, dry_run, warn), dry_run)
 
     def set_paused(self, queue: str | None, paused: bool) -> None:
         verb = "pause" if paused else "resume"
@@ -205,10 +207,16 @@ class Session:
         self.store.changes.set_paused(known, paused)
 
     def prune(self, selection: Selection, dry_run: bool = False) -> list[int]:
-        from ptaskd.pool import retention
+        from ptaskd.client.pruning import prune_tasks
 
-        ids = self.select(selection)
-        return self.store.pruning.dispensable(ids) if dry_run else retention.prune(self.paths, self.store, ids)
+        return prune_tasks(self, selection, dry_run)
+
+    def _log_change(self, action: str, ids: list[int], dry_run: bool) -> list[int]:
+        from ptaskd.client import audit
+
+        if not dry_run:
+            audit.log_tasks(self, action, ids)
+        return ids
 
     def _refuse_finished_batch(self) -> None:
         """No pool ever starts on a batch's record, so a task that is queued there would never run."""

@@ -84,7 +84,9 @@ class Hosts:
         if not self._database.shared:
             return
         with self._database.unlocked_write() as transaction:
-            if self.is_name_taken():
+            if (owner := self._owner()) is None:
+                raise UsageError(f"host {host!r} was forgotten with 'prune --host'; run 'ptaskd restart' to join again")
+            if not self._is_this_pool(owner):
                 raise self._name_taken()
             renewal = "UPDATE hosts SET seen_at = greatest(seen_at, ?), workers = coalesce(?, workers) WHERE name = ?"
             transaction.run(renewal, transaction.now, workers, host)
