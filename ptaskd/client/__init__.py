@@ -257,11 +257,22 @@ class Client:
         self,
         *which: Which,
         older_than: Duration | None = None,
+        host: str | None = None,
         dry_run: bool = False,
         **filters: Unpack[Filters],
     ) -> builtins.list[int]:
-        """Delete ended tasks and their output, except those that an open task depends on. Returns their ids."""
-        chosen = require_selection(parse_selection(which, filters, older_than), "prune")
+        """Delete ended tasks and their output, except those that an open task depends on. Returns their ids.
+
+        With `host`, forget that host instead, which must have stopped. No task is deleted then.
+        """
+        from ptaskd.client.pruning import prune_host
+
+        chosen = parse_selection(which, filters, older_than)
+        if host is not None:
+            with Session(self._paths) as session:
+                prune_host(session, host, chosen, dry_run)
+            return []
+        chosen = require_selection(chosen, "prune")
         with Session(self._paths) as session:
             return session.prune(chosen, dry_run)
 
