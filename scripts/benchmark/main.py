@@ -9,7 +9,21 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmark import backlog, batches, disk, fleet, functions, hosts, idle, mapping, report, response, soak, throughput
+from benchmark import (
+    backlog,
+    batches,
+    dashboard,
+    disk,
+    fleet,
+    functions,
+    hosts,
+    idle,
+    mapping,
+    report,
+    response,
+    soak,
+    throughput,
+)
 from benchmark.figures import Figure
 from benchmark.timing import NotDone
 from benchmark.workspace import Skipped, Workspace
@@ -25,7 +39,7 @@ MEASURES: dict[str, Measure] = {
         *(batches.batch, batches.script, disk.disk),
         *(mapping.grouped, mapping.items, mapping.pipe, mapping.results),
         *(functions.executor, functions.huey, functions.futures),
-        *(backlog.submit, backlog.million, backlog.blocked),
+        *(backlog.submit, backlog.million, backlog.blocked, dashboard.dashboard),
         *(hosts.postgres, hosts.handover, hosts.queue, fleet.connections, fleet.distant, fleet.fleet),
         *(batches.stream, soak.soak),
     )

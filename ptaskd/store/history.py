@@ -1,0 +1,77 @@
+"""When tasks ended, and why they failed.
+
+An index of times would slow down every task. The index `by_state` has the order in which endings were recorded,
+which is nearly the same. So a time becomes an ending by a binary search, and tasks are counted between two endings.
+Each task is counted once, but one that was recorded late, as after a crash, may be counted later than it ended.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ptaskd.model.history import Cause, Throughput, Window
+from ptaskd.model.task import ENDED, Reason, State
+from ptaskd.store import reasons
+from ptaskd.store.transaction import POOL, Transaction
+
+_LAST_ENDING_BEFORE = """
+    WITH RECURSIVE search (found, step) AS (
+        SELECT CAST(0 AS bigint), CAST(? AS bigint)
+        UNION ALL
+        SELECT CASE WHEN (SELECT finished_at FROM tasks WHERE state = ? AND ending >= found + step
+                          ORDER BY ending LIMIT 1) < ? THEN found + step ELSE found END, step / 2
+        FROM search WHERE step > 0)
+    SELECT max(found) FROM search"""
+_COUNT = "SELECT count(*) FROM tasks WHERE state = ? AND ending > ? AND ending <= ?"
+_LATEST_END = """SELECT max(finished_at) FROM (
+    SELECT finished_at FROM tasks WHERE state = ? ORDER BY ending DESC LIMIT 1000) AS latest"""
+_EARLIEST_START = """SELECT min(coalesce(started_at, finished_at)) FROM (
+    SELECT started_at, finished_at FROM tasks WHERE state = ? AND ending > ? ORDER BY ending LIMIT 1000) AS earliest"""
+_FIRST_RUNNING = "SELECT min(started_at) FROM tasks WHERE state = 'running'"
+_CAUSES = f"""
+    SELECT reason, exit_code, signal, count(*), max(id), max(finished_at) FROM (
+        SELECT {{reason}} AS reason, id, finished_at,
+               CASE WHEN reason = '{Reason.EXIT}' THEN exit_code END AS exit_code,
+               CASE WHEN {{reason}} = '{Reason.SIGNAL}' THEN signal END AS signal
+        FROM tasks WHERE state = 'failed' ORDER BY ending DESC LIMIT ?) AS latest
+    GROUP BY reason, exit_code, signal"""
+
+
+def last_endings_before(transaction: Transaction, state: State, times: Sequence[float]) -> list[int]:
+    """For each time, the ending up to which the tasks in `state` had ended before it. Later times never give less."""
+    step = 1 << transaction.counter(POOL, "endings").bit_length()
+    searches = [(step, state.value, time) for time in times]
+    found = transaction.rows_for_each(_LAST_ENDING_BEFORE, searches)
+    return [found[search][0][0] for search in searches]
+
+
+def throughput(transaction: Transaction, edges: Sequence[float]) -> list[Throughput]:
+    """What ended between each two of the times in `edges`."""
+    succeeded, failed = (_count_between(transaction, state, edges) for state in (State.SUCCEEDED, State.FAILED))
+    return [
+        Throughput(Window(*pair), *counts) for pair, *counts in zip(pairwise(edges), succeeded, failed, strict=True)
+    ]
+
+
+def _count_between(transaction: Transaction, state: State, edges: Sequence[float]) -> list[int]:
+    ranges = [(state.value, *pair) for pair in pairwise(last_endings_before(transaction, state, edges))]
+    counts = transaction.rows_for_each(_COUNT, ranges)
+    return [counts[each][0][0] for each in ranges]
+
+
+def latest_work(transaction: Transaction, seconds: float) -> Window | None:
+    """From the start of the tasks that ended in the last `seconds` of work, to its end. None if there was none."""
+    running_since = transaction.value(_FIRST_RUNNING)
+    ends = [transaction.now] if running_since else [transaction.value(_LATEST_END, state.value) for state in ENDED]
+    if (end := max(filter(None, ends), default=None)) is None:
+        return None
+    starts = [running_since, end]
+    for state in ENDED:
+        [before] = last_endings_before(transaction, state, [max(end - seconds, 0.0)])
+        starts.append(transaction.value(_EARLIEST_START, state.value, before))
+    return Window(min(filter(None, starts)), end)
+
+
+def causes(transaction: Transaction, most: int) -> list[Cause]:
+    """The causes of the latest `most` failed tasks, with the most frequent first."""
+    rows = transaction.rows(_CAUSES.format(reason=reasons.of_task(transaction)), most)
+    return sorted(map(Cause._make, rows), key=lambda cause: (-cause.tasks, -cause.latest_task))
