@@ -4,6 +4,7 @@ import os
 import select
 from contextlib import suppress
 
+from ptaskd.system.descriptors import is_readable
 from ptaskd.system.files import is_deleted, open_private
 
 
@@ -37,6 +38,12 @@ class WakeupPipe:
             return os.fsdecode(os.read(self.fileno(), 1 << 16)).splitlines()
         except BlockingIOError:
             return []
+
+    def has_unread(self) -> bool:
+        """Whether a wake-up waits for its listener. This leaves it there."""
+        with suppress(FileNotFoundError):
+            return is_readable(self.fileno())
+        return False
 
     def close(self) -> None:
         if self._descriptor is not None:

@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from ptaskd.model.health import Check, Health, Problem
 from ptaskd.model.task import State, Task
 
 BUCKETS = (0.001, 0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86400)
@@ -78,6 +79,8 @@ class Status(NamedTuple):
     paused: list[str] | None
     hosts: list[Host] | None
     warnings: list[str]
+    """The messages of the problems of `health`, and notes that are no problem."""
+    health: Health
     out_of_reach: bool = False
     """The supervisor runs in another PID namespace or on another machine, so the PIDs are None."""
     resources: list[ResourceStatus] | None = None
@@ -98,6 +101,7 @@ class Status(NamedTuple):
             paused=None,
             hosts=None,
             warnings=[warning],
+            health=Health(False, [Problem(Check.SUPERVISOR, warning)]),
         )
 
     @property
@@ -113,6 +117,7 @@ class Status(NamedTuple):
         counts = self.counts or dict.fromkeys(State)
         fields = {name: value for name, value in self._asdict().items() if name != "out_of_reach"}
         fields["resources"] = None if self.resources is None else [each.to_json() for each in self.resources]
+        fields["health"] = self.health.to_json()
         return {"running": self.running, **fields, "workers": workers, "counts": counts, "hosts": hosts}
 
 

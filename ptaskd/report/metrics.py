@@ -6,9 +6,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ptaskd.errors import UsageError
+from ptaskd.model.health import Check
 from ptaskd.model.status import BUCKETS, Histogram, QueueStats, Status
 
-_OWN_LABELS = ("queue", "state", "host", "le", "quantile")
+_OWN_LABELS = ("queue", "state", "host", "health_check", "le", "quantile")
 
 
 class Sample(NamedTuple):
@@ -50,6 +51,10 @@ def metric_lines(
 
 def _pool_metrics(status: Status, respawns: int) -> Iterator[Metric]:
     yield Metric("up", "gauge", "Whether the supervisor runs.", [Sample(int(status.running))])
+    yield Metric("healthy", "gauge", "Whether the pool can do its work.", [Sample(int(status.health.ok))])
+    failing = {problem.check for problem in status.health.problems}
+    checks = [Sample(int(check in failing), {"health_check": check}) for check in Check]
+    yield Metric("problem", "gauge", "Whether a check of the pool's health fails.", checks)
     yield Metric("workers_live", "gauge", "Workers that are alive.", [Sample(len(status.workers))])
     if status.workers_wanted is not None:
         yield Metric("workers_wanted", "gauge", "Workers that the pool should have.", [Sample(status.workers_wanted)])

@@ -27,8 +27,17 @@ def status_lines(status: Status, width: int | None, colour: bool) -> Iterator[st
         yield "Tasks: unknown"
     else:
         yield "Tasks: " + ", ".join(f"{count} {state}" for state, count in status.counts.items())
-    summary = f"OK: {len(status.workers)}/{status.workers_wanted}" if status.running else "NOK"
-    yield text.paint(summary, (text.GREEN if status.running else text.RED) if colour else None)
+    yield text.paint(summary(status), (text.GREEN if is_well(status) else text.RED) if colour else None)
+
+
+def is_well(status: Status) -> bool:
+    return status.running and status.health.ok
+
+
+def summary(status: Status) -> str:
+    if not status.running:
+        return "NOK"
+    return f"{'OK' if status.health.ok else 'FAILING'}: {len(status.workers)}/{status.workers_wanted}"
 
 
 def _tracking(controllers: list[str] | None) -> str:

@@ -16,6 +16,8 @@ from ptaskd.model.units import show_duration, show_size
 from ptaskd.report import text
 from ptaskd.report.progress import show_rate, time_left
 from ptaskd.report.shortening import shorten, titles_of
+from ptaskd.report.status import is_well
+from ptaskd.report.status import summary as status_summary
 
 _BARS = "▁▂▃▄▅▆▇"
 _STYLES = {State.RUNNING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red", State.CANCELLED: "yellow"}
@@ -101,7 +103,7 @@ def _line(content: Text) -> Text:
 def _title(snapshot: Snapshot, width: int) -> Text:
     status = snapshot.status
     busy = sum(worker.task is not None for worker in status.workers) if status.counts else "?"
-    summary = (f"OK: {len(status.workers)}/{status.workers_wanted}", "green") if status.running else ("NOK", "red")
+    summary = (status_summary(status), "green" if is_well(status) else "red")
     name = text.clip(printable(os.path.basename(snapshot.directory)), 2 * _WIDEST_NAME)
     left = Text.assemble((" ptaskd ", "bold reverse cyan"), (f" {name}  ", "bold"), summary, f"  {busy} busy")
     if status.counts and status.suspended:

@@ -3,8 +3,9 @@
 import click
 
 from ptaskd.cli.output import write_lines
-from ptaskd.cli.pool import open_session
-from ptaskd.report.metrics import metric_lines, parse_labels
+from ptaskd.cli.pool import pool_paths
+from ptaskd.client.metrics import read_metrics
+from ptaskd.report.metrics import parse_labels
 
 
 @click.command()
@@ -17,7 +18,4 @@ def metrics(labels: tuple[str, ...]) -> None:
       ptaskd metrics --label pool=web > web.new && mv web.new web.prom
     """
     common = parse_labels(labels)
-    with open_session() as session, session.store.snapshot():
-        status, stats = session.status(), session.store.stats
-        lines = list(metric_lines(status, stats.queues(), stats.respawns(), common))
-    write_lines(lines)
+    write_lines(read_metrics(pool_paths(), common))

@@ -21,6 +21,7 @@ from ptaskd.cli.output import write_lines
 from ptaskd.cli.pool import open_session
 from ptaskd.client.usage import UsageMeter
 from ptaskd.errors import PtaskdError, UsageError, describe
+from ptaskd.model.health import Check, Health, Problem
 from ptaskd.model.status import Snapshot
 from ptaskd.model.task import State
 from ptaskd.report import text
@@ -110,7 +111,7 @@ class Sampler:
             workers = [worker._replace(task=None) for worker in last.status.workers]
             unknown = last.status._replace(
                 workers=workers, counts=None, paused=None, hosts=None, resources=None, warnings=[describe(error)]
-            )
+            )._replace(health=Health(last.status.running, [Problem(Check.STORE, describe(error))]))
             return last._replace(status=unknown, queues=[])
 
 

@@ -80,4 +80,8 @@ def configure_session(pipeline: Pipeline, longest_stall: float, search_path: str
             f"the PostgreSQL database has the encoding {encoding}, which cannot hold every name; "
             "use one made with 'createdb --encoding UTF8 --template template0'"
         )
-    return Namespace(schema, quoted, crc32(f"ptaskd {schema}".encode()))
+    return Namespace(schema, quoted, lock_key(schema))
+
+
+def lock_key(schema: str) -> int:
+    return crc32(f"ptaskd {schema}".encode())
