@@ -22,7 +22,7 @@ SECTIONS = {
     "Changing tasks": ("cancel", "retry", "edit", "pause", "resume", "prune"),
     "Running tasks": ("suspend", "unsuspend", "signal", "send"),
     "Without a daemon": ("map", "run"),
-    "Watching": ("schedules", "top", "metrics", "web"),
+    "Watching": ("health", "schedules", "top", "metrics", "web"),
     "Setting up": ("completion", "units"),
 }
 COMMANDS = [name for section in SECTIONS.values() for name in section]

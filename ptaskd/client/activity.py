@@ -31,7 +31,7 @@ def sqlite_writer(database: str) -> int | None:
     with suppress(OSError), open("/proc/locks") as locks:
         file = os.stat(f"{database}-shm")
         for _, kind, _, mode, pid, place, start, end, *_ in map(str.split, locks):
-            if (kind, mode) == ("POSIX", "WRITE") and place.endswith(f":{file.st_ino}") and end.isdigit():
-                if int(start) <= _WAL_WRITE_LOCK <= int(end):
-                    return int(pid)
+            is_on_file = (kind, mode) == ("POSIX", "WRITE") and place.endswith(f":{file.st_ino}")
+            if is_on_file and end.isdigit() and int(start) <= _WAL_WRITE_LOCK <= int(end):
+                return int(pid)
     return None

@@ -44,7 +44,7 @@ def examine(paths: Paths, settings: Settings, store: Store, store_error: str | N
 
 
 def _prompt_supervisor(paths: Paths, facts: Facts) -> bool:
-    """Wake the supervisor if only its answer can show that it lives, or so that it logs a suspended holder of a lock."""
+    """Wake the supervisor if only its answer can show that it lives, or to have it log a suspended lock holder."""
     with closing(WakeupPipe(paths.supervisor_wakeup)) as wakeup:
         if any(holder.is_suspended for _, holder in facts.lock_holders):
             for check, message in judge(facts, None).problems:

@@ -113,10 +113,13 @@ tests:
   - {series: 'ptaskd_oldest_ready_task_age_seconds{queue="paused"}', values: 0+60x30}
   - {series: 'ptaskd_queue_paused{queue="paused"}', values: 1x30}
   - {series: 'ptaskd_queue_paused{queue="stuck"}', values: 0x30}
+  - {series: 'ptaskd_problem{pool="full", health_check="disk"}', values: 1x30}
+  - {series: 'ptaskd_problem{pool="well", health_check="disk"}', values: 0x28 1 1}
   promql_expr_test:
   - expr: count by (alertname, pool, queue) (ALERTS{alertstate="firing"})
     eval_time: 30m
     exp_samples:
+    - {labels: '{alertname="PtaskdFailing", pool="full"}', value: 1}
     - {labels: '{alertname="PtaskdWorkersMissing", pool="down"}', value: 1}
     - {labels: '{alertname="PtaskdQueueBehind", queue="stuck"}', value: 1}
 """)
