@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 from ptaskd.batch.options import RunOptions
 from ptaskd.batch.resume import ResumeFilter, RunHistory
-from ptaskd.config.paths import Paths
+from ptaskd.config.paths import Paths, working_directory
 from ptaskd.config.settings import Launch
 from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.ipc.slots import Slots
@@ -33,10 +33,7 @@ class Record:
         if options.record is not None and (not options.record or os.path.isfile(options.record)):
             raise UsageError(f"{self.option} takes a directory, which {options.record!r} is not; name one, new or used")
         self.temporary = options.record is None
-        try:
-            base = os.getcwd()
-        except FileNotFoundError:
-            raise UsageError("the working directory has been deleted; change to one that exists") from None
+        base = working_directory()
         self.paths = paths = Paths(options.record or tempfile.mkdtemp(prefix="ptaskd-"), base=base)
         cleanup.callback(self.discard)
         own = {"fail_fast": options.fail_fast, "temporary": self.temporary, "executor": self.owner == EXECUTOR}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ptaskd.cli.output import is_personal, say
-from ptaskd.config.paths import Paths, find_pool, personal_directory
+from ptaskd.config.paths import Paths, find_pool, personal_directory, working_directory
 from ptaskd.system import startup
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def pool_paths(here: bool = False) -> Paths:
     If root names a pool of another user, this process becomes that user.
     """
     named = named_directory() or os.environ.get("PTASKD_DIR")
-    paths = Paths(named or ".") if named or here else find_pool(os.getcwd())
+    paths = Paths(named or ".") if named or here else find_pool(working_directory())
     paths.wait_for_repair()
     if named and os.geteuid() == 0 and os.path.isdir(paths.directory):
         owner = os.lstat(paths.state if os.path.lexists(paths.state) else paths.directory)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ptaskd.client.selection import Filters, Which, parse_id, parse_one, parse_selection, require_selection
 from ptaskd.client.session import Session
 from ptaskd.client.submission import collect
-from ptaskd.config.paths import Paths, find_pool
+from ptaskd.config.paths import Paths, find_pool, working_directory
 from ptaskd.errors import NoSuchTask, UsageError
 from ptaskd.model import options, units
 from ptaskd.model.options import Duration, TaskOptions
@@ -45,7 +45,7 @@ class Client:
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
         """The default is the pool that PTASKD_DIR names, or else the nearest at or above the current directory."""
         directory = directory or os.environ.get("PTASKD_DIR")
-        self._paths = Paths(directory) if directory else find_pool(os.getcwd())
+        self._paths = Paths(directory) if directory else find_pool(working_directory())
 
     def __repr__(self) -> str:
         return f"Client({self._paths.directory!r})"
@@ -315,7 +315,7 @@ def make_drafter(session: Session, given: Mapping[str, Any]) -> Drafter:
     """A drafter for tasks that run in this process's directory."""
     from ptaskd.intake.drafts import Drafter
 
-    return Drafter(session.settings_for_new_tasks(), options.parse_options(given), os.getcwd())
+    return Drafter(session.settings_for_new_tasks(), options.parse_options(given), working_directory())
 
 
 def _one(session: Session, which: int | str | Task | None) -> Task:

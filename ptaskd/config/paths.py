@@ -19,7 +19,8 @@ class Paths:
     """The files of the pool in one directory. After `pinned`, they stay right when that directory is moved."""
 
     def __init__(self, directory: str | os.PathLike[str], base: str | None = None, pin: bool = False) -> None:
-        self._directory = os.path.realpath(directory)
+        start = "" if os.path.isabs(directory) else working_directory()
+        self._directory = os.path.realpath(os.path.join(start, directory))
         self._base = base
         self.descriptors = [os.open(self._directory, os.O_PATH | os.O_DIRECTORY)] if pin else []
         """What a forked process must keep open to use these paths."""
@@ -137,6 +138,13 @@ class Paths:
         if not stat.S_ISDIR(status.st_mode):
             raise UsageError(f"{self.state} is a link or a file, not a directory; move it away")
         check_trusted(self.state, status)
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the working directory has been deleted; change to one that exists") from None
 
 
 def personal_directory() -> str:

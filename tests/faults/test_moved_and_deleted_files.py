@@ -8,6 +8,8 @@ import pytest
 from harness import WAIT_LIMIT, is_alive, require, until
 from pool_processes import holder, supervisor_of, workers_of
 
+import ptaskd
+
 
 def move(pool, name="moved"):
     old, pool.directory = pool.directory, pool.directory.rename(pool.directory.with_name(name))
@@ -155,3 +157,17 @@ def test_logs_says_which_output_is_gone(pool):
     pool.finish("seq 100000", "true")
     delete(pool, ".ptaskd/output")
     assert pool.run("logs", "--all").stderr == "[ptaskd: the file with the stdout of task 1 is gone]\n"
+
+
+def test_a_deleted_working_directory_is_named(pool, monkeypatch):
+    pool.start(workers=1)
+    client = pool.client
+    (gone := pool / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    for use in (ptaskd.Client, ptaskd.Executor, client.executor, lambda: client.submit("true")):
+        with pytest.raises(ptaskd.UsageError, match="working directory has been deleted"):
+            use()
+    for words in (["list"], ["start"], ["-C", "..", "list"], ["-C", pool.directory, "submit", "true"]):
+        assert "working directory has been deleted" in pool.run(*words, code=2, cwd=None).stderr
+    assert pool.run("-C", pool.directory, "list", "--json", cwd=None).stdout == ""

@@ -1,6 +1,5 @@
 """Turning buffered calls into tasks, many in one transaction."""
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -10,6 +9,7 @@ from typing import Any
 from ptaskd.client.executor.connection import Connection
 from ptaskd.client.executor.pickling import Payload, Pickled
 from ptaskd.client.submission import current_environment
+from ptaskd.config.paths import working_directory
 from ptaskd.errors import UsageError
 from ptaskd.intake.drafts import Drafter, portable_path
 from ptaskd.model.calls import Call, encode_command
@@ -24,7 +24,7 @@ class Submitter:
         self._setup = setup
         self._given = given
         self.needs_only_a_worker = given.keys().isdisjoint(("delay", "at", "needs"))
-        self._directory = os.getcwd()
+        self._directory = working_directory()
         self._environment = current_environment()
         self._function = {
             "python": portable_path(sys.executable),
