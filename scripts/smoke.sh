@@ -1,12 +1,15 @@
 #!/usr/bin/env bash
 # Runs every command of an installed ptaskd once, and checks what each one did. It takes some seconds.
+# It needs the extra "web", and curl.
 #
 #   scripts/smoke.sh PTASKD [SQLITE]      With SQLITE, such as 3.34, that version must be the one that wrote the store.
 set -Eeuo pipefail
 program=$(realpath -s "$(command -v "${1:?usage: scripts/smoke.sh PTASKD [SQLITE]}")")
 sqlite=${2:-}
 work=$(mktemp -d)
+dashboard=
 clean_up() {
+    [[ -z $dashboard ]] || kill "$dashboard" 2>/dev/null || true
     for pool in "$work/pool" "$work/.local/state/ptaskd"; do
         "$program" -C "$pool" stop --grace 0 2>/dev/null || true
     done
@@ -56,6 +59,7 @@ eventually() {
 }
 
 ids() { ptaskd list --json "$@" | grep -oP '^\{"id": \K\d+' | xargs; }
+get() { curl --silent --show-error --fail --noproxy '*' "$1" 2>>"$work/stderr"; }
 supervisor() { cat .ptaskd/pids/supervisor.pid; }
 
 check_lines_and_submitted_tasks() {
@@ -137,6 +141,22 @@ check_requests_to_a_running_task() {
     gives yes cat told
 }
 
+check_the_dashboard() {
+    local url page
+    echo web >>"$work/used"
+    coproc { exec timeout 120 "$program" web --listen 127.0.0.1:0 2>>"$work/stderr"; }
+    dashboard=$COPROC_PID
+    read -r url <&"${COPROC[0]}"
+    for page in '' tasks tasks/12 results timeline; do
+        mentions '</main>' get "$url$page"
+    done
+    mentions ':root' get "${url}static/base.css"
+    mentions '"ok":true' get "$url../healthz"
+    kill "$dashboard"
+    wait "$dashboard"
+    dashboard=
+}
+
 check_reports_and_pruning() {
     mentions 'OK: 3/3' ptaskd top
     mentions leap ptaskd schedules
@@ -204,6 +224,7 @@ check_changes_to_tasks
 check_a_task_runs_on_through_a_reload_and_again_after_a_restart
 check_a_sweep_and_its_results
 check_requests_to_a_running_task
+check_the_dashboard
 check_reports_and_pruning
 check_batches
 check_the_executor

@@ -1,8 +1,6 @@
 """The dashboard as an ASGI application: its routes, and its pages for errors."""
 
 from collections.abc import Collection
-from importlib import import_module
-from importlib.util import find_spec
 
 from anyio import CapacityLimiter
 from starlette.applications import Starlette
@@ -15,15 +13,13 @@ from starlette.types import ASGIApp
 
 from ptaskd.config.paths import Paths
 from ptaskd.errors import NoSuchTask, PtaskdError, StoreAway, UsageError, describe
-from ptaskd.web import actions, monitoring
+from ptaskd.web import actions, monitoring, overview, results, tasks, timeline
 from ptaskd.web.guard import Guard
 from ptaskd.web.pages import MAX_SESSIONS, Dashboard, render
 
-_PAGES = [f"ptaskd.web.{name}" for name in ("overview", "timeline", "tasks", "results")]
-
 
 def create_app(paths: Paths, token: str, names: Collection[str], allow_changes: bool) -> ASGIApp:
-    pages = [route for name in _PAGES if find_spec(name) for route in import_module(name).routes]
+    pages = [*overview.routes, *tasks.routes, *results.routes, *timeline.routes]
     static = StaticFiles(packages=[("ptaskd.web", "static")])
     app = Starlette(
         routes=[*pages, *actions.routes, *monitoring.routes, Mount("/static", static)],

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 import pytest
 from harness import WAIT_LIMIT, require
 
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
 
 class Answer(NamedTuple):
     status: int
@@ -72,7 +74,7 @@ def browser():
     program = require(shutil.which("chromium") or shutil.which("chromium-browser"), "chromium")
     expect.set_options(timeout=1000 * WAIT_LIMIT)
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=program)
+        chromium = playwright.chromium.launch(executable_path=program, args=OFFLINE)
         yield chromium
         chromium.close()
 

@@ -5,6 +5,7 @@
 
 const TIMEOUT_MS = 20000;
 const REST_PER_WORK = 4; // a slow page is asked for less often, and takes a fifth of the server's time at most
+const AIMING_MS = 1000; // rows stand still while the pointer moves over them, so that a click hits the one meant
 const GONE = "The dashboard's server does not answer. What you see may be out of date.";
 const RESTARTED = "The dashboard was started again. Open the new URL that 'ptaskd web' printed.";
 
@@ -13,6 +14,7 @@ const toggle = document.getElementById("live");
 const banner = document.getElementById("connection");
 let timer;
 let latest = 0;
+let aimingUntil = 0;
 
 export const isLive = () => toggle.getAttribute("aria-pressed") === "true";
 
@@ -68,7 +70,8 @@ function schedule(atLeast = 0) {
 }
 
 function tick() {
-  if (isLive() && !document.hidden) refresh();
+  if (performance.now() < aimingUntil) schedule();
+  else if (isLive() && !document.hidden) refresh();
 }
 
 function update(node, wanted) {
@@ -127,6 +130,9 @@ function moveToEnd(text) {
 toggle.addEventListener("click", () => {
   toggle.setAttribute("aria-pressed", String(!isLive()));
   tick();
+});
+main.addEventListener("pointermove", (event) => {
+  if (event.target.closest("tbody")) aimingUntil = performance.now() + AIMING_MS;
 });
 document.addEventListener("visibilitychange", () => Number(main.dataset.refresh) && tick());
 schedule();
