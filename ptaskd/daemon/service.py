@@ -252,6 +252,7 @@ class Service:
             "stopping": supervisor.stopping,
             "draining": supervisor.stopping and supervisor.grace is None,
             "trouble": error[:_LONGEST_ERROR_IN_NOTE] if error else None,
+            "over_max_disk": supervisor.over_max_disk,
             "systemd": notifier.active,
             "cgroup": delegation.subtree.controllers if delegation.subtree else None,
         }

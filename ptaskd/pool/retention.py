@@ -62,8 +62,16 @@ def output_directories(paths: Paths) -> list[str]:
     return []
 
 
-def delete_orphaned_output(paths: Paths, store: Store, directories: Iterable[str]) -> None:
+def delete_orphaned_output(paths: Paths, store: Store, directories: Iterable[str]) -> bool:
+    """Returns whether any has gone."""
+    has_deleted = False
     for directory in directories:
         with suppress(FileNotFoundError, NotADirectoryError):
-            numbers = {name.partition("-")[0] for name in os.listdir(f"{paths.output}/{directory}")}
-            output.delete(paths, store.pruning.deleted(sorted(int(each) for each in numbers if each.isdecimal())))
+            names = set(os.listdir(f"{paths.output}/{directory}"))
+            numbers = {name.partition("-")[0] for name in names}
+            orphans = store.pruning.deleted(sorted(int(each) for each in numbers if each.isdecimal()))
+            output.delete(paths, orphans)
+            has_deleted |= any(
+                not os.path.lexists(f"{paths.output}/{directory}/{name}") for name in (names if orphans else ())
+            )
+    return has_deleted

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ptaskd.model.obstacles import Obstacle
     from ptaskd.store.calls import Calls
     from ptaskd.store.changes import Changes
+    from ptaskd.store.disk_usage import DiskUsage
     from ptaskd.store.dispatch import Dispatch
     from ptaskd.store.payloads import Payloads
 
@@ -90,6 +91,12 @@ class Store:
         from ptaskd.store.calls import Calls
 
         return Calls(self._database, self._paths, self.payloads.blobs, self._completion, self.reservations)
+
+    @cached_property
+    def disk_usage(self) -> "DiskUsage":
+        from ptaskd.store.disk_usage import DiskUsage
+
+        return DiskUsage(self._database, self._paths)
 
     def join(self, inherits_workers: bool = False) -> None:
         """A supervisor begins: migrate the store and put this host on record, in one transaction."""

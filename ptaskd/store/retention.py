@@ -1,4 +1,4 @@
-"""Deleting ended tasks, for `prune` and `keep`. Choosing them is only reading, so it holds up no worker.
+"""Deleting ended tasks, for `prune`, `keep` and `max_disk`. Choosing them is only reading, so it holds up no worker.
 
 A little is remembered of a pruned task, so that nothing runs after a failure merely because it was pruned.
 It is kept in rows that the first release ignores. That release remembers nothing of the tasks that it prunes.
@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
-from ptaskd.model.task import State
+from ptaskd.model.task import ENDED, State
 from ptaskd.store import dependencies
 from ptaskd.store.database import Database
 from ptaskd.store.schema import ENDING, START_OF_CALL
@@ -20,12 +20,13 @@ from ptaskd.store.transaction import POOL, Transaction, id_lists
 
 _LONGEST_REST = 0.05
 _LEAST_KEEP_OF_CALL = 10.0
-"""However short `keep` is, the caller of a Python function has this many seconds to fetch the result."""
+"""Whatever the settings say, the caller of a Python function has this many seconds to fetch the result."""
 _DISPENSABLE = f"""{ENDING} > 0 AND (has_dependents = 0 OR (
     SELECT 1 FROM edges WHERE parent = tasks.id AND (SELECT ending FROM tasks AS task WHERE task.id = child) = 0
     LIMIT 1) IS NULL)"""
-_OLDEST_SUCCEEDED = f"""SELECT id, finished_at, substr(options, 1, {len(START_OF_CALL)}) FROM tasks
-                        WHERE state = 'succeeded' AND {_DISPENSABLE} ORDER BY ending, id LIMIT 250"""
+_TASKS_PER_LOOK = 250
+_OLDEST = f"""SELECT ending, id, finished_at, substr(options, 1, {len(START_OF_CALL)}) FROM tasks
+              WHERE state = '{{}}' AND {_DISPENSABLE} ORDER BY ending, id LIMIT {_TASKS_PER_LOOK}"""
 _PARENT_SUCCEEDED, _PARENT_DID_NOT = 2, 3
 _MARK_EDGES = "UPDATE edges SET needs_success = {} WHERE parent IN {{ids}} AND needs_success = 1"
 _RUN_ENDING_AT = "pruned to {:019d}"
@@ -43,16 +44,26 @@ class Pruning:
         with self._database.read() as transaction:
             return transaction.ids_where(_DISPENSABLE, ids)
 
-    def expired(self, keep: float) -> tuple[list[int], float | None]:
-        """Some dispensable tasks that succeeded over `keep` seconds ago, and the seconds until the next has."""
+    def expired(self, keep: float | None, keep_failed: float | None = None) -> tuple[list[int], float | None]:
+        """The oldest dispensable tasks that have been kept long enough, and the seconds until another has.
+
+        `keep` is for those that succeeded, and `keep_failed` for the others. None keeps them for ever.
+        """
+        periods = {state: keep if state is State.SUCCEEDED else keep_failed for state in ENDED}
+        queries = {_OLDEST.format(state.value): period for state, period in periods.items() if period is not None}
         with self._database.read() as transaction:
-            seconds_left = {
-                task: finished_at + (max(keep, _LEAST_KEEP_OF_CALL) if is_call(options) else keep) - transaction.now
-                for task, finished_at, options in transaction.rows(_OLDEST_SUCCEEDED)
-            }
-        due = [task for task, seconds in seconds_left.items() if seconds <= 0]
-        waits = [seconds for seconds in seconds_left.values() if seconds > 0]
-        return due, min(waits, default=0.0 if due else None)
+            for query in queries:
+                transaction.prefetch(query)
+            kept_until = sorted(
+                (ending, task, finished_at + (max(period, _LEAST_KEEP_OF_CALL) if is_call(options) else period))
+                for query, period in queries.items()
+                for ending, task, finished_at, options in transaction.rows(query)
+            )
+            now = transaction.now
+        due = [task for _, task, until in kept_until if until <= now]
+        if len(due) >= _TASKS_PER_LOOK:
+            return due[:_TASKS_PER_LOOK], 0.0
+        return due, min((until - now for *_, until in kept_until if until > now), default=0.0 if due else None)
 
     def delete(self, ids: Sequence[int]) -> list[int]:
         """Delete those of `ids` that are still dispensable, in one transaction, and return them."""

@@ -1,20 +1,24 @@
-"""A long run with `keep`: memory, descriptors and disk must level off."""
+"""Long runs. With `keep`, memory, descriptors and disk must level off. With `max_disk`, the disk must stay under it."""
 
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
+from subprocess import run
 from typing import NamedTuple
 
 import psutil
 
 from benchmark.figures import Figure, at_most, number
-from benchmark.pools import EMPTY_FUNCTION, started
+from benchmark.pools import EMPTY_FUNCTION, PTASKD, started
 from benchmark.timing import expect
 from benchmark.workspace import Workspace, numbered
 from ptaskd import Client
 
 _WAVES = 50
+_OUTPUT = 128 << 10
+_SAMPLE_EVERY = 0.05
 
 
 class Footprint(NamedTuple):
@@ -39,6 +43,38 @@ def soak(workspace: Workspace) -> Iterator[Figure]:
     for name, unit, before, after in zip(Footprint._fields, (" MiB", "", " MiB"), middle, late, strict=True):
         what = f"Soak of {waves * size:,} tasks with `keep`: peak {name} in the last third, against the middle"
         yield Figure(what, after / before, "x", at_most(1.2), f"{number(after)} against {number(before)}{unit}")
+
+
+def max_disk(workspace: Workspace) -> Iterator[Figure]:
+    """Tasks print many times `max_disk`: to files, into the store, and one in ten fails. The disk is sampled."""
+    limit, rounds = workspace.size(100, 2) << 20, workspace.size(500, 3)
+    lines = [f"head -c {_OUTPUT} /dev/zero"] * 6 + ["head -c 8192 /dev/zero"] * 3
+    lines.append(f"head -c {_OUTPUT} /dev/zero; false")
+    with started(workspace, settings=f"max_disk = {limit}\n") as pool, ThreadPoolExecutor(1) as thread:
+        pool.write("".join(f"{line}\n" for line in lines).encode() * rounds)
+        waiting, peak = thread.submit(run, [PTASKD, "wait"], cwd=pool.directory, capture_output=True), 0
+        while wait([waiting], _SAMPLE_EVERY).not_done:
+            peak = max(peak, _limited_size(pool.directory))
+        counts, left = pool.counts(), _limited_size(pool.directory)
+        last = Client(pool.directory).submit("true")
+        expect((last.id - 1, counts["queued"] + counts["running"]), (rounds * len(lines), 0), "tasks, and open ones")
+    printed = rounds * (7 * _OUTPUT + 3 * 8192)
+    what = f"Soak of {last.id - 1:,} tasks that print {printed >> 20} MiB: peak disk, against `max_disk`"
+    peak = max(peak, left)
+    detail = f"{number(peak / 2**20)} against {limit >> 20} MiB; {number(left / 2**20)} MiB at the end"
+    yield Figure(what, peak / limit, "x", at_most(1.0), detail)
+
+
+def _limited_size(directory: Path) -> int:
+    """The bytes on disk of what `max_disk` limits."""
+    state, size = directory / ".ptaskd", 0
+    paths = [str(path) for path in state.glob("tasks.db*")]
+    for parent, directories, files in os.walk(state / "output"):
+        paths += [os.path.join(parent, name) for name in (*directories, *files)]
+    for path in paths:
+        with suppress(FileNotFoundError):
+            size += os.lstat(path).st_blocks * 512
+    return size
 
 
 def _peak(footprints: Sequence[Footprint]) -> Footprint:

@@ -30,7 +30,7 @@ def bench(pool, *arguments, **variables):
         ("idle submit", 4),
         ("batch script stream", 4),
         ("items results", 2),
-        ("soak", 3),
+        ("max_disk soak", 4),
         ("million", 14),
         ("disk", 2),
         ("executor futures", 3),

@@ -132,6 +132,7 @@ class Supervisor:
             self._run_hooks,
             self._audit_relay.advance,
             self._maintenance.prune,
+            self._maintenance.limit_disk,
             self._maintenance.free_payloads,
             self._maintenance.sync,
             self.errors.expire,
@@ -174,6 +175,11 @@ class Supervisor:
         self.stopping, self.grace = True, earliest(grace, self.grace)
         self.skip_next_sleep()
         self.perform(self._adjust_workers)
+
+    @property
+    def over_max_disk(self) -> str | None:
+        """Why the pool cannot get under `max_disk`, if that is so."""
+        return self._maintenance.over_max_disk
 
     @property
     def finished(self) -> bool:

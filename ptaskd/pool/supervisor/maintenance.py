@@ -1,4 +1,4 @@
-"""The supervisor's periodic duties: syncing, pruning by `keep`, and the lease. An idle pool has none."""
+"""The supervisor's periodic duties: syncing, pruning, and the lease. An idle pool has none."""
 
 import time
 
@@ -7,6 +7,7 @@ from ptaskd.pool import ingest, retention
 from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.supervisor import recovery
+from ptaskd.pool.supervisor.disk_limit import DiskLimit
 from ptaskd.pool.worker.lease import RENEWALS_PER_LEASE
 from ptaskd.store import ACTIVITY_INTERVAL, Store
 
@@ -34,6 +35,11 @@ class Maintenance:
         self._unswept: list[str] = []
         self._may_shrink = False
         self._in_contact_since: float | None = None
+        self._disk_limit = DiskLimit(pool, store, pool.settings.max_disk) if pool.settings.max_disk else None
+
+    @property
+    def over_max_disk(self) -> str | None:
+        return self._disk_limit.problem if self._disk_limit else None
 
     def note_activity(self) -> None:
         """Something was committed or spooled. A process that goes on committing wakes the supervisor again soon."""
@@ -49,14 +55,15 @@ class Maintenance:
         return None if self._sync_at is None else self._sync_at - time.monotonic()
 
     def prune(self) -> float | None:
-        if (keep := self._pool.settings.keep) is None:
+        keep, keep_failed = self._pool.settings.keep, self._pool.settings.keep_failed
+        if keep is None and keep_failed is None:
             if lease := self._store.hosts.lease:  # another host may prune tasks whose output is here
                 self._sweep(time.monotonic(), lease)
             return None
         if (now := time.monotonic()) < self._prune_at:
             return self._prune_at - now
-        due, wait = self._store.pruning.expired(keep)
-        gone = retention.discard(self._pool.paths, self._store, due)
+        due, wait = self._store.pruning.expired(keep, keep_failed)
+        gone = retention.discard(self._pool.paths, self._store, sorted(due))
         self._may_shrink |= bool(gone)
         self._sweep(now, _PRUNE_INTERVAL)
         if wait != 0 and self._may_shrink and self._sync_at is None:  # a busy pool would fill the space again
@@ -69,6 +76,9 @@ class Maintenance:
         if self._may_shrink:
             return _PRUNE_INTERVAL
         return None if wait is None else max(wait, _PRUNE_INTERVAL)
+
+    def limit_disk(self) -> float | None:
+        return self._disk_limit.enforce(self._active_at) if self._disk_limit else None
 
     def free_payloads(self) -> float | None:
         """Delete the data of calls that are gone, whoever pruned them. Its last timer comes just after any activity."""

@@ -1,0 +1,154 @@
+"""`keep_failed` and `max_disk`."""
+
+import os
+
+import psutil
+import pytest
+from harness import until
+from stores import FAILURE, SUCCESS, add, draft, only, run_next
+
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import parse_settings
+from ptaskd.errors import UsageError
+from ptaskd.ipc.slots import SUPERVISOR, Slots
+from ptaskd.pool.output_usage import OutputUsage
+
+MEGABYTE = 1 << 20
+NOISY = f"head -c {MEGABYTE} /dev/zero"
+
+
+def configure(pool, settings):
+    file = pool / "ptaskd.toml"
+    pool.configure(f"{settings}\n{file.read_text() if file.exists() else ''}")
+
+
+def ids(pool):
+    return [task.id for task in pool.client.list()]
+
+
+def size(pool, *patterns):
+    try:
+        return sum(path.stat().st_size for pattern in patterns for path in (pool / ".ptaskd").glob(pattern))
+    except FileNotFoundError:
+        return size(pool, *patterns)
+
+
+def measured(store):
+    list(store.disk_usage.refresh())
+    return store.disk_usage.size().used
+
+
+def test_keep_failed_is_for_failed_and_cancelled_tasks(store):
+    _, failed, cancelled, parent = (add(store) for _ in range(4))
+    store.changes.cancel(only(cancelled))
+    for outcome in (SUCCESS, FAILURE, FAILURE):
+        run_next(store, outcome)
+    add(store, after_any=parent)
+    assert store.pruning.expired(None, 0) == ([cancelled, failed], 0)
+    due, wait = store.pruning.expired(0, 3600)
+    assert (due, round(wait, -3)) == ([1], 4000)
+
+
+def test_keep_failed_prunes_in_an_idle_pool(pool):
+    pool.configure('keep_failed = "300ms"')
+    pool.start(workers=1)
+    pool.write("true", "false", "true")
+    until(lambda: ids(pool) == [1, 3])
+
+
+@pytest.mark.parametrize("settings", [{"max_disk": 20}, {"max_disk": "lots"}, {"log_format": "xml"}])
+def test_bad_values_are_refused(tmp_path, settings):
+    with pytest.raises(UsageError, match=next(iter(settings))):
+        parse_settings(Paths(tmp_path), settings, {})
+
+
+def test_the_oldest_go_first_but_no_parent_and_no_hook(any_pool):
+    pool = any_pool
+    configure(pool, 'max_disk = "12M"\non_finish = "echo $PTASKD_TASK_ID >> hooked"')
+    pool.start(workers=1)
+    with_child = pool.client.submit(NOISY)
+    pool.client.submit("true", after=with_child.id, delay="1h")
+    pool.client.submit_many([f"{NOISY}; false", NOISY] * 10)
+    pool.reach(22, "succeeded")
+    until(lambda: size(pool, "tasks.db*", "output/**/*") < 12 * MEGABYTE)
+    kept = ids(pool)
+    assert kept == [1, 2, *range(kept[2], 23)] and len(kept) >= 5
+    until(lambda: set((pool / "hooked").read_text().split()) == {str(task) for task in (1, *range(3, 23))})
+
+
+def test_the_store_itself_shrinks(pool):
+    pool.start(workers=1)
+    pool.client.pause()
+    pool.client.submit_many([f": {'x' * 8000}"] * 800)
+    pool.client.cancel(all=True)
+    pool.configure('max_disk = "3M"')
+    pool.run("reload")
+    until(lambda: size(pool, "tasks.db", "tasks.db-wal") < 3 * MEGABYTE)
+    assert len(ids(pool)) > 200
+
+
+def test_it_says_why_it_stays_over_and_then_sleeps(pool, gate):
+    pool.configure('max_disk = "2M"')
+    pool.start(workers=1)
+    slots = Slots(Paths(pool.directory))
+    pool.write(f"{gate.command}; {NOISY}; {NOISY}; {NOISY}; {gate.command}")
+    gate.wait_until_reached()
+    gate.let_through()
+    assert "open tasks" in until(lambda: slots.note(SUPERVISOR).get("over_max_disk"))
+    assert pool.log().count("cannot get under max_disk") == 1
+    gate.open()
+    until(lambda: "under max_disk again" in pool.log() and not slots.note(SUPERVISOR)["over_max_disk"])
+    assert ids(pool) == []
+    supervisor = psutil.Process(slots.holder(SUPERVISOR))
+
+    def sleeps():
+        before = supervisor.num_ctx_switches()
+        with pytest.raises(psutil.TimeoutExpired):
+            supervisor.wait(1.2)
+        return supervisor.num_ctx_switches() == before
+
+    until(sleeps)
+
+
+def test_results_outlast_the_limit_until_their_caller_has_had_time(any_pool):
+    pool = any_pool
+    configure(pool, 'max_disk = "1M"')
+    pool.start(workers=1)
+    with pool.client.executor() as executor:
+        task = executor.submit(bytes, 3 * MEGABYTE).task_id
+    until(lambda: "results of Python calls" in pool.log())
+    assert len(pool.client.future(task).result()) == 3 * MEGABYTE
+
+
+def test_the_size_follows_tasks_as_they_come_end_and_go(store):
+    empty = measured(store)
+    store.enqueue.submit([draft(b"x" * 1000)] * 2500, durable=False)
+    queued = measured(store)
+    assert 2_500_000 < queued - empty < 6_000_000
+    run_next(store, SUCCESS._replace(stdout=b"x" * MEGABYTE))
+    assert measured(store) - queued >= MEGABYTE
+    assert MEGABYTE < store.disk_usage.of_tasks([1])[1] < MEGABYTE + 2000
+    store.changes.cancel(only(*range(2, 2501)))
+    before = measured(store)
+    store.again().pruning.delete(range(1200, 2400))
+    assert before - measured(store) > 1_100_000
+    store.again().pruning.delete(range(1, 2501))
+    assert measured(store) < empty + 50_000
+
+
+def test_ended_output_is_measured_once(open_store, monkeypatch):
+    store = open_store()
+    paths, running = store._paths, add(store)
+    for task in (running, 1001, 1002, 2001):
+        os.makedirs(directory := paths.attempt_output(task, "token"))
+        os.utime(os.path.dirname(directory), (0, 0))
+    usage, listed, scandir = OutputUsage(paths, store.disk_usage), [], os.scandir
+    list(usage.refresh())
+    before = usage.size()
+    with open(f"{paths.attempt_output(running, 'token')}/stdout.0", "wb") as file:
+        file.write(bytes(MEGABYTE))
+    os.mkdir(paths.attempt_output(1003, "token"))
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(os.path.basename(path)) or scandir(path))
+    list(usage.refresh())
+    assert sorted(listed) == ["1-token", "1003-token"]
+    assert MEGABYTE <= usage.size() - before < MEGABYTE + 50_000
