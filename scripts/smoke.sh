@@ -158,6 +158,7 @@ check_the_dashboard() {
 }
 
 check_reports_and_pruning() {
+    gives OK ptaskd health
     mentions 'OK: 3/3' ptaskd top
     mentions leap ptaskd schedules
     mentions 'ptaskd_workers_live 3' ptaskd metrics
@@ -165,6 +166,7 @@ check_reports_and_pruning() {
     gives '5 8' ids --all
     ptaskd stop
     exits 3 ptaskd status
+    exits 3 ptaskd health
 }
 
 check_batches() {
