@@ -10,17 +10,21 @@ from crash_injection import CrashInjector
 from harness import WAIT_LIMIT, is_alive, kill, until
 from pool_processes import holder, slots_of
 
+from ptaskd.config.paths import Paths
 from ptaskd.ipc.journal import End
+from ptaskd.ipc.scoreboard import Scoreboard
 from ptaskd.ipc.slots import SUPERVISOR
+from ptaskd.system.flock import Flock
 
 # An attempt fails if another has the lock. It stays for good if told to, or if its worker has died.
-# It kills the processes that it finds in its file of victims.
+# It kills the processes that it finds in its file of victims. If it has a FIFO, it first waits for a line.
 TASK = """#!/bin/bash
 exec 9>> lock
 flock -n 9 || exit 9
 read -r _ _ _ _ _ worker _ < /proc/$$/stat
 [ -e "stay-$1" ] && rm "stay-$1" && stay=yes
 echo >> "ran-$1"
+[ -p "hold-$1" ] && read -r _ < "hold-$1" && rm "hold-$1"
 [ -e "victims-$1" ] && read -r victims < "victims-$1" && rm "victims-$1" && kill -9 $victims && stay=yes
 [ -e "hurry" ] || sleep 0.01
 [ -e /proc/$worker/exe ] && [ -z "$stay" ] || exec sleep 600
@@ -57,10 +61,20 @@ class Stage:
         until(lambda: self.runs(line))
 
     def kill_among_reserved_tasks(self, *victims):
-        """The second of three tasks kills them, so the journal has an end and a start, and the list an entry."""
+        """The second of three tasks kills them, so the journal has an end and a start, and the list an entry.
+
+        The store is locked from before the first ends, or a dispatch might empty the journal in time.
+        """
+        paths = Paths(self.pool.directory)
+        os.mkfifo(hold := self.pool / f"hold-{self.lines + 1}")
         (self.pool / f"victims-{self.lines + 2}").write_text(" ".join(map(str, victims)) + "\n")
         self.write(3)
-        until(lambda: not any(map(is_alive, victims)))
+        with closing(Scoreboard(paths)) as scoreboard:
+            scoreboard.require()
+            until(scoreboard.has_entries)
+        with closing(Flock(paths.store_lock)) as store_lock, store_lock:
+            hold.write_text("go\n")
+            until(lambda: not any(map(is_alive, victims)))
 
     def runs(self, line=None):
         ran = self.pool / f"ran-{line or self.lines}"
