@@ -15,7 +15,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """Under `nohup`, or in the background of a script, every process of a test would ignore these signals."""
+    """Every process of a test would inherit these from `nohup`, the background of a script, or a container image."""
+    os.environ.pop("PYTHONUNBUFFERED", None)  # it splits the lines of a print, and would hide a missing flush
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)

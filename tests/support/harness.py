@@ -147,11 +147,12 @@ class Pool:
             assert stop.wait(WAIT_LIMIT) == 0
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if process.environ().get(MARK) == self.mark and process.pid != os.getpid():
-                    found.append(process)
+        """Every test calls this several times, so it does not have psutil parse each environment on the machine."""
+        found, entry = [], f"{MARK}={self.mark}".encode()
+        for pid in sorted({*psutil.pids()} - {os.getpid()}):
+            with suppress(psutil.Error, OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as environment:
+                if entry in environment.read():
+                    found.append(psutil.Process(pid))
         return found
 
     def close(self):
