@@ -174,7 +174,11 @@ class CgroupProcesses(AttemptProcesses):
         return super().send(*numbers) or bool(self._cgroup.entry("cgroup.events", "populated"))
 
     def suspend(self) -> None:
+        """The write only begins the freezing. Until that is complete, a member could still take a lock."""
         self._cgroup.write("cgroup.freeze", 1)
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        while not self._cgroup.entry("cgroup.events", "frozen") and time.monotonic() < deadline:
+            time.sleep(0.001)
 
     def unsuspend(self) -> None:
         self._cgroup.write("cgroup.freeze", 0)
