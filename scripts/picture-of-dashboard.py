@@ -39,17 +39,19 @@ def give_work(client: ptaskd.Client) -> None:
     for seed in (1, 2):
         client.submit("sleep 3600", name="train", needs={"gpu": 1}, params={"seed": str(seed)})
     for second in range(0, SECONDS, 4):
+        time.sleep(4)
         sleeps = [f"sleep {chance.uniform(0.2, 1.4):.1f}" for _ in range(4 + second % 80 // 4 + chance.randrange(6))]
         client.submit_many(sleeps, name="resize", queue="thumbnails")
         uploads = [f"sleep {chance.choice([1, 1, 1, 2, 9])}; exit {chance.choice([0, 0, 0, 0, 7])}" for _ in range(4)]
         client.submit_many(uploads, name="upload", queue="uploads", timeout=3)
-        time.sleep(4)
 
 
-def take_picture(url: str) -> None:
+def take_picture(url: str, client: ptaskd.Client) -> None:
+    """The browser starts first, so that the pool is still busy when it is needed."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1100, "height": 760})
+        page = browser.new_page(viewport={"width": 1100, "height": 852})
+        give_work(client)
         page.goto(url)
         page.screenshot(path=PICTURE)
         browser.close()
@@ -62,11 +64,10 @@ def main() -> None:
         os.chdir(directory)
         subprocess.run([*PTASKD, "start"], check=True)
         try:
-            give_work(ptaskd.Client(directory))
             command = [*PTASKD, "web", "--listen", "127.0.0.1:0", "--allow-changes"]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as web:
                 try:
-                    take_picture(web.stdout.readline().strip())
+                    take_picture(web.stdout.readline().strip(), ptaskd.Client(directory))
                 finally:
                     web.terminate()
         finally:
