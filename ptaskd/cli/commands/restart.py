@@ -34,6 +34,11 @@ def restart(grace: float | None, drain: bool) -> None:
     slots.refuse_other_machine()
     if slots.holder(SUPERVISOR) == OUT_OF_REACH:
         raise PtaskdError("the pool runs in another PID namespace, and would move into this one; restart it there")
+    if slots.holder(SUPERVISOR) == 1:
+        raise PtaskdError(
+            "the supervisor is PID 1, so stopping it would end this container; "
+            "run 'ptaskd reload', or restart the container"
+        )
     if (own := own_slot(paths, "restart")) == SUPERVISOR:
         raise UsageError("on_finish cannot restart its own pool, which would run it again; use 'ptaskd reload'")
     if launch.batch:
