@@ -1,5 +1,8 @@
 """Reading the status of a pool. The locks on its slots say who is alive; pid files are never read."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from ptaskd.client.health import examine
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
@@ -10,27 +13,41 @@ from ptaskd.model.task import DEFAULT_QUEUE, Task
 from ptaskd.report.health import DOWN
 from ptaskd.store import Store
 
+_SECONDS_FOR_STORE = 5.0
+"""Longer than `health` waits, so that these views also work on a distant server."""
+
+_Details = TypeVar("_Details")
+
 
 def read_status(paths: Paths, settings: Settings, store: Store) -> Status:
+    status, _ = read_status_with(paths, settings, store, lambda: None)
+    return status
+
+
+def read_status_with(
+    paths: Paths, settings: Settings, store: Store, read_details: Callable[[], _Details]
+) -> tuple[Status, _Details | None]:
+    """Also what `read_details` reads of the store at the same moment, or None if the store cannot be read."""
     slots = Slots(paths)
-    supervisor, store_error = slots.holder(SUPERVISOR), None
+    supervisor, store_error, details = slots.holder(SUPERVISOR), None, None
     note = slots.note(SUPERVISOR) if supervisor is not None else {}
     try:
-        with store.snapshot():
+        with store.within(_SECONDS_FOR_STORE), store.snapshot():
             counts, running, hosts = store.stats.counts(), store.queries.running(), store.hosts.all()
-            paused = store.stats.paused()
+            paused, details = store.stats.paused(), read_details()
     except StoreError as error:
         counts, running, hosts, paused = None, [], None, None
         store_error = str(error)
     tasks = {task.worker: task for task in running if task.host == settings.host}
     workers = [WorkerStatus(index, pid or None, tasks.get(index)) for index, pid in slots.workers().items()]
-    health = examine(paths, settings, store, store_error)
+    with store.within(_SECONDS_FOR_STORE):
+        health = examine(paths, settings, store, store_error)
     warnings = [message for _, message in health.problems if message != DOWN]
     if note.get("stopping"):
         warnings.append("the pool is stopping")
     if supervisor == OUT_OF_REACH:
         warnings.append("the pool runs in another PID namespace or on another machine, so its PIDs are unknown here")
-    return Status(
+    status = Status(
         supervisor_pid=supervisor or None,
         workers=workers,
         workers_wanted=note.get("wanted") or settings.workers,
@@ -45,6 +62,7 @@ def read_status(paths: Paths, settings: Settings, store: Store) -> Status:
         suspended=None if counts is None else [task.id for task in running if task.suspended],
         cgroup=note.get("cgroup"),
     )
+    return status, details
 
 
 def _resources(settings: Settings, running: list[Task]) -> list[ResourceStatus]:

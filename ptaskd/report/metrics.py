@@ -39,7 +39,7 @@ def parse_labels(given: Sequence[str]) -> dict[str, str]:
 
 
 def metric_lines(
-    status: Status, queues: Sequence[QueueStats], respawns: int, common: Mapping[str, str]
+    status: Status, queues: Sequence[QueueStats], respawns: int | None, common: Mapping[str, str]
 ) -> Iterator[str]:
     for name, kind, description, samples in (*_pool_metrics(status, respawns), *_queue_metrics(queues)):
         yield f"# HELP ptaskd_{name} {description}"
@@ -49,7 +49,7 @@ def metric_lines(
             yield f"ptaskd_{name}{suffix}{f'{{{pairs}}}' if pairs else ''} {value}"
 
 
-def _pool_metrics(status: Status, respawns: int) -> Iterator[Metric]:
+def _pool_metrics(status: Status, respawns: int | None) -> Iterator[Metric]:
     yield Metric("up", "gauge", "Whether the supervisor runs.", [Sample(int(status.running))])
     yield Metric("healthy", "gauge", "Whether the pool can do its work.", [Sample(int(status.health.ok))])
     failing = {problem.check for problem in status.health.problems}
@@ -58,7 +58,8 @@ def _pool_metrics(status: Status, respawns: int) -> Iterator[Metric]:
     yield Metric("workers_live", "gauge", "Workers that are alive.", [Sample(len(status.workers))])
     if status.workers_wanted is not None:
         yield Metric("workers_wanted", "gauge", "Workers that the pool should have.", [Sample(status.workers_wanted)])
-    yield Metric("worker_respawns_total", "counter", "Workers that died and were replaced.", [Sample(respawns)])
+    if respawns is not None:
+        yield Metric("worker_respawns_total", "counter", "Workers that died and were replaced.", [Sample(respawns)])
     if hosts := [Sample(int(each.alive), {"host": each.name}) for each in status.hosts or ()]:
         yield Metric("host_up", "gauge", "Whether a host that shares the store holds its lease.", hosts)
 

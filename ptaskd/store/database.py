@@ -46,12 +46,16 @@ class Database(ABC):
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        """Inside the block, a server that has not answered when `seconds` are up counts as away."""
-        self._deadline = time.monotonic() + seconds
+        """Inside the block, a server that has not answered when `seconds` are up counts as away.
+
+        An inner block cannot outlast an outer one.
+        """
+        outer, deadline = self._deadline, time.monotonic() + seconds
+        self._deadline = deadline if outer is None else min(outer, deadline)
         try:
             yield
         finally:
-            self._deadline = None
+            self._deadline = outer
 
     @abstractmethod
     def sync(self, idle: bool = False) -> None:

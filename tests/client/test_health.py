@@ -259,6 +259,20 @@ def test_a_server_that_is_frozen(host, relay):
     until_well(pool)
 
 
+def test_every_view_has_the_same_finding_for_a_server_that_is_away(host, relay):
+    pool = host("a", relayed=True)
+    relay.cut()
+    message = "cannot reach the PostgreSQL store"
+    assert message in pool.run("health", code=1).stdout
+    assert "FAILING" in pool.run("status").stdout
+    frame = pool.run("top").stdout
+    assert "FAILING" in frame and message in frame
+    metrics = pool.run("metrics", code=1)
+    assert {"ptaskd_healthy 0", 'ptaskd_problem{health_check="store"} 1'} <= set(metrics.stdout.splitlines())
+    assert "ptaskd_worker_respawns_total" not in metrics.stdout and message in metrics.stderr
+    relay.heal()
+
+
 def test_a_directory_with_no_pool_speaks_for_the_hosts_of_its_store(host, relay):
     observer = host("observer", workers=0, relayed=True)
     until(lambda: observer.client.health()["state"] == "down")
@@ -339,6 +353,15 @@ def test_a_burst_of_a_million_lines(pool):
         assert problems(pool) == {}
     assert sum(pool.client.status()["counts"].values()) < 1_000_000, "the burst was over too soon to show anything"
     kill(supervisor_of(pool), *workers_of(pool))  # a stop would take in all the rest
+
+
+def test_a_busy_pool_of_short_tasks(any_pool, impatient):
+    pool = any_pool
+    pool.start()
+    pool.client.submit_many(["true"] * 20_000)
+    for _ in range(10):
+        assert problems(pool) == {}
+    assert pool.client.status()["counts"]["queued"], "the tasks ended too soon to show anything"
 
 
 def test_a_long_transaction_is_work_and_not_a_stall():

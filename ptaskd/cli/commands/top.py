@@ -19,6 +19,7 @@ from ptaskd.cli.options import (
 )
 from ptaskd.cli.output import write_lines
 from ptaskd.cli.pool import open_session
+from ptaskd.client.status import read_status_with
 from ptaskd.client.usage import UsageMeter
 from ptaskd.errors import PtaskdError, UsageError, describe
 from ptaskd.model.health import Check, Health, Problem
@@ -90,21 +91,32 @@ class Sampler:
         self._last: tuple[float, int] | None = None
 
     def sample(self) -> Snapshot:
-        with open_session() as session, session.store.snapshot():
-            found, queues = session.status(), session.store.stats.queues()
-            failures = session.store.queries.next_and_latest(0, _FAILURES_SHOWN, [State.FAILED])
-        now, ended = time.monotonic(), sum(count for queue in queues for count in queue.ended.values())
-        if self._last:
-            then, ended_before = self._last
-            self._rates.append(max(0, ended - ended_before) / (now - then))
-        self._last = now, ended
-        usage, average = self._meter.read(found.workers), max(0.0, self._average.update(ended, now))
+        with open_session() as session:
+            store = session.store
+            found, details = read_status_with(
+                session.paths,
+                session.settings,
+                store,
+                lambda: (store.stats.queues(), store.queries.next_and_latest(0, _FAILURES_SHOWN, [State.FAILED])),
+            )
+        queues, failures = details or ([], [])
+        average = self._update_rates(sum(sum(queue.ended.values()) for queue in queues)) if details else 0.0
+        usage = self._meter.read(found.workers)
         return Snapshot(
             datetime.now(UTC), session.paths.directory, found, usage, queues, failures, list(self._rates), average
         )
 
+    def _update_rates(self, ended: int) -> float:
+        """Returns the recent average."""
+        now = time.monotonic()
+        if self._last:
+            then, ended_before = self._last
+            self._rates.append(max(0, ended - ended_before) / (now - then))
+        self._last = now, ended
+        return max(0.0, self._average.update(ended, now))
+
     def resample(self, last: Snapshot) -> Snapshot:
-        """While the store is away, the frame gives the reason in place of the numbers that came from it."""
+        """While the pool cannot be opened, the frame gives the reason in place of the numbers that came from it."""
         try:
             return self.sample()
         except (PtaskdError, OSError) as error:
