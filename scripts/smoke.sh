@@ -157,6 +157,12 @@ check_the_dashboard() {
     dashboard=
 }
 
+check_a_backup_and_its_restore() {
+    ptaskd backup "$work/backup.tar.gz"
+    PTASKD_DIR=$work/restored ptaskd restore "$work/backup.tar.gz"
+    PTASKD_DIR=$work/restored gives "$(seq 100000)" ptaskd logs 4
+}
+
 check_reports_and_pruning() {
     gives OK ptaskd health
     mentions 'OK: 3/3' ptaskd top
@@ -227,6 +233,7 @@ check_a_task_runs_on_through_a_reload_and_again_after_a_restart
 check_a_sweep_and_its_results
 check_requests_to_a_running_task
 check_the_dashboard
+check_a_backup_and_its_restore
 check_reports_and_pruning
 check_batches
 check_the_executor

@@ -20,6 +20,13 @@ def raise_keyboard_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+def clean_up_when_terminated() -> None:
+    """Make TERM and HUP raise SystemExit, so that a command removes what it has half made. An ignored one stays so."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+
+
 def is_cause_of(error: BaseException | None) -> bool:
     """Whether Ctrl-C is behind an error. One that lands in an import may come out as another exception."""
     while error is not None and not isinstance(error, KeyboardInterrupt):

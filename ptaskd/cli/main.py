@@ -23,6 +23,7 @@ SECTIONS = {
     "Running tasks": ("suspend", "unsuspend", "signal", "send"),
     "Without a daemon": ("map", "run"),
     "Watching": ("health", "schedules", "top", "metrics", "web"),
+    "Backups": ("backup", "restore"),
     "Setting up": ("completion", "units"),
 }
 COMMANDS = [name for section in SECTIONS.values() for name in section]

@@ -18,7 +18,10 @@ _OR_PERSONAL = "or use 'ptaskd -u' for your personal pool"
 class Paths:
     """The files of the pool in one directory. After `pinned`, they stay right when that directory is moved."""
 
-    def __init__(self, directory: str | os.PathLike[str], base: str | None = None, pin: bool = False) -> None:
+    def __init__(
+        self, directory: str | os.PathLike[str], base: str | None = None, pin: bool = False, state: str = STATE
+    ) -> None:
+        """`restore` builds a pool's files under another name for the `state` directory."""
         start = "" if os.path.isabs(directory) else working_directory()
         self._directory = os.path.realpath(os.path.join(start, directory))
         self._base = base
@@ -26,7 +29,7 @@ class Paths:
         """What a forked process must keep open to use these paths."""
         self.root = f"/proc/self/fd/{self.descriptors[0]}" if pin else self._directory
         self.settings = os.path.join(self.root, SETTINGS)
-        self.state = state = os.path.join(self.root, STATE)
+        self.state = state = os.path.join(self.root, state)
         self.pids = f"{state}/pids"
         self.slots = f"{state}/slots"
         self.fifos = f"{state}/fifos"
@@ -34,6 +37,7 @@ class Paths:
         self.output = f"{state}/output"
         self.payloads = f"{state}/payloads"
         self.payload_copies = f"{state}/payloads/copies"
+        self.pruned_files = f"{state}/pruned"
         self.database = f"{state}/tasks.db"
         self.log = f"{state}/ptaskd.log"
         self.launch = f"{state}/launch.json"
@@ -49,6 +53,7 @@ class Paths:
         self.scoreboard_lock = f"{state}/scoreboard.lock"
         self.store_lock = f"{state}/store.lock"
         self.start_lock = f"{state}/start.lock"
+        self.backup_lock = f"{state}/backup.lock"
         self.batch_lock = f"{state}/batch.lock"
         self.supervisor_lock = f"{state}/supervisor.lock"
 
@@ -76,7 +81,7 @@ class Paths:
 
     def pinned(self) -> "Paths":
         """The same files, reached through a descriptor of the directory, which `close` closes."""
-        return Paths(self.directory, self._base, pin=True)
+        return Paths(self.directory, self._base, pin=True, state=os.path.basename(self.state))
 
     def close(self) -> None:
         descriptors, self.descriptors = self.descriptors, []

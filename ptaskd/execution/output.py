@@ -15,7 +15,7 @@ from itertools import groupby, pairwise
 from typing import BinaryIO
 
 from ptaskd.config.paths import Paths
-from ptaskd.ipc import pending_output
+from ptaskd.ipc import pending_output, pruned_files
 from ptaskd.model.task import Outcome
 from ptaskd.system.files import open_private, remove, write_file
 
@@ -340,6 +340,6 @@ def delete(paths: Paths, tasks: Sequence[int]) -> None:
         directory, wanted = f"{paths.output}/{thousand}", {str(task) for task in some}
         with suppress(OSError):
             for name in os.listdir(directory):
-                if name.partition("-")[0] in wanted:
+                if name.partition("-")[0] in wanted and not pruned_files.set_aside(paths, f"{directory}/{name}"):
                     shutil.rmtree(f"{directory}/{name}", ignore_errors=True)
             os.rmdir(directory)

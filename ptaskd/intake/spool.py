@@ -183,6 +183,11 @@ class Spool:
             os.close(file)
 
 
+def size_of_whole_lines(file: int) -> int:
+    """How much of an open spool's file will never change again, even if `reclaim` replaces it."""
+    return _line_start(file, os.fstat(file).st_size)
+
+
 def _line_start(file: int, size: int) -> int:
     """Where the last line begins. That is `size` if the file ends in a newline, as the header does."""
     end, step = size, 256

@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from ptaskd.config.paths import Paths
 from ptaskd.errors import StoreError
+from ptaskd.ipc import pruned_files
 from ptaskd.store.database import Database
 from ptaskd.system.files import open_private, remove, sync_file
 
@@ -94,7 +95,7 @@ class Blobs:
 
     def _delete(self, name: str) -> bool:
         """Returns False if only a part of a large blob has gone."""
-        if not self._database.shared:
+        if not (self._database.shared or pruned_files.set_aside(self._paths, self.path(name))):
             remove(self.path(name))
         with self._database.unlocked_write() as transaction:
             first = (transaction.value(_LAST_CHUNK, name) or 0) + 1 - _CHUNKS_PER_DELETE

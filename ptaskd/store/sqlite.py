@@ -108,6 +108,21 @@ class SQLite(Database):
             [(free_pages,)] = self.execute("PRAGMA freelist_count")
             return bool(free_pages)
 
+    def copy_to(self, path: str) -> None:
+        """Write the store as it is now to a new file, holding up no writer. Trouble with that file is an OSError."""
+        try:
+            with closing(sqlite3.connect(path)) as copy:
+                copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+                with self.read():
+                    (self._connection or self._connect()).backup(copy)
+                [(verdict,)] = copy.execute("PRAGMA quick_check(1)")
+        except sqlite3.OperationalError as error:
+            raise OSError(str(error)) from None
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+        if verdict != "ok":
+            raise self._damaged(verdict.splitlines()[-1])
+
     def close(self) -> None:
         with _IN_TRANSACTION:
             if self._connection is not None:

@@ -117,6 +117,10 @@ def memfd_create(name: str) -> int:
     return _checked("memfd_create", _C.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
+def syncfs(descriptor: int) -> None:
+    _checked("syncfs", _C.syncfs(descriptor))
+
+
 def inotify_init() -> int:
     return _checked("inotify_init1", _C.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK))
 

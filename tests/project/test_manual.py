@@ -51,6 +51,7 @@ def follow(pool, page):
         ("docs/map.md", ["one.log\t0\n", "one.log has 3 bytes\n", "processed c\n", "sweep"]),
         ("docs/map-inputs.md", ["a 1\nb 2\n", "007 gets 1,5 from a 1.fq\n", "n=4 n=5 n=6\n"]),
         ("docs/map-peers.md", ["ONE\nTWO\n"]),
+        ("docs/backup.md", ["hello\nhello\n"]),
         ("docs/python.md", []),
         ("docs/executor.md", []),
         ("docs/results.md", ["0.01 1\t{"]),

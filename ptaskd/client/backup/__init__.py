@@ -1,0 +1,1 @@
+"""`backup` and `restore`: one archive of a pool on SQLite, and a new pool from it."""
