@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from ptaskd.cli.help import OptionGroup
 from ptaskd.cli.options import Duration, given_flags, stack
 from ptaskd.cli.output import say
 from ptaskd.errors import UsageError
@@ -22,19 +23,61 @@ if TYPE_CHECKING:
 _SETTINGS = ("workers", "shell", "handler", "call", "timeout", "retries", "retry_delay", "grace")
 _POOL_SETTINGS = ("gpus", "rate")
 
+_BATCH = OptionGroup(
+    "Batch options", "A batch is a set of tasks that 'ptaskd run' or 'ptaskd map' runs in the foreground."
+)
+
 batch_options = stack(
-    click.option("-k", "--keep-order", is_flag=True, help="Print output in the order of the input."),
-    click.option("--stream", is_flag=True, help="Print whole lines as they come."),
-    click.option("--tag", is_flag=True, help="Put the task's inputs, name or id and a tab before each line."),
-    click.option("--fail-fast", is_flag=True, help="After a failure, start no more."),
-    click.option("--fail-fast-now", is_flag=True, help="After a failure, also end the running tasks."),
-    click.option("--gpus", metavar="0,1", help="Give each task one of these in CUDA_VISIBLE_DEVICES."),
-    click.option("--rate", metavar="N/s", help="Start at most N tasks a second (or /m, /h)."),
-    click.option("--dry-run", is_flag=True, help="Print the tasks, and run none."),
-    click.option("--grace", metavar="D", type=Duration(), help="The time between TERM and KILL. [default: 10s]"),
-    click.option("--junit", metavar="FILE", type=click.Path(readable=False), help="Write a JUnit report."),
-    click.option("--record", metavar="DIR", type=click.Path(), help="Keep the store in DIR, for 'ptaskd -C DIR list'."),
-    click.option("--resume", is_flag=True, help="With --record: skip what succeeded before."),
+    _BATCH.option(
+        "-k",
+        "--keep-order",
+        is_flag=True,
+        help="Print the tasks' output in the order of the input, instead of the order in which they end.",
+    ),
+    _BATCH.option(
+        "--stream", is_flag=True, help="Print each line of output as it comes, instead of when its task ends."
+    ),
+    _BATCH.option(
+        "--tag",
+        is_flag=True,
+        help="Begin each line of output with a label and a tab. The label is the task's inputs, or else its name, or "
+        "else its id.",
+    ),
+    _BATCH.option("--fail-fast", is_flag=True, help="Start no more tasks once one has failed. Running tasks finish."),
+    _BATCH.option(
+        "--fail-fast-now", is_flag=True, help="Start no more tasks once one has failed, and end those that are running."
+    ),
+    _BATCH.option(
+        "--gpus",
+        metavar="0,1",
+        help="Give each task one of these GPUs, in CUDA_VISIBLE_DEVICES. By default, one task runs on each GPU.",
+    ),
+    _BATCH.option(
+        "--rate", metavar="N/s", help="Start at most N tasks a second. Write N/m for a minute, or N/h for an hour."
+    ),
+    _BATCH.option("--dry-run", is_flag=True, help="Print the commands that would run, and run none of them."),
+    _BATCH.option(
+        "--grace",
+        metavar="DURATION",
+        type=Duration(),
+        help="How long a task that is being ended has to exit after the signal TERM, before it gets KILL. "
+        "[default: 10s]",
+    ),
+    _BATCH.option(
+        "--junit",
+        metavar="FILE",
+        type=click.Path(readable=False),
+        help="Write a JUnit XML report of the tasks to FILE.",
+    ),
+    _BATCH.option(
+        "--record",
+        metavar="DIR",
+        type=click.Path(),
+        help="Keep the tasks' results and output in DIR, for --resume and for commands such as 'ptaskd -C DIR list'.",
+    ),
+    _BATCH.option(
+        "--resume", is_flag=True, help="Skip the tasks that succeeded in an earlier run with the same --record."
+    ),
 )
 """The flags that mean something only in the foreground, and --dry-run. None of them is an option of a task."""
 

@@ -2,18 +2,27 @@
 
 from typing import Any
 
-import click
-
+from ptaskd.cli.help import OptionGroup
 from ptaskd.cli.options import complete, given_flags, stack, task_options
 from ptaskd.errors import UsageError
 
+_EDIT = OptionGroup("Edit options", "These change the selected tasks, and so do the task options.")
+
 edit_options = stack(
-    click.option("--command", metavar="LINE", help="A new shell line, or a new data item."),
-    click.option("--set-name", metavar="NAME", help="A new name."),
-    click.option("--set-queue", metavar="Q", shell_complete=complete("queues"), help="Another queue."),
+    _EDIT.option(
+        "--command",
+        metavar="LINE",
+        help="Replace the task's command with this shell line. In a queue that takes data, replace its line of data.",
+    ),
+    _EDIT.option("--set-name", metavar="NAME", help="Give the task a new name."),
+    _EDIT.option(
+        "--set-queue", metavar="QUEUE", shell_complete=complete("queues"), help="Move the task to another queue."
+    ),
     task_options(without=("name", "queue")),
-    click.option("--no-after", is_flag=True, help="Drop the dependencies."),
-    click.option("--no-tty", is_flag=True, help="Run on pipes again."),
+    _EDIT.option(
+        "--no-after", is_flag=True, help="Remove all of the task's dependencies, so that it waits for no other task."
+    ),
+    _EDIT.option("--no-tty", is_flag=True, help="Undo --tty, so that the task runs without a terminal."),
 )
 
 

@@ -19,8 +19,14 @@ from ptaskd.model.task import DEFAULT_QUEUE
 from ptaskd.report.text import plural
 
 stop_options = stack(
-    click.option("--grace", metavar="D", type=Duration(), help="The time between TERM and KILL. [default: 10s]"),
-    click.option("--drain", is_flag=True, help="Let running tasks finish instead."),
+    click.option(
+        "--grace",
+        metavar="DURATION",
+        type=Duration(),
+        help="How long a running task has to exit after the signal TERM, before it gets KILL. [default: the setting "
+        "'grace', or 10s]",
+    ),
+    click.option("--drain", is_flag=True, help="Wait for the running tasks to finish, instead of ending them."),
 )
 
 

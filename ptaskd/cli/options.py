@@ -7,12 +7,23 @@ from typing import Any, TypeVar
 
 import click
 
+from ptaskd.cli.help import OptionGroup
 from ptaskd.errors import NoSuchTask, UnknownName
 from ptaskd.model import units
 from ptaskd.model.options import OPTIONS
 from ptaskd.model.task import Reason, Selection, State
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SELECTION = OptionGroup(
+    "Selecting tasks",
+    "Select tasks by an ID such as 7, a RANGE such as 3-9, an exact NAME, or 'last' for the tasks of your latest "
+    "submit. You can give several. These options narrow that selection, or select among all tasks if you gave none.",
+)
+_TASK = OptionGroup(
+    "Task options",
+    "An attempt is one run of a task. A duration is written as 90 (seconds), 200ms, 10s, 5m, 1h30m or 7d.",
+)
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]
@@ -48,7 +59,7 @@ def task_options(*names: str, without: Iterable[str] = ()) -> Callable[[Function
 def _flag(name: str) -> Callable[[Any], Any]:
     option = OPTIONS[name]
     what = {"queue": "queues", "after": "ids", "after_any": "ids"}.get(name)
-    return click.option(
+    return _TASK.option(
         f"--{option.flag or name.replace('_', '-')}",
         name,
         metavar=option.metavar,
@@ -98,33 +109,50 @@ def _place_of_command(words: list[str]) -> int:
 selection_options = stack(
     correct_names,
     click.argument("which", metavar="[ID|RANGE|NAME|last]...", nargs=-1, shell_complete=complete("ids")),
-    click.option(
+    _SELECTION.option(
         "--state",
-        metavar="S",
+        metavar="STATE",
         multiple=True,
         shell_complete=complete("states"),
-        help=f"One of {', '.join(State)}.",
+        help=f"Select only the tasks in this state: {', '.join(State)}. Repeatable.",
     ),
-    click.option(
+    _SELECTION.option(
         "--reason",
-        metavar="R",
+        metavar="REASON",
         multiple=True,
         shell_complete=complete("reasons"),
-        help=f"Only tasks that failed for this reason: {', '.join(Reason)}.",
+        help=f"Select only the tasks that failed for this reason: {', '.join(Reason)}. Repeatable.",
     ),
-    click.option("--queue", metavar="Q", shell_complete=complete("queues"), help="Only tasks of this queue."),
-    click.option("--name", metavar="GLOB", help="Only tasks whose name matches."),
-    click.option("--all", is_flag=True, help="Every task."),
+    _SELECTION.option(
+        "--queue", metavar="QUEUE", shell_complete=complete("queues"), help="Select only the tasks of this queue."
+    ),
+    _SELECTION.option(
+        "--name", metavar="PATTERN", help="Select only the tasks whose name matches this pattern, such as 'test-*'."
+    ),
+    _SELECTION.option("--all", is_flag=True, help="Select every task."),
 )
 runner_options = stack(
-    click.option("-n", "-j", "--workers", metavar="N", help="How many tasks run at once. [default: the CPUs]"),
-    click.option("--shell", metavar="SH", help="The shell for command lines. [default: bash]"),
-    click.option("--handler", metavar="CMD", help="Lines are data for CMD, in place of {} or as its last word."),
-    click.option("--call", metavar="MOD:FUNC", help="Lines are data for this Python function."),
+    click.option(
+        "-n", "-j", "--workers", metavar="N", help="How many tasks run at once. [default: the number of usable CPUs]"
+    ),
+    click.option("--shell", metavar="PROGRAM", help="The shell that runs each line. [default: bash]"),
+    click.option(
+        "--handler",
+        metavar="CMD",
+        help="Take each line as data for the command CMD, instead of running it. The line replaces {} in CMD, or "
+        "else becomes its last argument.",
+    ),
+    click.option(
+        "--call",
+        metavar="MODULE:FUNCTION",
+        help="Take each line as data for this Python function, such as work:handle for the function handle in work.py.",
+    ),
     task_options("timeout", "retries", "retry_delay"),
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-dry_run_option = click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="List the tasks that this would affect, and change nothing."
+)
 queue_argument = click.argument("queue", required=False, shell_complete=complete("queues"))
 
 

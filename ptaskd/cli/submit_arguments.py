@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.output import say
 from ptaskd.cli.pool import command_line
 from ptaskd.errors import UsageError
@@ -21,7 +22,7 @@ _ASSIGNMENT = re.compile(r"\w+=")
 _SHELL_OPERATORS = frozenset({"|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1"})
 
 
-class CommandWithArgv(click.Command):
+class CommandWithArgv(Command):
     """Puts the argv, if the line has one, in the context's `obj`. Click parses only what comes before it."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -194,30 +194,87 @@ def _on_interrupt(value: object) -> str:
 
 
 OPTIONS = {
-    "name": Option(label, "NAME", "A name to show and to select by."),
-    "queue": Option(word, "QUEUE", "The queue to wait in."),
-    "priority": Option(whole(-MAX_NUMBER), "P", "Higher goes first. [default: 0]"),
-    "after": Option(_parents, "X", "Run once X (an id, a range, a name glob or last) has succeeded.", True),
-    "after_any": Option(_parents, "X", "Run once X has ended, however it went.", True),
-    "delay": Option(units.duration, "D", "Run no sooner than D from now."),
-    "at": Option(units.moment, "TIME", "Run no sooner than TIME (ISO 8601, or HH:MM)."),
-    "timeout": Option(units.duration, "D", "End an attempt after D; 0 means never."),
-    "retries": Option(whole(0), "K", "Try K more times after a failure."),
-    "retry_delay": Option(units.duration, "D", "The pause before the first retry; it doubles. [default: 1s]"),
-    "unique": Option(label, "KEY", "Add nothing while a task with this key is queued or running."),
-    "needs": Option(_needs, "NAME=K", "Hold K of a resource while running.", True),
-    "env": Option(_variables, "K=V", "Set a variable.", True),
-    "clean_env": Option(switch, None, "Store none of the caller's environment."),
-    "cwd": Option(text, "DIR", "Run in DIR."),
-    "on_interrupt": Option(_on_interrupt, "requeue|fail", "What follows a stop or a crash in mid-attempt."),
-    "ok_exit": Option(_exit_codes, "CODES", "The exit codes that count as success, such as 0,1. [default: 0]"),
-    "params": Option(_params, "K=V", "A parameter of the task, which 'ptaskd results' shows.", True, flag="param"),
-    "max_memory": Option(_or_none(units.size), "SIZE", "End an attempt whose processes use more; 0 means never."),
-    "max_cpus": Option(_or_none(_cpus), "N", "Use at most N CPUs' time. It needs a delegated cgroup."),
-    "nice": Option(_or_none(whole(-20, 19)), "N", "Run at this niceness."),
-    "idle_timeout": Option(_or_none(units.duration), "D", "End an attempt that prints nothing for D; 0 means never."),
-    "tty": Option(switch, None, "Run on a pseudo-terminal, with both streams as stdout."),
-    "on_finish": Option(_or_none(text), "CMD", "Run the shell line CMD when the task has ended."),
+    "name": Option(label, "NAME", "Give the task a name, by which you can select it later."),
+    "queue": Option(word, "QUEUE", "Put the task in this queue. [default: default]"),
+    "priority": Option(
+        whole(-MAX_NUMBER), "N", "Tasks with a higher priority start first. It may be negative. [default: 0]"
+    ),
+    "after": Option(
+        _parents,
+        "TASKS",
+        "Start only after these tasks have succeeded. Give an id, a range, a name, a pattern such as 'build-*', "
+        "or 'last'.",
+        True,
+    ),
+    "after_any": Option(
+        _parents, "TASKS", "Start only after these tasks have ended, whether or not they succeeded.", True
+    ),
+    "delay": Option(units.duration, "DURATION", "Wait at least this long before starting."),
+    "at": Option(units.moment, "TIME", "Do not start before this time, such as 14:30 or 2027-01-31T09:00."),
+    "timeout": Option(units.duration, "DURATION", "End an attempt that runs for longer than this. 0 means no limit."),
+    "retries": Option(whole(0), "N", "If the task fails, run it again up to this many times. [default: 0]"),
+    "retry_delay": Option(
+        units.duration,
+        "DURATION",
+        "Wait this long before the first retry. The wait doubles with each further retry. [default: 1s]",
+    ),
+    "unique": Option(label, "KEY", "Do not add the task if another with the same key is queued or running."),
+    "needs": Option(
+        _needs,
+        "NAME=N",
+        "Wait until this much of a resource is free, such as one GPU, and hold it while running. Resources are "
+        "declared in ptaskd.toml.",
+        True,
+    ),
+    "env": Option(_variables, "NAME=VALUE", "Set an environment variable for the task.", True),
+    "clean_env": Option(
+        switch, None, "Run with the pool's environment instead of yours, so that none of your variables are stored."
+    ),
+    "cwd": Option(text, "DIR", "Run the task in this directory."),
+    "on_interrupt": Option(
+        _on_interrupt,
+        "requeue|fail",
+        "If a stop or a crash of the pool cuts an attempt short, 'requeue' runs the task again, and 'fail' does "
+        "not. [default: requeue]",
+    ),
+    "ok_exit": Option(_exit_codes, "CODES", "Count these exit codes as success, such as 0,1. [default: 0]"),
+    "params": Option(
+        _params,
+        "NAME=VALUE",
+        "Record a parameter of the task, which 'ptaskd results' shows as a column.",
+        True,
+        flag="param",
+    ),
+    "max_memory": Option(
+        _or_none(units.size),
+        "SIZE",
+        "End an attempt whose processes together use more memory than this, such as 2G. 0 means no limit.",
+    ),
+    "max_cpus": Option(
+        _or_none(_cpus),
+        "N",
+        "Slow the task down to this many CPUs, such as 0.5 or 4. The pool needs a cgroup of its own, as it has "
+        "under its systemd unit.",
+    ),
+    "nice": Option(
+        _or_none(whole(-20, 19)),
+        "N",
+        "Run at this niceness, from -20 to 19. A higher one leaves more CPU time to other programs.",
+    ),
+    "idle_timeout": Option(
+        _or_none(units.duration), "DURATION", "End an attempt that has printed nothing for this long. 0 means no limit."
+    ),
+    "tty": Option(
+        switch,
+        None,
+        "Run on a pseudo-terminal, so that the task prints as it would in your terminal. Its stderr becomes "
+        "part of its stdout.",
+    ),
+    "on_finish": Option(
+        _or_none(text),
+        "CMD",
+        "Run this shell line when the task has ended, whether or not it succeeded. It gets the task's JSON on stdin.",
+    ),
 }
 PARSERS = {key: option.parse for key, option in OPTIONS.items()}
 

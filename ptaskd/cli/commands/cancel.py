@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     dry_run_option,
     pop_selection,
@@ -14,16 +15,19 @@ from ptaskd.cli.tables import report_change
 from ptaskd.client.selection import require_selection
 
 
-@click.command()
+@click.command(cls=Command)
 @selection_options
 @dry_run_option
 def cancel(dry_run: bool, **flags: Any) -> None:
-    """Cancel queued tasks, and end running ones as stop does.
+    """Cancel tasks that are queued or running.
 
     \b
     Examples:
-      ptaskd cancel 3-9
+      ptaskd cancel 7
       ptaskd cancel --state queued --name 'test-*' --dry-run
+
+    A queued task never starts. A running task gets the signal TERM, and KILL if it outlasts the pool's grace period.
+    'ptaskd retry' queues a cancelled task again.
     """
     chosen = require_selection(pop_selection(flags), "cancel")
     with open_session() as session:

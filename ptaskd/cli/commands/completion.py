@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.pool import pool_paths
 from ptaskd.errors import PtaskdError
 from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Reason, State
@@ -44,15 +45,20 @@ unset _ptaskd_alias"""
 """Unlike zsh and fish, bash does not look through an alias such as q='ptaskd -u'."""
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
-    """Print the script that completes commands, ids, names and queues.
+    """Print a script that sets up Tab completion in your shell.
 
     \b
     Examples:
-      eval "$(ptaskd completion bash)"       # in ~/.bashrc, after your aliases
-      eval "$(ptaskd completion zsh)"        # in ~/.zshrc, after compinit
+      eval "$(ptaskd completion bash)"    # in ~/.bashrc, after your aliases
+      eval "$(ptaskd completion zsh)"     # in ~/.zshrc, after compinit
+
+    Name your shell: bash, zsh or fish. Tab then completes commands, options, task ids, task names and queues.
+
+    \b
+    More examples:
       ptaskd completion fish > ~/.config/fish/completions/ptaskd.fish
     """
     completer = get_completion_class(shell)

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ptaskd.cli.edit_flags import edit_options, given_changes
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import dry_run_option, pop_selection, selection_options
 from ptaskd.cli.output import say
 from ptaskd.cli.pool import open_session
@@ -14,22 +15,30 @@ from ptaskd.model.task import State
 from ptaskd.report.text import plural
 
 
-@click.command()
+@click.command(cls=Command)
 @selection_options
 @edit_options
 @dry_run_option
 def edit(dry_run: bool, **flags: Any) -> None:
-    """Change the command or options of tasks.
-
-    Of a running task, only --timeout and --max-memory can change. After an id or a name, --name and --queue are
-    the new values. Without one they select, and --set-name and --set-queue change. An empty value, as in
-    --on-finish '', takes away a hook, a niceness or one kind of dependency, and 0 takes away a limit.
+    """Change the command or the options of tasks.
 
     \b
     Examples:
       ptaskd edit 7 --timeout 12h
       ptaskd edit 7 --command 'make -j2' --name build
+
+    While a task is running, only its --timeout and its --max-memory can change.
+
+    If you give an id or a name, --name and --queue are the task's new name and queue. Otherwise they select the
+    tasks, and you set new values with --set-name and --set-queue.
+
+    To remove a limit, set it to 0. To remove the value of --on-finish, --nice, --after or --after-any, give an empty
+    one.
+
+    \b
+    More examples:
       ptaskd edit --queue thumbs --state queued --priority 5
+      ptaskd edit 7 --on-finish ''
     """
     if flags["which"]:  # after an id, --name and --queue are new values and not filters
         for key in ("name", "queue"):

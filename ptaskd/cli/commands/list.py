@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     Duration,
     json_option,
@@ -20,19 +21,29 @@ from ptaskd.model.task import Selection
 _QUEUED_SHOWN, _ENDED_SHOWN = 50, 20
 
 
-@click.command("list")
+@click.command("list", cls=Command)
 @selection_options
-@click.option("--since", metavar="D", type=Duration(), help="Only tasks that are open, or ended in the last D.")
+@click.option(
+    "--since",
+    metavar="DURATION",
+    type=Duration(),
+    help="List only the tasks that are queued or running, or that ended within this time, such as 12h.",
+)
 @json_option
 def list_tasks(as_json: bool, **flags: Any) -> None:
-    """List the selected tasks, or what is open and what ended lately.
-
-    With --json it prints every match, one object a line.
+    """List tasks and their states.
 
     \b
     Examples:
-      ptaskd list --since 12h
+      ptaskd list
       ptaskd list --state failed
+
+    Without a selection, it shows the running tasks, the first 50 that are queued and the last 20 that have ended.
+    With --json it leaves none out, and prints one object a line. 'ptaskd ls' is the same command.
+
+    \b
+    More examples:
+      ptaskd list --since 12h
       ptaskd list --json | jq -r .command
     """
     chosen = pop_selection(flags)

@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     json_option,
     pop_selection,
@@ -30,26 +31,49 @@ from ptaskd.report import text
 from ptaskd.store.waits import Waits
 
 
-@click.command()
+@click.command(cls=Command)
 @selection_options
-@click.option("-f", "--follow", is_flag=True, help="Go on printing until the tasks have ended.")
-@click.option("--tail", metavar="N", type=click.IntRange(0, 2**62), help="Only the last N lines of each stream.")
-@click.option("--attempt", metavar="K", type=click.IntRange(1, 2**31), help="Attempt K, not the latest.")
-@click.option("--tag", is_flag=True, help="Begin each line with its task's inputs, name or id, and a tab.")
+@click.option(
+    "-f",
+    "--follow",
+    is_flag=True,
+    help="Keep printing new output until the tasks have ended. With --tag, follow all of them at once.",
+)
+@click.option(
+    "--tail",
+    metavar="N",
+    type=click.IntRange(0, 2**62),
+    help="Print only the last N lines of each task's stdout and stderr.",
+)
+@click.option(
+    "--attempt",
+    metavar="K",
+    type=click.IntRange(1, 2**31),
+    help="Print the output of attempt K, where 1 is the task's first run. [default: the latest]",
+)
+@click.option(
+    "--tag",
+    is_flag=True,
+    help="Begin each line with a label and a tab. The label is the task's inputs from 'ptaskd map', or else its "
+    "name, or else its id.",
+)
 @json_option
-@click.option("--pool", "of_pool", is_flag=True, help="The pool's own log instead.")
+@click.option("--pool", "of_pool", is_flag=True, help="Print the pool's own log instead of the output of tasks.")
 def logs(
     follow: bool, tail: int | None, attempt: int | None, tag: bool, as_json: bool, of_pool: bool, **flags: Any
 ) -> None:
-    """Print what tasks printed: stdout to stdout, stderr to stderr.
-
-    With no selection it takes the pool's latest task. With -f and --tag it follows all of the tasks at once.
-    With --json it prints one object for each task.
+    """Print the output of tasks.
 
     \b
     Examples:
+      ptaskd logs 7
       ptaskd logs -f
-      ptaskd logs 7 build
+
+    What a task wrote to stdout goes to stdout, and what it wrote to stderr goes to stderr. Without a selection, it
+    prints the output of the pool's latest task. With --json it prints one object for each task.
+
+    \b
+    More examples:
       ptaskd logs --state failed --tail 5
       ptaskd logs -f --tag --name sweep
       ptaskd logs --pool

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from ptaskd.cli.batch import batch_options, end_on_interrupt, make_options, run_batch
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import given_flags, task_options
 from ptaskd.cli.output import say
 from ptaskd.errors import UsageError
@@ -68,7 +69,7 @@ _INSTEAD_OF_OPTION = {
 }
 
 
-class MapCommand(click.Command):
+class MapCommand(Command):
     """Click gives the values of each option apart. The sources also need their order among each other."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -97,43 +98,87 @@ def _refuse_n(_context: click.Context, _parameter: click.Parameter, value: str |
     nargs=-1,
     type=click.Path(readable=False),  # so that the shell completes file names
 )
-@click.option("-j", "-P", "--workers", metavar="N", help="How many tasks run at once. [default: the CPUs]")
-@click.option("-n", hidden=True, is_eager=True, expose_value=False, callback=_refuse_n)
-@click.option("-0", "--null", is_flag=True, help="The items of stdin or of a file end in NUL, and are kept exactly.")
-@click.option("--grid", metavar="NAME=VALUES", multiple=True, help="A named source: lr=0.1,0.2 or n=1..9. Repeatable.")
 @click.option(
-    "--csv", metavar="FILE", multiple=True, type=click.Path(readable=False), help="Rows, named by their header."
+    "-j", "-P", "--workers", metavar="N", help="How many tasks run at once. [default: the number of usable CPUs]"
 )
-@click.option("--colsep", metavar="SEP", help="Split each line into {1}, {2}, ...")
-@click.option("--max-args", metavar="N", help="Put N items in one command.")
-@click.option("-X", "fills_commands", is_flag=True, help="Put as many items in one command as fit.")
-@click.option("--pipe", is_flag=True, help="Cut stdin at line ends into blocks, each the stdin of one task.")
+@click.option("-n", hidden=True, is_eager=True, expose_value=False, callback=_refuse_n)
+@click.option(
+    "-0",
+    "--null",
+    is_flag=True,
+    help="Read items that end in a NUL byte instead of lines, as 'find -print0' writes them.",
+)
+@click.option(
+    "--grid",
+    metavar="NAME=VALUES",
+    multiple=True,
+    help="Run once for each value, as in lr=0.1,0.2 or n=1..9. The template gets the value as {NAME}. Repeat it "
+    "for every combination.",
+)
+@click.option(
+    "--csv",
+    metavar="FILE",
+    multiple=True,
+    type=click.Path(readable=False),
+    help="Run once for each row of a CSV file. The template gets each cell as {NAME}, where NAME is the column's "
+    "header.",
+)
+@click.option("--colsep", metavar="SEP", help="Split each line at SEP into the columns {1}, {2} and so on.")
+@click.option("--max-args", metavar="N", help="Give each command N items instead of one.")
+@click.option(
+    "-X", "fills_commands", is_flag=True, help="Give each command as many items as fit, spread over the workers."
+)
+@click.option(
+    "--pipe", is_flag=True, help="Cut stdin into blocks of whole lines, and give each block to one task as its stdin."
+)
 @click.option("--block", metavar="SIZE", help="The size of a block for --pipe. [default: 1M]")
-@click.option("--shell", metavar="SH", help="The shell for a template of one word. [default: bash]")
+@click.option("--shell", metavar="PROGRAM", help="The shell that runs a template of one word. [default: bash]")
 @batch_options
-@click.option("--submit", is_flag=True, help="Add the tasks to the pool, all or none, and print their ids.")
+@click.option(
+    "--submit",
+    is_flag=True,
+    help="Add the tasks to the pool and print their ids, instead of running them here. You need this for "
+    "--queue, --priority, --after, --after-any, --unique, --needs and --clean-env.",
+)
 @task_options()
 def map_command(submit: bool, **flags: Any) -> None:
-    """Run one command over many inputs, N at a time.
-
-    Options come first. A TEMPLATE of one word is shell text, and several words are a program and its arguments.
-    The items are the lines of stdin, or follow :::, and are never read as code. They go at the end of the command,
-    or in place of these:
-
-    \b
-      {}    the item            {.}   the item without its extension
-      {/}   its file name       {/.}  its file name without the extension
-      {//}  its directory       {1}, {name}, {2/.}  one source or column
-      {#}   the input's number  {%}   the worker's number
+    """Run one command over many inputs, in parallel.
 
     \b
     Examples:
       ptaskd map gzip -9 ::: *.log
-      find . -name '*.jpg' | ptaskd map 'convert {} -resize 64x64 thumbs/{/.}.png'
+      find . -name '*.jpg' | ptaskd map 'convert {} -resize 64x64 {.}.png'
+
+    It needs no pool. It prints each task's output when that task ends, and exits 0 only if every task succeeded.
+
+    TEMPLATE is the command, and the options come before it. One quoted word is a line for the shell, and several
+    words are a program and its arguments.
+
+    Each ITEM gives one task. The items are the words after :::, the lines of a FILE after ::::, or else the lines of
+    stdin. Several such sources give every combination of their items, but the items after :::+ are paired with those
+    of the source before.
+
+    An item is always data, and is never read as shell code. It goes at the end of the command, unless the template
+    has one of these placeholders:
+
+    \b
+    Placeholders:
+      {}      the item
+      {.}     the item without its extension
+      {/}     its file name
+      {/.}    its file name without the extension
+      {//}    its directory
+      {1}     the item of the first source or column; {2/.} works too
+      {name}  the value of that name, from --grid or --csv
+      {#}     the number of the input, counted from 1
+      {%}     the number of the worker
+
+    \b
+    More examples:
       find . -type f -print0 | ptaskd map -0 -X sha256sum --
-      ptaskd map --csv samples.csv --record run1 --resume 'bwa mem ref.fa {r1} {r2} > {sample}.sam'
+      ptaskd map --csv samples.csv 'bwa mem ref.fa {r1} {r2} > {sample}.sam'
       ptaskd map --pipe --block 10M -k --ok-exit 0,1 grep -c ERROR < big.log
-      ptaskd map --submit --grid lr=0.1,0.01 --grid seed=1..3 python train.py --lr {lr} --seed {seed}
+      ptaskd map --submit --grid lr=0.1,0.01 python train.py --lr {lr}
     """
     if not submit or flags["dry_run"]:
         end_on_interrupt()

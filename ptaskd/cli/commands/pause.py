@@ -2,6 +2,7 @@
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     queue_argument,
 )
@@ -9,14 +10,18 @@ from ptaskd.cli.output import say
 from ptaskd.cli.pool import open_session
 
 
-@click.command()
+@click.command(cls=Command)
 @queue_argument
 def pause(queue: str | None) -> None:
-    """Start no more tasks, of one queue or of all. Running ones go on.
+    """Keep queued tasks from starting, and let running ones finish.
 
     \b
-    Example:
+    Examples:
+      ptaskd pause
       ptaskd pause thumbs
+
+    It pauses the queue named QUEUE, or every queue if you name none. You can still add tasks. The pause lasts until
+    'ptaskd resume', even if the pool restarts. To freeze tasks that are running, use 'ptaskd suspend'.
     """
     with open_session() as session:
         session.set_paused(queue, True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import json_option, pop_selection, selection_options
 from ptaskd.cli.output import say, write_lines
 from ptaskd.cli.pool import open_session
@@ -16,21 +17,27 @@ from ptaskd.report import text
 from ptaskd.report.results import csv_lines, json_lines, table_lines
 
 
-@click.command()
+@click.command(cls=Command)
 @selection_options
-@click.option("--sort", metavar="[-]KEY", multiple=True, help="Sort by this column; with -, highest first. Repeatable.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option(
+    "--sort",
+    metavar="[-]KEY",
+    multiple=True,
+    help="Sort by the column KEY, lowest first. With a - before KEY, the highest comes first. Repeatable.",
+)
+@click.option("--csv", "as_csv", is_flag=True, help="Print the table as CSV.")
 @json_option
 def results(sort: tuple[str, ...], as_csv: bool, as_json: bool, **flags: Any) -> None:
-    """Compare tasks by their params and the values they printed.
-
-    Each task is a row. If the last line of its stdout is a JSON object, such as {"loss": 0.25}, its keys are
-    columns. With no selection it shows all tasks.
+    """Show a table that compares the results of tasks.
 
     \b
     Examples:
       ptaskd results --name sweep --sort loss
       ptaskd results --sort -accuracy --csv > results.csv
+
+    Each task is a row. Its parameters, from --param or from the named inputs of 'ptaskd map', are columns. If the
+    last line of its stdout is a JSON object, such as {"loss": 0.25}, the keys of that object are columns too. Without
+    a selection, the table has all tasks.
     """
     if as_csv and as_json:
         raise UsageError("--csv and --json each choose the format; give one of them")

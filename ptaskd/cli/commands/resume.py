@@ -2,6 +2,7 @@
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     queue_argument,
 )
@@ -9,14 +10,17 @@ from ptaskd.cli.output import say
 from ptaskd.cli.pool import open_session
 
 
-@click.command()
+@click.command(cls=Command)
 @queue_argument
 def resume(queue: str | None) -> None:
-    """Go on starting tasks, of one queue or of all.
+    """Let queued tasks start again after a pause.
 
     \b
-    Example:
+    Examples:
+      ptaskd resume
       ptaskd resume thumbs
+
+    It undoes 'ptaskd pause' for the queue named QUEUE, or for every queue if you name none.
     """
     with open_session() as session:
         session.set_paused(queue, False)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ptaskd.cli.batch import batch_options, end_on_interrupt, make_options, run_batch
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import given_flags, runner_options, task_options
 from ptaskd.errors import UsageError
 from ptaskd.model.options import PARSERS, parse_keys
@@ -15,24 +16,42 @@ from ptaskd.model.options import PARSERS, parse_keys
 _FOR_TASKS = ("ok_exit", "max_memory", "max_cpus", "nice", "idle_timeout", "tty", "on_finish")
 
 
-@click.command(context_settings={"allow_extra_args": True})
+@click.command(cls=Command, context_settings={"allow_extra_args": True})
 @click.argument("file", required=False, type=click.Path(allow_dash=True, readable=False))
 @runner_options
 @task_options(*_FOR_TASKS)
-@click.option("-0", "--null", is_flag=True, help="The items of FILE end in NUL, and are kept exactly.")
-@click.option("--script/--lines", default=None, help="What FILE is. [default: a script if it defines register_tasks]")
+@click.option(
+    "-0",
+    "--null",
+    is_flag=True,
+    help="Read items that end in a NUL byte instead of lines, as 'find -print0' writes them.",
+)
+@click.option(
+    "--script/--lines",
+    default=None,
+    help="Read FILE as a task script, or as one task a line. [default: a script if it defines register_tasks]",
+)
 @batch_options
 def run(**flags: Any) -> None:
-    """Run a list of lines or a task script, N at a time, with no daemon.
-
-    FILE is - for stdin, which is the default with --handler or --call. A task script is bash
-    that defines register_tasks, which calls run_task NAME CMD ARG... Exits 0 only if every task succeeded.
+    """Run the commands in a file, in parallel.
 
     \b
     Examples:
+      ptaskd run commands.txt -n 4
+      ptaskd run commands.txt --record run1 --resume
+
+    It needs no pool. It prints each task's output when that task ends, and exits 0 only if every task succeeded.
+
+    Each line of FILE is one shell command. With --handler or --call, each line is data for that program or function
+    instead. Give - as FILE to read stdin, which is also the default with those two options.
+
+    FILE may also be a task script: a bash script that defines the function register_tasks, which calls 'run_task NAME
+    CMD ARG...' once for each task.
+
+    \b
+    More examples:
       ptaskd run tasks.sh -n 4
       find . -name '*.log' -print0 | ptaskd run -0 --handler 'gzip --'
-      ptaskd run commands.txt --record run1 --resume
     """
     end_on_interrupt()
     from ptaskd.batch.file import open_file

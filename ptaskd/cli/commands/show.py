@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     complete,
     correct_names,
@@ -17,19 +18,23 @@ from ptaskd.report import text
 from ptaskd.report.details import details
 
 
-@click.command()
+@click.command(cls=Command)
 @correct_names
 @click.argument("which", metavar="[ID|NAME|last]", required=False, shell_complete=complete("ids"))
 @json_option
 def show(which: str | None, as_json: bool) -> None:
-    """Show one task, its attempts, and why it is not running yet.
-
-    A name means its latest task. With no argument it shows the pool's latest task.
+    """Show the details of one task.
 
     \b
     Examples:
       ptaskd show 7
       ptaskd show build
+
+    It shows the task's command, its state and each of its attempts (runs). For a queued task, it says what the task
+    is waiting for.
+
+    Give the task's ID or its NAME, or 'last' for the task that you submitted last. If several tasks fit, it shows the
+    latest of them. With no argument, it shows the pool's latest task.
     """
     with open_session() as session, session.store.snapshot():
         task_id, count = session.select_one(None if which is None else parse_one(which))

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import dry_run_option, pop_selection, selection_options
 from ptaskd.cli.pool import open_session
 from ptaskd.cli.tables import report_change
@@ -21,19 +22,20 @@ def _is_name(word: str) -> bool:
     return word.removeprefix("SIG") in SIGNALS
 
 
-@click.command(context_settings={"ignore_unknown_options": True})  # so that -9 and -USR1 work, as for kill
+@click.command(cls=Command, context_settings={"ignore_unknown_options": True})  # so that -9 and -USR1 work, as for kill
 @click.argument("given", metavar="SIGNAL", shell_complete=_complete_signal)
 @selection_options
 @dry_run_option
 def signal(given: str, dry_run: bool, **flags: Any) -> None:
-    """Send a signal to the process groups of running tasks.
-
-    SIGNAL is a name or a number. A task that dies of it has failed, and may be retried.
+    """Send a signal to running tasks.
 
     \b
     Examples:
       ptaskd signal USR1 7
       ptaskd signal INT --name 'train-*'
+
+    SIGNAL is a name or a number. It goes to the whole process group of each task. A task that dies of it has failed,
+    and runs again if it has a retry left. To end a task for good, use 'ptaskd cancel'.
     """
     which = flags["which"]
     if which and _is_name(which[-1]) and not _is_name(given) and not given.startswith("-"):

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.lifecycle import start_pool, start_user_unit
 from ptaskd.cli.options import (
     given_flags,
@@ -19,20 +20,32 @@ from ptaskd.errors import UsageError
 from ptaskd.pool import requirements
 
 
-@click.command()
+@click.command(cls=Command)
 @runner_options
 @task_options("on_interrupt")
-@click.option("--no-handler", is_flag=True, help="New lines are commands again, not data.")
-@click.option("--fifo", metavar="PATH", help="Where lines are written. [default: queue.fifo]")
-@click.option("--foreground", is_flag=True, help="Do not detach; the log also goes to stderr.")
+@click.option(
+    "--no-handler",
+    is_flag=True,
+    help="Take new lines as shell commands again, after an earlier start with --handler or --call.",
+)
+@click.option(
+    "--fifo", metavar="PATH", help="The FIFO (named pipe) from which the pool reads lines. [default: queue.fifo]"
+)
+@click.option("--foreground", is_flag=True, help="Stay in the foreground, and also print the pool's log to stderr.")
 def start(foreground: bool, no_handler: bool, **flags: Any) -> None:
-    """Start a pool in this directory, and return once it is ready.
+    """Start a pool of workers in this directory.
 
     \b
     Examples:
       ptaskd start -n 4
       ptaskd start --handler 'gzip --'
-      ptaskd -u start
+
+    The pool runs in the background, and this command returns once its workers are ready. Give it work with 'ptaskd
+    submit', or write lines to the file queue.fifo. Each line is a shell command, unless you start the pool with
+    --handler or --call.
+
+    The task options given here are defaults for the pool's tasks. An option overrides the same setting in
+    ptaskd.toml.
     """
     from ptaskd.daemon import personal
     from ptaskd.daemon.start import activated_fifos

@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     json_option,
 )
@@ -16,14 +17,17 @@ from ptaskd.report import text
 from ptaskd.report.status import status_lines
 
 
-@click.command()
+@click.command(cls=Command)
 @json_option
 def status(as_json: bool) -> None:
-    """Show the workers and the counts. Exits 3 if the pool is down.
+    """Show the pool's workers, and how many tasks are in each state.
 
     \b
-    Example:
+    Examples:
+      ptaskd status
       ptaskd status --json | jq .counts
+
+    It exits 0 if the pool is running, and 3 if it is not.
     """
     try:
         with open_session() as session:

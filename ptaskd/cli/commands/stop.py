@@ -2,6 +2,7 @@
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.lifecycle import own_slot, stop_options
 from ptaskd.cli.output import is_personal, say
 from ptaskd.cli.pool import pool_paths
@@ -10,15 +11,18 @@ from ptaskd.ipc.slots import SUPERVISOR
 from ptaskd.pool import requirements
 
 
-@click.command("stop")
+@click.command("stop", cls=Command)
 @stop_options
 def stop_pool(grace: float | None, drain: bool) -> None:
-    """Stop the pool. Tasks that it cuts short are queued again.
+    """Stop the pool.
 
     \b
     Examples:
       ptaskd stop
       ptaskd stop --drain
+
+    Running tasks get the signal TERM, and KILL if they outlast the grace period. They go back to their queue, and run
+    again after the next 'ptaskd start', unless they have --on-interrupt fail. Queued tasks and all results are kept.
     """
     from ptaskd.daemon import stop
 

@@ -37,19 +37,38 @@ def _complete_file(_context: click.Context, _parameter: click.Parameter, incompl
 
 @click.command(cls=CommandWithArgv)
 @click.argument("line", metavar="['SHELL LINE' | [--] CMD ARG...]", nargs=-1, shell_complete=_complete_file)
-@click.option("--file", metavar="F", type=click.File("rb"), help="Take lines from F (- is stdin), all or none.")
-@click.option("-0", "--null", is_flag=True, help="The items of F end in NUL, and are kept exactly.")
+@click.option(
+    "--file",
+    metavar="FILE",
+    type=click.File("rb"),
+    help="Add a task for each line of FILE, or of stdin if FILE is -. If any line is bad, no task is added.",
+)
+@click.option(
+    "-0",
+    "--null",
+    is_flag=True,
+    help="With --file, read items that end in a NUL byte instead of lines, as 'find -print0' writes them.",
+)
 @task_options()
-@click.option("--wait", is_flag=True, help="Stream the output, and exit with the task's code.")
+@click.option(
+    "--wait", is_flag=True, help="Wait for the task, print its output as it comes, and exit with its exit code."
+)
 def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait: bool, **flags: Any) -> None:
-    """Add tasks, and print their ids once they are on disk.
-
-    One word is a line for the shell. Several words are a program and its arguments, and then options come first.
+    """Add a task to the pool, and print its id.
 
     \b
     Examples:
       ptaskd submit sleep 2
       ptaskd submit --name build 'make -j2 > build.log'
+
+    Give either one quoted SHELL LINE, which a shell runs, or a program CMD and its arguments ARG, which no shell
+    reads again. Put the options before the program. The task runs in your present directory, with your environment.
+
+    The id is printed once the task is safely on disk. If the pool is stopped, the task runs after the next 'ptaskd
+    start'.
+
+    \b
+    More examples:
       ptaskd submit --after build --retries 3 -- rsync -a out/ backup/
       ptaskd submit --file commands.txt
     """

@@ -5,22 +5,36 @@ from pathlib import Path
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.output import is_personal, say, write_lines
 
 _USER = "ptaskd"
 
 
-@click.command()
-@click.option("--user", is_flag=True, help="For your own pool, under 'systemctl --user'.")
-@click.option("--dir", "directory", type=click.Path(), metavar="DIR", help="Write here, not where systemd looks.")
-@click.option("--force", is_flag=True, help="Replace units that differ.")
+@click.command(cls=Command)
+@click.option(
+    "--user",
+    is_flag=True,
+    help="Write the units of your personal pool, for 'systemctl --user', instead of those for the whole system.",
+)
+@click.option(
+    "--dir",
+    "directory",
+    type=click.Path(),
+    metavar="DIR",
+    help="Write the files to DIR, instead of the directory that systemd reads.",
+)
+@click.option("--force", is_flag=True, help="Replace existing unit files that differ from the new ones.")
 def units(user: bool, directory: str | None, force: bool) -> None:
-    """Write the systemd units, naming this installation of ptaskd.
+    """Write the unit files with which systemd runs a pool.
 
     \b
     Examples:
-      sudo ptaskd units
       ptaskd units --user
+      sudo ptaskd units
+
+    The units run this installation of ptaskd. The command prints the files that it wrote, and then the commands that
+    enable them.
     """
     from ptaskd.daemon import systemd_units
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import dry_run_option, pop_selection, selection_options
 from ptaskd.cli.pool import open_session
 from ptaskd.cli.tables import report_change
@@ -11,16 +12,18 @@ from ptaskd.client.selection import require_selection
 from ptaskd.model.requests import Action
 
 
-@click.command()
+@click.command(cls=Command)
 @selection_options
 @dry_run_option
 def unsuspend(dry_run: bool, **flags: Any) -> None:
-    """Let suspended tasks go on.
+    """Let suspended tasks continue.
 
     \b
     Examples:
       ptaskd unsuspend 7
       ptaskd unsuspend --name 'train-*'
+
+    It undoes 'ptaskd suspend'. The tasks go on from where they were.
     """
     chosen = require_selection(pop_selection(flags), "unsuspend")
     with open_session() as session:

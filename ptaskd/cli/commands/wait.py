@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     Duration,
     pop_selection,
@@ -19,19 +20,26 @@ from ptaskd.report import text
 from ptaskd.report.progress import Bar
 
 
-@click.command()
+@click.command(cls=Command)
 @selection_options
-@click.option("--timeout", metavar="D", type=Duration(), help="Give up after D, with exit 124.")
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    type=Duration(),
+    help="Stop waiting after this time, such as 30s or 10m, and exit 124. The tasks go on.",
+)
 def wait(timeout: float | None, **flags: Any) -> None:
-    """Wait until tasks have ended. Exits 1 if any did not succeed.
-
-    With no selection it waits until nothing is open, and answers for all that ended since the last
-    such wait. Scripts that share a pool should wait by selection.
+    """Wait until tasks have ended.
 
     \b
     Examples:
       ptaskd wait
       ptaskd wait --name 'build-*' --timeout 10m
+
+    It exits 0 if all of the selected tasks succeeded, and 1 if any did not.
+
+    Without a selection, it waits until no task is queued or running. It then exits 1 if any task has failed since the
+    last time you ran it that way. A script that shares its pool with others should select its own tasks.
     """
     chosen, bar = pop_selection(flags), Bar(sys.stderr)
     with open_session() as session:
