@@ -1,4 +1,7 @@
-"""The keys of `ptaskd.toml`, each with the parser of its value. A parser raises ValueError."""
+"""The keys of `ptaskd.toml`, each with the parser of its value. A parser raises ValueError.
+
+`descriptions.py` says what each key means.
+"""
 
 import re
 from typing import Any
