@@ -33,6 +33,11 @@ class Window(NamedTuple):
     def missing_before(self) -> int:
         return self.start - (self.earlier or 0)
 
+    @property
+    def missing_after(self) -> int:
+        """How much of the stream's end was not kept. Only the last window says so."""
+        return self.size - self.end if self.later is None else 0
+
 
 class StoredStream:
     """One stream of one attempt, in the files of this host or else in the store. It needs no open session."""
@@ -55,7 +60,7 @@ class StoredStream:
     def window(self, start: int | None = None, end: int | None = None, is_growing: bool = False) -> Window:
         """The part that begins at `start`, or that ends at `end`, or else the last. It cuts no character in two."""
         runs = self._runs()
-        size = runs[-1].stop
+        size = max(each.stop for each in runs + self._segments)  # an empty segment marks the end of a gap
         if start is not None and (run := next((each for each in runs if each.stop > start), None)):
             start = max(start, run.start)
             data = _first_part(self._read(start, min(run.stop, start + MOST_BYTES)), start + MOST_BYTES < run.stop)

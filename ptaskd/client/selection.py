@@ -28,8 +28,8 @@ def parse_selection(
 ) -> Selection | None:
     """Returns None if the user gave no ids, names or filters."""
     parsers: dict[str, options.Parser] = {
-        "state": partial(_members, State),
-        "reason": partial(_members, Reason),
+        "state": partial(parse_members, State),
+        "reason": partial(parse_members, Reason),
         "queue": options.word,
         "name": options.label,
         "all": options.switch,
@@ -98,7 +98,7 @@ def _part(which: object) -> tuple[int, int] | str:
     raise UsageError(f"{which!r:.80} is not an id, a range such as 3-9, or a name")
 
 
-def _members(kind: type[StrEnum], value: object) -> tuple[StrEnum, ...]:
+def parse_members(kind: type[StrEnum], value: object) -> tuple[StrEnum, ...]:
     """The states or the reasons that one or several words name. A word may list some, with commas."""
     words = (
         [str(each) for each in value] if isinstance(value, Iterable) and not isinstance(value, str) else [str(value)]

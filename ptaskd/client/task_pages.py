@@ -42,8 +42,8 @@ def read_page(
 ) -> TaskPage:
     """Queued tasks and relatives come oldest first, and all others newest first."""
     newest_first = not (wanted.state is State.QUEUED or wanted.parent or wanted.child)
-    with session.store.snapshot() as transaction:
-        found = task_pages.find(transaction, wanted, count, before or after, descending=newest_first != bool(before))
+    with session.store.snapshot():
+        found = task_pages.find(session.store, wanted, count, before or after, descending=newest_first != bool(before))
         positions = found.positions[::-1] if before else found.positions
         tasks = read_listed(session, [task for _, task in positions])
     if before:

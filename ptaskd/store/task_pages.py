@@ -1,7 +1,7 @@
 """Finding one page of the tasks that match a filter, in a time that does not grow with the store.
 
 Another index would slow down every task. So a search walks the index that suits its filter best, from a position, and
-tests the rest of the filter on each row. After `MOST_SEARCHED` rows it stops, and says where it would go on.
+tests the rest of the filter on each row. After at most `MOST_SEARCHED` rows it stops, and says where it would go on.
 """
 
 import re
@@ -9,13 +9,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ptaskd.model.task import ENDED, Reason, State
-from ptaskd.store import reasons
-from ptaskd.store.selection import WILDCARD, matches_name
+from ptaskd.store import Store, reasons
+from ptaskd.store.selection import WILDCARD, matches_name, name_bounds
 from ptaskd.store.transaction import Transaction
 
 MOST_SEARCHED = 100_000
+_MOST_LOOKED_UP = 25_000
+"""The bound for a search through another index than that of ids, where each row may be on a page of its own."""
 MOST_COUNTED = 10_000
 _MOST_GLOB_CANDIDATES = 5000
+_MOST_SORTED = 20_000
 
 Position = tuple[int, int]
 """A place in a list: the `ending` of a task if the list is in that order and otherwise 0, and then its id."""
@@ -67,30 +70,15 @@ class _Range(NamedTuple):
     parameters: tuple[object, ...] = ()
 
 
-def find(transaction: Transaction, wanted: TaskFilter, count: int, start: Position | None, descending: bool) -> Found:
+def find(store: Store, wanted: TaskFilter, count: int, start: Position | None, descending: bool) -> Found:
     """The first `count` matching tasks beyond `start`, in the order of the search."""
-    ranges = list(_ranges(wanted, start, "<" if descending else ">"))
-    condition, parameters = _condition(transaction, wanted)
     limit = max(count + 1, _MOST_GLOB_CANDIDATES if wanted.has_glob else 0)
-    positions: list[Position] = []
-    stops: list[Position] = []
-    for each in ranges:
-        order = ", ".join(f"{column} DESC" if descending else column for column in each.order)
-        place = f"FROM {each.source} WHERE {each.where} ORDER BY {order}"
-        key = f"{'ending' if wanted.is_by_ending else '0'} AS major, {each.order[-1]} AS minor"
-        # Both engines pass on the rows of a subquery in its order. To ask for that again would make SQLite sort them.
-        rows = transaction.rows(
-            f"""SELECT major, minor, name FROM (SELECT {key}, name, {condition} AS is_wanted
-                {place} LIMIT {MOST_SEARCHED:d}) AS searched WHERE is_wanted LIMIT {limit:d}""",
-            *parameters,
-            *each.parameters,
-        )
-        positions += [(major, minor) for major, minor, name in rows if matches_name(name, wanted.name)]
-        if len(rows) < limit:
-            rows = transaction.rows(f"SELECT {key} {place} LIMIT 1 OFFSET {MOST_SEARCHED - 1:d}", *each.parameters)
-        stops += [(row[0], row[1]) for row in rows[-1:]]
-    positions.sort(reverse=descending)
-    stop = (max if descending else min)(stops, default=None)
+    with store.snapshot() as transaction:
+        ranges = list(_ranges(store, wanted, start, "<" if descending else ">"))
+        share = (MOST_SEARCHED if ranges[0].order == ("id",) else _MOST_LOOKED_UP) // len(ranges)
+        searches = [_search(transaction, wanted, each, descending, share, limit) for each in ranges]
+    positions = sorted((each for found, _ in searches for each in found), reverse=descending)
+    stop = (max if descending else min)((stop for _, stop in searches if stop), default=None)
     if stop is not None:
         positions = [each for each in positions if (each >= stop if descending else each <= stop)]
     if len(positions) > count:
@@ -98,26 +86,71 @@ def find(transaction: Transaction, wanted: TaskFilter, count: int, start: Positi
     return Found(positions, stop, gave_up=stop is not None and len(positions) < count)
 
 
-def _ranges(wanted: TaskFilter, start: Position | None, beyond: str) -> Iterator[_Range]:
-    """A range or a comparison of rows stands where `=` would let PostgreSQL walk the primary key instead."""
+def _search(
+    transaction: Transaction, wanted: TaskFilter, stretch: _Range, descending: bool, most_read: int, limit: int
+) -> tuple[list[Position], Position | None]:
+    """The matches in one range, and where the search stopped, unless that was the end of the range."""
+    condition, parameters = _condition(transaction, wanted)
+    order = ", ".join(f"{column} DESC" if descending else column for column in stretch.order)
+    place = f"FROM {stretch.source} WHERE {stretch.where} ORDER BY {order}"
+    key = f"{'ending' if wanted.is_by_ending else '0'} AS major, {stretch.order[-1]} AS minor"
+    # Both engines pass on the rows of a subquery in its order. To ask for that again would make SQLite sort them.
+    rows = transaction.rows(
+        f"""SELECT major, minor, name FROM (SELECT {key}, name, {condition} AS is_wanted
+            {place} LIMIT {most_read:d}) AS searched WHERE is_wanted LIMIT {limit:d}""",
+        *parameters,
+        *stretch.parameters,
+    )
+    found = [(major, minor) for major, minor, name in rows if matches_name(name, wanted.name)]
+    if len(rows) < limit:
+        rows = transaction.rows(f"SELECT {key} {place} LIMIT 1 OFFSET {most_read - 1:d}", *stretch.parameters)
+    return found, rows[-1][:2] if rows else None
+
+
+def _ranges(store: Store, wanted: TaskFilter, start: Position | None, beyond: str) -> Iterator[_Range]:
     ending, task = start or (0, 0)
 
     def past(columns: str, values: str) -> str:
         return f"({columns}) {beyond} ({values})" if start else "TRUE"
 
+    def within(column: str, value: str, id_column: str = "id") -> str:
+        """The rows with this value whose id is past the start, in the form that the engine finds in the index.
+
+        With `=`, PostgreSQL may walk the primary key instead. SQLite does not seek to an id in a comparison of rows.
+        """
+        if not store.is_shared:
+            return f"{column} = {value} AND {past(id_column, f'{task:d}')}"
+        if not start:
+            return f"{column} BETWEEN {value} AND {value}"
+        other_end = ">=" if beyond == "<" else "<="
+        return f"{column} {other_end} {value} AND ({column}, {id_column}) {beyond} ({value}, {task:d})"
+
     state = wanted.implied_state
     if relative := wanted.parent or wanted.child:
         known, listed = ("parent", "child") if wanted.parent else ("child", "parent")
-        where = f"{known} BETWEEN {relative:d} AND {relative:d} AND {past(listed, f'{task:d}')}"
-        yield _Range(f"edges LEFT JOIN tasks ON id = {listed}", where, (known, listed))
+        yield _Range(f"edges LEFT JOIN tasks ON id = {listed}", within(known, f"{relative:d}", listed), (known, listed))
     elif wanted.name and not wanted.has_glob:
         for each in [state] if state else State:
-            where = f"name = ? AND state BETWEEN '{each}' AND '{each}' AND {past('id + 0', f'{task:d}')}"
-            yield _Range("tasks", where, ("state", "id"), (wanted.name,))
+            yield _Range("tasks", f"name = ? AND {within('state', repr(each.value))}", ("state", "id"), (wanted.name,))
+    elif wanted.name and _has_rare_start(store, wanted.name):
+        order = ("ending + 0", "id + 0") if wanted.is_by_ending else ("id + 0",)
+        values = f"{ending:d}, {task:d}" if wanted.is_by_ending else f"{task:d}"
+        where = f"name BETWEEN ? AND ? AND {past(', '.join(order), values)}"
+        yield _Range("tasks", where, order, name_bounds(wanted.name))
     elif state:
-        yield _Range("tasks", f"state = '{state}' AND {past('ending, id', f'{ending:d}, {task:d}')}", ("ending", "id"))
+        if start:
+            yield _Range("tasks", f"state = '{state}' AND {within('ending', f'{ending:d}')}", ("ending", "id"))
+        yield _Range("tasks", f"state = '{state}' AND {past('ending', f'{ending:d}')}", ("ending", "id"))
     else:
         yield _Range("tasks", past("id", f"{task:d}"), ("id",))
+
+
+def _has_rare_start(store: Store, glob: str) -> bool:
+    """Whether so few names begin as `glob` does that all their tasks can be read and sorted."""
+    first, last = name_bounds(glob)
+    beyond = f"SELECT 1 FROM tasks WHERE name BETWEEN ? AND ? ORDER BY name LIMIT 1 OFFSET {_MOST_SORTED:d}"
+    with store.snapshot() as transaction:
+        return bool(first) and not transaction.rows(beyond, first, last)
 
 
 def _condition(transaction: Transaction, wanted: TaskFilter) -> tuple[str, list[object]]:

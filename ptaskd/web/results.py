@@ -16,19 +16,28 @@ from ptaskd.model.escaping import printable
 from ptaskd.model.results import LAST_COLUMNS, Row, Value, as_number, sort_rows
 from ptaskd.model.task import State
 from ptaskd.model.units import show_size
+from ptaskd.report.text import clip
 from ptaskd.store import sweeps, task_pages
 from ptaskd.web.pages import render, with_session
 from ptaskd.web.task_filter import as_query, parse_filter
 
-MOST_ROWS = 5000
+MOST_ROWS = 2000
 MOST_COLUMNS = 50
 PAGE_SIZE = 100
-_LONGEST_CELL = 200
+_LONGEST_CELL = 40
+_LONGEST_FLOAT = 8
+_LONGEST_TOOLTIP = 200
 
 
 class Column(NamedTuple):
     name: str
     is_numeric: bool
+
+
+class Cell(NamedTuple):
+    text: str
+    tooltip: str | None = None
+    """The value, if `text` rounds or cuts it."""
 
 
 def _parse_order(value: object) -> str:
@@ -44,7 +53,7 @@ def show_results(request: Request, session: Session) -> Response:
     notes: list[str] = []
     with session.store.snapshot() as transaction:
         names = sweeps.find_sweeps(transaction)
-        found = task_pages.find(transaction, wanted, MOST_ROWS, None, descending=True)
+        found = task_pages.find(session.store, wanted, MOST_ROWS, None, descending=True)
         columns, rows = read_results(session, sorted(task for _, task in found.positions), (), notes.append)
     if sort not in columns:
         notes.append(f"no task has a value for {sort!r:.80}, so the rows are in the order of their ids")
@@ -67,7 +76,6 @@ def show_results(request: Request, session: Session) -> Response:
         "count": len(rows),
         "is_cut": found.rest is not None,
         "gave_up": found.gave_up,
-        "most_searched": task_pages.MOST_SEARCHED,
         "command": shlex.join(["ptaskd", "results", *flags]),
         "notes": notes,
         "sort": sort,
@@ -89,13 +97,15 @@ def _is_numeric(rows: list[Row], column: str) -> bool:
     return column not in ("id", "name") and all(value is None or as_number(value) is not None for value in values)
 
 
-def _cell(column: str, value: Value) -> str:
+def _cell(column: str, value: Value) -> Cell:
     if value is None:
-        return ""
+        return Cell("")
     if column in LAST_COLUMNS:
-        return f"{value:.3f}" if column == "seconds" else show_size(float(value))
+        return Cell(f"{value:.3f}" if column == "seconds" else show_size(float(value)))
     text = value if isinstance(value, str) else json.dumps(value)
-    return printable(text[:_LONGEST_CELL]) + ("…" if len(text) > _LONGEST_CELL else "")
+    whole = printable(text[:_LONGEST_TOOLTIP]) + ("…" if len(text) > _LONGEST_TOOLTIP else "")
+    short = f"{value:.6g}" if isinstance(value, float) and len(text) > _LONGEST_FLOAT else clip(whole, _LONGEST_CELL)
+    return Cell(short, None if short == whole else whole)
 
 
 routes = [Route("/results", show_results)]

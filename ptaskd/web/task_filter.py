@@ -8,18 +8,19 @@ from typing import Any
 
 from starlette.requests import Request
 
+from ptaskd.client.selection import parse_members
 from ptaskd.client.session import Session
-from ptaskd.errors import UsageError, suggestion
+from ptaskd.errors import UsageError
 from ptaskd.model import options
 from ptaskd.model.task import MAX_ID, Reason, Selection, State
 from ptaskd.store.task_pages import Position, TaskFilter
 
 
 def _member(kind: type[StrEnum], value: object) -> StrEnum:
-    word = str(value)
-    if word not in list(kind):
-        raise ValueError(f"{word!r:.80} is not a {kind.__name__.lower()}; {suggestion(word[:80], map(str, kind))}")
-    return kind(word)
+    member, *others = parse_members(kind, value)
+    if others:
+        raise ValueError(f"{value!r:.80} is a list; give one {kind.__name__.lower()}")
+    return member
 
 
 parse_id = options.whole(1, MAX_ID)
@@ -50,9 +51,10 @@ def parse_filter(
 ) -> tuple[TaskFilter, dict[str, Any]]:
     """The filter, and the values of the keys in `others`."""
     given = parse_query(request, {**_FILTER, **others})
+    for one, other in (("parent", "child"), ("after", "before")):
+        if one in given and other in given:
+            raise UsageError(f"the address has both {one!r} and {other!r}; give one")
     wanted = TaskFilter(**{key: given.pop(key) for key in _FILTER if key in given})
-    if wanted.parent and wanted.child:
-        raise UsageError("the address has both 'parent' and 'child'; give one")
     session.resolve(Selection(queue=wanted.queue))
     return wanted, given
 

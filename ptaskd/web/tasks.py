@@ -9,7 +9,7 @@ from starlette.routing import Route
 from ptaskd.client.session import Session
 from ptaskd.client.task_pages import read_page
 from ptaskd.model.task import OPEN, UNSUCCESSFUL, Reason, State
-from ptaskd.store.task_pages import MOST_SEARCHED, TaskFilter
+from ptaskd.store.task_pages import TaskFilter
 from ptaskd.web import output, task
 from ptaskd.web.pages import render, with_session
 from ptaskd.web.task_filter import as_query, parse_filter, parse_position, show_position
@@ -45,7 +45,6 @@ def list_tasks(request: Request, session: Session) -> Response:
         "queues": sorted({*session.settings.queues, *(each.name for each in queues)}),
         "hosts": sorted({*(host.name for host in session.store.hosts.all()), *filter(None, [wanted.host])}),
         "reasons": list(Reason),
-        "most_searched": MOST_SEARCHED,
         **_bulk_actions(wanted),
     }
     return render(request, "tasks.html", context)

@@ -13,7 +13,7 @@ function mark(view) {
 function follow() {
   for (const view of document.querySelectorAll(".output .window")) {
     const text = view.querySelector("pre");
-    if (!held.has(view) && !view.hasAttribute("data-at-start")) text.scrollTop = text.scrollHeight;
+    if (text && !held.has(view) && !view.hasAttribute("data-at-start")) text.scrollTop = text.scrollHeight;
     mark(view);
   }
 }
