@@ -19,9 +19,9 @@ from ptaskd.system.descriptors import redirect_to_null
 SECTIONS = {
     "The pool": ("start", "status", "stop", "restart", "reload", "scale"),
     "Tasks": ("submit", "list", "show", "logs", "wait", "results"),
+    "Without a pool": ("map", "run"),
     "Changing tasks": ("cancel", "retry", "edit", "pause", "resume", "prune"),
-    "Running tasks": ("suspend", "unsuspend", "signal", "send"),
-    "Without a daemon": ("map", "run"),
+    "Controlling running tasks": ("suspend", "unsuspend", "signal", "send"),
     "Watching": ("health", "schedules", "top", "metrics", "web"),
     "Backups": ("backup", "restore"),
     "Setting up": ("completion", "units"),
@@ -61,7 +61,7 @@ class Commands(click.Group):
         for title, names in SECTIONS.items():
             commands = [command for name in names if (command := self.get_command(ctx, name))]
             with formatter.section(title):
-                formatter.write_dl([(f"{each.name:10}", each.get_short_help_str(66)) for each in commands])
+                formatter.write_dl([(f"{each.name:10}", each.get_short_help_str(64)) for each in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
         """Turn each error into one line and an exit code, before click can handle it in its own way."""
@@ -105,18 +105,35 @@ def _with_guess(error: click.UsageError, root: click.Context) -> click.UsageErro
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("-C", "directory", metavar="DIR", type=click.Path(), help="The pool's directory; also PTASKD_DIR.")
-@click.option("-u", "--user", "personal", is_flag=True, help="Your personal pool, which 'submit' starts if need be.")
+@click.option(
+    "-C",
+    "directory",
+    metavar="DIR",
+    type=click.Path(),
+    help="Use the pool in DIR. The variable PTASKD_DIR does the same.",
+)
+@click.option(
+    "-u",
+    "--user",
+    "personal",
+    is_flag=True,
+    help="Use your personal pool, which is the same from every directory. 'submit' starts it if it is not running.",
+)
 @click.version_option(__version__, message="ptaskd %(version)s")
 def ptaskd(directory: str | None, personal: bool) -> None:
-    """A worker pool that takes its tasks from a FIFO, and loses none.
+    """Run tasks in parallel on a pool of workers, and lose none of them.
 
     \b
     Examples:
-      ptaskd start -n 3
-      echo 'echo hello' >> queue.fifo
-      ptaskd wait && ptaskd logs 1
-      ptaskd -u submit make -j2
+      ptaskd map gzip -9 ::: *.log       # run a command over many inputs
+      ptaskd start -n 3                  # start a pool in this directory,
+      ptaskd submit sleep 2              # give it a task,
+      echo 'echo hello' >> queue.fifo    # or write one to its FIFO,
+      ptaskd wait && ptaskd logs --all   # and read the output
+      ptaskd -u submit 'make -j2'        # queue a task from any directory
+
+    A pool is a set of worker processes that runs in the background, and keeps its tasks in its directory. Commands
+    use the nearest pool at or above your present directory. 'ptaskd COMMAND --help' explains each command.
     """
     if personal and directory:
         raise UsageError("-u and -C each name a pool; leave out one of them")

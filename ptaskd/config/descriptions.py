@@ -24,7 +24,7 @@ POOL = {
         "How many tasks run at once. `ptaskd scale` overrides it, until you change the key or start the pool afresh.",
     ),
     "shell": Description(
-        "path",
+        "program",
         "bash, or else /bin/sh",
         "The shell that runs each line, as `SHELL -c LINE`. If you set it, every line goes through it, even one that "
         "needs no shell.",

@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import json_option
 from ptaskd.cli.output import write_lines
 from ptaskd.cli.pool import pool_paths
@@ -14,17 +15,18 @@ from ptaskd.model.escaping import printable
 from ptaskd.model.health import Check, Health, Problem
 
 
-@click.command()
+@click.command(cls=Command)
 @json_option
 def health(as_json: bool) -> None:
-    """Check that the pool can do its work, within 2 seconds.
-
-    It exits 0 if so; 1, with a sentence for each problem, if not; and 3 if the pool is down.
-    A long task or a pause is no problem.
+    """Check that the pool is able to do its work.
 
     \b
-    Example:
+    Examples:
+      ptaskd health
       ptaskd health || echo 'the pool needs a look' | mail root
+
+    It answers within 2 seconds. If all is well, it prints OK and exits 0. Otherwise it prints a sentence for each
+    problem and exits 1, or 3 if the pool is not running. A long task or a paused queue does not count as a problem.
     """
     try:
         found = read_health(pool_paths())

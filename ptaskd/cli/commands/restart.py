@@ -4,6 +4,7 @@ import os
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.lifecycle import own_slot, start_pool, start_user_unit, stop_options
 from ptaskd.cli.output import is_personal, say
 from ptaskd.cli.pool import pool_paths
@@ -13,14 +14,18 @@ from ptaskd.ipc.slots import OUT_OF_REACH, SUPERVISOR, Slots
 from ptaskd.pool import requirements
 
 
-@click.command()
+@click.command(cls=Command)
 @stop_options
 def restart(grace: float | None, drain: bool) -> None:
-    """Stop, then start with the flags and scale that the pool had.
+    """Stop the pool and start it again.
 
     \b
-    Example:
+    Examples:
+      ptaskd restart
       ptaskd restart --drain
+
+    The pool keeps its options and its number of workers, and takes your present environment. Running tasks are ended
+    and queued again, as by 'ptaskd stop'. To apply new settings without ending any task, use 'ptaskd reload'.
     """
     from ptaskd.config.settings import read_settings_file
     from ptaskd.daemon import personal, stop

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.interrupts import clean_up_when_terminated
 from ptaskd.cli.output import say
 from ptaskd.cli.pool import command_line, pool_paths
@@ -16,17 +17,20 @@ if TYPE_CHECKING:
     from ptaskd.client.backup.restore import Restored
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("file", type=click.File("rb"))
 def restore(file: BinaryIO) -> None:
-    """Make a paused pool of a backup, in a directory that has none.
+    """Make a new pool from a backup.
 
     \b
     Example:
       ptaskd -C restored restore pool.tar.gz
 
-    FILE is an archive from 'ptaskd backup', or - for stdin. Tasks that were running are queued, and none runs
-    until you start and resume the pool.
+    FILE is an archive that 'ptaskd backup' wrote, or - for stdin. The pool is made in the present directory, or in
+    the one that you name with -C, which must not have a pool yet.
+
+    The new pool is stopped and paused, so nothing runs until 'ptaskd start' and 'ptaskd resume'. Tasks that were
+    running at the time of the backup are queued again.
     """
     from ptaskd.client.backup.restore import restore
 

@@ -22,7 +22,7 @@ def stop_pool(grace: float | None, drain: bool) -> None:
       ptaskd stop --drain
 
     Running tasks get the signal TERM, and KILL if they outlast the grace period. They go back to their queue, and run
-    again after the next 'ptaskd start', unless they have --on-interrupt fail. Queued tasks and all results are kept.
+    again after the next 'ptaskd start', unless they have '--on-interrupt fail'. Queued tasks and all results are kept.
     """
     from ptaskd.daemon import stop
 

@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import (
     Duration,
 )
@@ -34,16 +35,23 @@ _RATES_KEPT = 500
 _EXIT_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 
 
-@click.command()
-@click.option("--interval", metavar="D", type=Duration(), default="1s", help="The time between frames. [default: 1s]")
+@click.command(cls=Command)
+@click.option(
+    "--interval",
+    metavar="DURATION",
+    type=Duration(),
+    default="1s",
+    help="The time between updates of the screen. [default: 1s]",
+)
 def top(interval: float) -> None:
-    """Watch workers, queues and failures live; q leaves.
-
-    Where stdout is not a terminal, it prints one frame.
+    """Watch the workers, the queues and the latest failures live.
 
     \b
-    Example:
+    Examples:
+      ptaskd top
       ptaskd top --interval 5s
+
+    Press q to quit. If stdout is not a terminal, it prints the screen once and exits.
     """
     from rich.cells import cell_len
     from rich.console import Console

@@ -4,30 +4,32 @@ import signal
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.output import say
 from ptaskd.cli.pool import open_session, pool_paths
 from ptaskd.errors import UsageError
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option(
     "--listen",
     metavar="HOST:PORT",
     default="127.0.0.1:8642",
-    show_default=True,
-    help="The address to listen on. Port 0 picks a free one.",
+    help="The address to listen on. Port 0 picks a free one. [default: 127.0.0.1:8642]",
 )
 @click.option("--allow-changes", is_flag=True, help="Add buttons that cancel, retry, pause and resume.")
 def web(listen: str, allow_changes: bool) -> None:
-    """Serve a dashboard for your browser, until Ctrl-C.
-
-    The first line of output is its URL. The URL holds a token, so share it only with those who may see the tasks.
-    /metrics and /healthz need no token.
+    """Serve a dashboard of the pool for your browser.
 
     \b
     Examples:
       ptaskd web
-      ptaskd -C run1 web --listen 127.0.0.1:0 --allow-changes
+      ptaskd web --listen 127.0.0.1:9000 --allow-changes
+
+    It prints the dashboard's URL, and runs until you press Ctrl-C. The URL holds a secret token, so share it only
+    with those who may see the tasks. The paths /metrics and /healthz need no token.
+
+    The dashboard is an optional part of ptaskd, which 'pip install "ptaskd[web]"' adds.
     """
     try:
         from ptaskd.web.server import Server
