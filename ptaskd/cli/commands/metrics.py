@@ -2,6 +2,7 @@
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.output import write_lines
 from ptaskd.cli.pool import pool_paths
 from ptaskd.client.metrics import read_metrics
@@ -9,16 +10,22 @@ from ptaskd.errors import StoreError
 from ptaskd.report.metrics import parse_labels
 
 
-@click.command()
-@click.option("--label", "labels", metavar="K=V", multiple=True, help="Add a label to every sample. Repeatable.")
+@click.command(cls=Command)
+@click.option(
+    "--label", "labels", metavar="NAME=VALUE", multiple=True, help="Add this label to every metric. Repeatable."
+)
 def metrics(labels: tuple[str, ...]) -> None:
-    """Print figures in the Prometheus text format.
-
-    If the store cannot be read, it prints the figures that say so, and exits 1.
+    """Print the pool's metrics in the Prometheus text format.
 
     \b
-    Example:
+    Examples:
+      ptaskd metrics
       ptaskd metrics --label pool=web > web.new; mv web.new web.prom
+
+    The second example writes a file for the textfile collector of node_exporter. 'ptaskd web' serves the metrics over
+    HTTP.
+
+    If the pool's record of tasks cannot be read, it prints the metrics that say so, and exits 1.
     """
     common = parse_labels(labels)
     errors: list[str] = []
