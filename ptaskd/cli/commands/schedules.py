@@ -1,11 +1,8 @@
 """ptaskd schedules"""
 
 import json
-import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import click
 
@@ -14,13 +11,10 @@ from ptaskd.cli.output import say, write_lines
 from ptaskd.cli.pool import command_line, open_session
 from ptaskd.client.schedules import read_schedules
 from ptaskd.config.paths import SETTINGS
-from ptaskd.config.timezone import machine_zone
 from ptaskd.errors import UsageError
-from ptaskd.model.escaping import printable
-from ptaskd.model.task import Reason
 from ptaskd.report import text
+from ptaskd.report.schedules import Schedule, schedule_notes, show_command, show_next, show_timing
 
-Schedule = Mapping[str, Any]
 _TITLES = ("NAME", "WHEN", "LAST TASK", "NEXT", "COMMAND")
 _NARROWEST_COMMAND = 10
 
@@ -49,7 +43,7 @@ def schedules(as_json: bool) -> None:
     elif found:
         write_lines(_table(found, text.width_of(sys.stdout), text.wants_colour(sys.stdout)))
         sys.stdout.flush()
-        for note in _notes(found):
+        for note in schedule_notes(found):
             say(note)
     else:
         say(f"no schedules; to make one, add [schedules.NAME] to {SETTINGS} and reload")
@@ -68,7 +62,7 @@ def _advice(words: Sequence[str]) -> str:
 
 
 def _table(found: Sequence[Schedule], width: int | None, colour: bool) -> Iterator[str]:
-    rows = [_TITLES, *((each["name"], _when(each), _last(each), _next(each), _command(each)) for each in found)]
+    rows = [_TITLES, *map(_row, found)]
     widths = [max(map(text.cells, column)) for column in zip(*rows, strict=True)][:-1]
     room = max(width - sum(each + 2 for each in widths), _NARROWEST_COMMAND) if width else None
     for row in rows:
@@ -76,51 +70,11 @@ def _table(found: Sequence[Schedule], width: int | None, colour: bool) -> Iterat
         yield text.paint(line, text.BOLD if colour and row is _TITLES else None)
 
 
-def _when(schedule: Schedule) -> str:
-    if schedule["every"]:
-        return f"every {_period(schedule['every'])}"
-    is_local = schedule["timezone"] == machine_zone()
-    return printable(" ".join([*schedule["cron"].split(), *([] if is_local else [schedule["timezone"]])]))
-
-
-def _period(seconds: float) -> str:
-    """Exactly as one would write it, such as `15m` or `1d12h`. Other durations are rounded for reading."""
-    shown = ""
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        count, seconds = divmod(seconds, length)
-        if count:
-            shown += f"{count:.0f}{unit}"
-    return f"{shown}{seconds:g}s" if seconds else shown
+def _row(schedule: Schedule) -> tuple[str, ...]:
+    return schedule["name"], show_timing(schedule), _last(schedule), show_next(schedule), show_command(schedule)
 
 
 def _last(schedule: Schedule) -> str:
     if (task := schedule["last_task"]) is None:
         return f"{schedule['last_task_id']} pruned" if schedule["last_task_id"] else "-"
     return f"{task['id']} {task['state']}"
-
-
-def _next(schedule: Schedule) -> str:
-    if schedule["next_at"] is None:
-        return "-"
-    if (moment := datetime.fromisoformat(schedule["next_at"])) <= datetime.now(UTC):
-        return "now" if schedule["active"] else "at the next start"
-    return text.local(moment)
-
-
-def _command(schedule: Schedule) -> str:
-    command = schedule["command"]
-    return printable(command if isinstance(command, str) else shlex.join(command))
-
-
-def _notes(found: Sequence[Schedule]) -> Iterator[str]:
-    for each in found:
-        name, task = each["name"], each["last_task"]
-        if each["problem"]:
-            yield f"the next time of {name} is unknown here: {each['problem']}"
-        if task and task["reason"] == Reason.REJECTED:
-            yield f"the last task of {name} was rejected: {task['error']}"
-        if hosts := ", ".join(each["differing_hosts"]):
-            yield f"{name} follows host {each['defined_by']}; its settings or its time zone differ on {hosts}"
-    if inactive := [each["name"] for each in found if not each["active"]]:
-        which = "these schedules" if len(inactive) == len(found) else ", ".join(inactive)
-        yield f"no running pool has {which}; run 'ptaskd start'"
