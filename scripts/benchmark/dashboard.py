@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import urljoin
 from urllib.request import ProxyHandler, build_opener
 
 from benchmark.figures import Figure, at_most, number
@@ -16,6 +17,15 @@ from ptaskd.client.session import Session
 from ptaskd.config.paths import Paths
 from ptaskd.store.transaction import POOL
 
+_PAGES = (
+    *("./", "./?range=30d", "timeline", "timeline?range=7d", "timeline?range=10s&until={middle}"),
+    *("tasks", "tasks?state={state}", "tasks?name=sweep-3", "tasks?queue=other", "tasks?host=other"),
+    *("tasks?state=failed&reason=timeout", "tasks/{last}", "results", "results?name=sweep-3&sort=id&order=descending"),
+    *("/metrics", "/healthz"),
+)
+"""They are relative to the token. The filters that match nothing have to search the longest."""
+_MOST_NAMED = 5
+_SETTINGS = "[queues.other]\n"
 _RATE, _PER_ENDING = 2000, 50
 _TASKS = f"""
     WITH RECURSIVE numbers (id) AS (SELECT {{first}} UNION ALL SELECT id + 1 FROM numbers WHERE id < {{last}})
@@ -34,12 +44,15 @@ def dashboard(workspace: Workspace) -> Iterator[Figure]:
         raise Skipped("install ptaskd with its `web` extra")
     states = ("queued", "succeeded", "failed")
     for state in states:
-        with started(workspace) as pool:
+        with started(workspace, settings=_SETTINGS) as pool:
+            _fill(workspace, pool, state)
             yield _slowest_page(workspace, pool, state, "SQLite")
     with running_server() as server:
         for state in states:
             url = server.new_database()
-            with started(workspace, settings=f'store = "{url}"\n') as pool:
+            with started(workspace, settings=f'store = "{url}"\n{_SETTINGS}') as pool:
+                _fill(workspace, pool, state)
+                server.sql("VACUUM ANALYZE", url)  # autovacuum would have, in the time that the tasks take
                 yield _slowest_page(workspace, pool, state, "PostgreSQL")
 
 
@@ -77,29 +90,40 @@ def add_tasks(directory: Path, state: str, count: int) -> None:
         transaction.count("default", state, count)
 
 
+def _fill(workspace: Workspace, pool: Pool, state: str) -> None:
+    pool.run("pause")
+    add_tasks(pool.directory, state, workspace.million)
+    expect(pool.counts()[state], workspace.million, f"{state} tasks")
+
+
 def _slowest_page(workspace: Workspace, pool: Pool, state: str, engine: str) -> Figure:
     count = workspace.million
-    pool.run("pause")
-    add_tasks(pool.directory, state, count)
-    expect(pool.counts()[state], count, f"{state} tasks")
-    pages = ("/", "/timeline", "/tasks", f"/tasks?state={state}", "/tasks?name=sweep-3", f"/tasks/{count}", "/results")
+    pages = [page.format(state=state, last=count, middle=_middle(pool, count)) for page in _PAGES]
     browser = build_opener(ProxyHandler({}))
     with _serving(pool) as url:
-        trials = [lambda page=page: clock(lambda: browser.open(url + page).read())[0] for page in pages]
+        trials = [lambda page=page: clock(lambda: browser.open(urljoin(url, page)).read())[0] for page in pages]
         seconds = medians(workspace.rounds, *trials)
-    readings = ", ".join(f"`{page}` {number(each * 1000)}" for page, each in zip(pages, seconds, strict=True))
+    slowest = sorted(zip(seconds, pages, strict=True), reverse=True)[:_MOST_NAMED]
+    readings = ", ".join(f"`{page}` {number(each * 1000)} ms" for each, page in slowest)
     what = f"The dashboard's slowest page with {count:,} tasks {state}, on {engine}"
     return Figure(what, max(seconds) * 1000, " ms", at_most(300), readings)
 
 
+def _middle(pool: Pool, count: int) -> str:
+    """The local time at which half of the tasks had ended, if they have."""
+    with Session(Paths(pool.directory)) as session:
+        [task] = session.tasks([count // 2])
+    return f"{(task.finished_at or task.submitted_at).astimezone():%Y-%m-%dT%H:%M:%S}"
+
+
 @contextmanager
 def _serving(pool: Pool) -> Iterator[str]:
-    """The dashboard's URL with its token, to which a page's path is added."""
+    """The dashboard's URL with its token."""
     with subprocess.Popen(
         [PTASKD, "web", "--listen", "127.0.0.1:0"], cwd=pool.directory, stdout=subprocess.PIPE
     ) as web:
         try:
             assert web.stdout
-            yield web.stdout.readline().decode().strip().removesuffix("/")
+            yield web.stdout.readline().decode().strip()
         finally:
             web.terminate()
