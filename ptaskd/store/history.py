@@ -22,10 +22,15 @@ _LAST_ENDING_BEFORE = """
         FROM search WHERE step > 0)
     SELECT max(found) FROM search"""
 _COUNT = "SELECT count(*) FROM tasks WHERE state = ? AND ending > ? AND ending <= ?"
-_LATEST_END = """SELECT max(finished_at) FROM (
-    SELECT finished_at FROM tasks WHERE state = ? ORDER BY ending DESC LIMIT 1000) AS latest"""
-_EARLIEST_START = """SELECT min(coalesce(started_at, finished_at)) FROM (
-    SELECT started_at, finished_at FROM tasks WHERE state = ? AND ending > ? ORDER BY ending LIMIT 1000) AS earliest"""
+_IS_WORK = "started_at IS NOT NULL OR state <> 'cancelled'"
+_LATEST_END = f"""SELECT max(finished_at) FROM (
+    SELECT state, started_at, finished_at FROM tasks WHERE state = ? ORDER BY ending DESC LIMIT 1000) AS latest
+    WHERE {_IS_WORK}"""
+_EARLIEST_START = f"""
+    SELECT min(coalesce((SELECT min(started_at) FROM attempts WHERE task = id AND finished_at >= ?), finished_at))
+    FROM (SELECT id, state, started_at, finished_at FROM tasks
+          WHERE state = ? AND ending >= ? ORDER BY ending LIMIT 1000) AS earliest
+    WHERE {_IS_WORK}"""
 _FIRST_RUNNING = "SELECT min(started_at) FROM tasks WHERE state = 'running'"
 _CAUSES = f"""
     SELECT reason, exit_code, signal, count(*), max(id), max(finished_at) FROM (
@@ -59,15 +64,16 @@ def _count_between(transaction: Transaction, state: State, edges: Sequence[float
 
 
 def latest_work(transaction: Transaction, seconds: float) -> Window | None:
-    """From the start of the tasks that ended in the last `seconds` of work, to its end. None if there was none."""
+    """From the start of the attempts that ended in the last `seconds` of work, to its end. None if there was none."""
     running_since = transaction.value(_FIRST_RUNNING)
     ends = [transaction.now] if running_since else [transaction.value(_LATEST_END, state.value) for state in ENDED]
     if (end := max(filter(None, ends), default=None)) is None:
         return None
-    starts = [running_since, end]
+    since = max(end - seconds, 0.0)
+    starts = [end, running_since, transaction.value(_EARLIEST_START, since, State.RUNNING.value, 0)]
     for state in ENDED:
-        [before] = last_endings_before(transaction, state, [max(end - seconds, 0.0)])
-        starts.append(transaction.value(_EARLIEST_START, state.value, before))
+        [before] = last_endings_before(transaction, state, [since])
+        starts.append(transaction.value(_EARLIEST_START, since, state.value, before + 1))
     return Window(min(filter(None, starts)), end)
 
 

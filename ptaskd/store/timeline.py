@@ -13,9 +13,9 @@ from ptaskd.store.history import last_endings_before
 from ptaskd.store.schema import DELAYED
 from ptaskd.store.transaction import Row, Transaction
 
-MOST_TASKS = 100_000
+MOST_TASKS = 40_000
 """How many succeeded and failed tasks are read in the window. If fewer are there, the rest may be read after it."""
-_FEWEST_AFTER = 10_000
+_FEWEST_AFTER = 5000
 _MOST_OTHERS = 5000
 _MOST_SINGLE = 1500
 _SHORTEST_READ = 0.01

@@ -7,7 +7,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ptaskd.client.health import read_health
 from ptaskd.client.schedules import read_schedules
 from ptaskd.client.session import Session
 from ptaskd.errors import UsageError
@@ -38,18 +37,19 @@ class Series(NamedTuple):
 
 def overview(request: Request, session: Session) -> Response:
     with session.store.snapshot() as transaction:
-        queues = session.store.stats.queues()
+        counts, queues = session.store.stats.counts(), session.store.stats.queues()
         chart = _chart(request, transaction)
         causes = history.causes(transaction, _FAILURES_READ)
         examples = {task.id: task for task in session.tasks(cause.latest_task for cause in causes[:_MOST_CAUSES])}
     status = session.status()
+    hosts = (status.hosts or []) if session.store.is_shared else [_only_host(session, status)]
     context: dict[str, Any] = {
-        "health": read_health(session.paths),
         "status": status,
-        "counts": {state: sum(queue.counts[state] for queue in queues) for state in State},
+        "counts": counts,
         "chart": chart,
         "queues": queues,
-        "hosts": status.hosts or [_only_host(session, status)],
+        "hosts": hosts,
+        "has_own_pool": any(host.name == session.settings.host for host in hosts),
         "own_host": session.settings.host if session.store.is_shared else None,
         "causes": causes[:_MOST_CAUSES],
         "other_causes": causes[_MOST_CAUSES:],

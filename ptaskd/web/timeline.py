@@ -25,8 +25,10 @@ _UNSEEN_GAP = 1 / 1000
 """The share of the window that is too narrow to see."""
 _SOLID = 0.6
 """The share of its time that a span must be busy to be drawn in full colour."""
-_LABELLED = 1 / 30
+_LABELLED = 1 / 12
+"""The share of the window that a bar must take to have its task written on it."""
 _MOST_LABELS = 300
+"""For how many of the widest bars the task is read, to name it."""
 _MOST_LONGEST = 5
 _LAYERS = (State.SUCCEEDED, State.FAILED, State.RUNNING)
 """The order of drawing. Among many short attempts, the failed ones must lie on top."""
@@ -53,8 +55,7 @@ def timeline(request: Request, session: Session) -> Response:
         single = [span for span in found.spans if span.attempts == 1]
         widest = heapq.nlargest(_MOST_LABELS, single, key=lambda span: span.busy)
         longest = [span for span in widest[:_MOST_LONGEST] if span.busy >= found.joined_below]
-        labelled = [span for span in widest if span.busy >= _LABELLED * window.seconds]
-        tasks = {task.id: task for task in session.tasks(span.task for span in (*longest, *labelled))}
+        tasks = {task.id: task for task in session.tasks(span.task for span in widest)}
     drawn = Window(found.unread_before or window.start, min(window.end, now))
     context = {
         "window": window,
