@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ptaskd.cli.output import is_personal, say
-from ptaskd.config.paths import Paths, find_pool, personal_directory, working_directory
+from ptaskd.config.paths import REPAIR_TIMEOUT, Paths, find_pool, personal_directory, working_directory
 from ptaskd.system import startup
 
 if TYPE_CHECKING:
@@ -26,14 +26,14 @@ def command_line(*words: str) -> str:
     return shlex.join(["ptaskd", *pool, *words])
 
 
-def pool_paths(here: bool = False) -> Paths:
+def pool_paths(here: bool = False, repair_timeout: float = REPAIR_TIMEOUT) -> Paths:
     """The pool that -u, -C or PTASKD_DIR names. The default is the nearest, or with `here` the current directory.
 
     If root names a pool of another user, this process becomes that user.
     """
     named = named_directory() or os.environ.get("PTASKD_DIR")
-    paths = Paths(named or ".") if named or here else find_pool(working_directory())
-    paths.wait_for_repair()
+    paths = Paths(named or ".") if named or here else find_pool(working_directory(), repair_timeout)
+    paths.wait_for_repair(repair_timeout)
     if named and os.geteuid() == 0 and os.path.isdir(paths.directory):
         owner = os.lstat(paths.state if os.path.lexists(paths.state) else paths.directory)
         if owner.st_uid != 0:

@@ -18,13 +18,15 @@ _SECONDS_FOR_STORE = 0.8
 _SECONDS_TO_WATCH = 0.6
 _SECONDS_FOR_LAST_LOOK = 0.2
 """With the start of Python, these three add up to the 2 s in which `health` answers."""
+_SECONDS_FOR_REPAIR = 0.3
+"""A supervisor that is well puts deleted files back in this time, and a frozen one never does."""
 _FIRST_PAUSE = 0.02
 
 
 def read_health(paths: Paths) -> Health:
     """A missing pool, or a store that cannot be read in time, is a problem and not an error."""
     try:
-        session = Session(paths)
+        session = Session(paths, repair_timeout=_SECONDS_FOR_REPAIR)
     except NotRunning as error:
         return Health(False, [Problem(Check.SUPERVISOR, str(error))])
     except StoreError as error:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from ptaskd.client.selection import parse_one
 from ptaskd.client.submission import current_environment, relative_to
-from ptaskd.config.paths import Paths
+from ptaskd.config.paths import REPAIR_TIMEOUT, Paths
 from ptaskd.config.settings import Launch, Settings, read_settings_file
 from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UnknownName, UsageError
 from ptaskd.ipc.slots import SUPERVISOR, Slots
@@ -28,8 +28,8 @@ class Session:
     If a stopped pool's settings file is invalid, a `strict` session raises. Any other uses the last valid settings.
     """
 
-    def __init__(self, paths: Paths, strict: bool = False) -> None:
-        paths.wait_for_repair()
+    def __init__(self, paths: Paths, strict: bool = False, repair_timeout: float = REPAIR_TIMEOUT) -> None:
+        paths.wait_for_repair(repair_timeout)
         if not os.path.lexists(paths.state) and os.path.exists(paths.settings):
             paths.create()
         paths.check()

@@ -11,7 +11,7 @@ from ptaskd.system.flock import has_shared_holder
 
 STATE = ".ptaskd"
 SETTINGS = "ptaskd.toml"
-_SECONDS_TO_REPAIR = 2.0
+REPAIR_TIMEOUT = 2.0
 _OR_PERSONAL = "or use 'ptaskd -u' for your personal pool"
 
 
@@ -99,12 +99,12 @@ class Paths:
     def is_deleted(self) -> bool:
         return any(map(is_deleted, self.descriptors))
 
-    def wait_for_repair(self) -> None:
+    def wait_for_repair(self, timeout: float = REPAIR_TIMEOUT) -> None:
         """Wait briefly while a supervisor restores deleted files, because its pool looks stopped without them.
 
         A supervisor has a shared flock on the pool's directory for as long as it lives.
         """
-        deadline = time.monotonic() + _SECONDS_TO_REPAIR
+        deadline = time.monotonic() + timeout
         while self._lacks_files() and has_shared_holder(self.root) and time.monotonic() < deadline:
             time.sleep(0.01)
 
@@ -157,13 +157,13 @@ def personal_directory() -> str:
     return os.path.expanduser("~/.local/state/ptaskd")
 
 
-def find_pool(start: str) -> Paths:
+def find_pool(start: str, repair_timeout: float = REPAIR_TIMEOUT) -> Paths:
     """The nearest pool at or above `start` that the caller owns.
 
     In `start` itself a settings file is enough, because a host may use a shared store without ever running a pool.
     """
     directory = start = os.path.realpath(start)
-    Paths(start).wait_for_repair()
+    Paths(start).wait_for_repair(repair_timeout)
     while True:
         with suppress(OSError):
             if os.lstat(os.path.join(directory, STATE)).st_uid == os.geteuid():

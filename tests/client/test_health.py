@@ -15,6 +15,7 @@ import pytest
 from harness import kill, until
 from pool_processes import freeze, holder, supervisor_of, until_asleep, workers_of
 
+from ptaskd.config.paths import REPAIR_TIMEOUT
 from ptaskd.model.health import Activity, Facts, Startable, StoreFacts, WorkerFacts
 from ptaskd.report import health
 from ptaskd.store.postgres.session import lock_key
@@ -145,6 +146,16 @@ def test_a_frozen_supervisor_and_the_lines_that_wait_for_it(pool, gate, impatien
             spool.write(b"\n")
         assert "lines for the queue default have waited" in problems(pool)["intake"]
     pool.client.scale(1)
+    until_well(pool)
+
+
+def test_it_does_not_wait_for_a_frozen_supervisor_to_restore_a_file(pool):
+    pool.start(workers=1)
+    with frozen(supervisor_of(pool)):
+        (pool / ".ptaskd/control.sock").unlink()
+        began = time.monotonic()
+        assert "is suspended" in problems(pool)["supervisor"]
+        assert time.monotonic() - began < REPAIR_TIMEOUT, "it waited as long as other commands do"
     until_well(pool)
 
 

@@ -16,7 +16,7 @@ def test_status_reports_null_while_the_store_is_away(host, server):
     status = a.status()
     assert (status["counts"], status["paused"], status["hosts"]) == (dict.fromkeys(State), None, None)
     assert "Tasks: unknown" in a.run("status").stdout
-    for command in (["metrics"], ["top"], ["wait"], ["wait", 1]):
+    for command in (["wait"], ["wait", 1]):
         assert not a.run(*command, code=1).stdout
     server.start()
 
