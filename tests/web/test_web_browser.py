@@ -95,6 +95,33 @@ def test_an_update_keeps_typed_text_focus_selection_and_scroll(pool, serve, page
     expect(field).to_have_value("half typ")
 
 
+def test_the_live_button_stops_and_starts_the_updates(pool, serve, page):
+    pool.configure("")
+    page.clock.install()
+    page.goto(serve(pool) / "tasks")
+    expect(page.locator("main")).to_contain_text("has no tasks")
+    page.get_by_role("button", name="Live").click()
+    page.evaluate("() => { const send = fetch; window.asked = 0; window.fetch = (...all) => (asked++, send(...all)); }")
+    pool.client.submit("echo late")
+    page.clock.run_for(60_000)
+    assert page.evaluate("asked") == 0
+    page.get_by_role("button", name="Live").click()
+    expect(page.locator("main")).to_contain_text("echo late")
+
+
+def test_every_page_fits_a_phone_and_follows_the_colour_scheme(pool, serve, page):
+    pool.configure("")
+    pool.client.submit("echo " + "long" * 100, name="name" * 15)
+    site = serve(pool, "--allow-changes")
+    page.set_viewport_size({"width": 360, "height": 700})
+    for path in ("", "tasks", "tasks/1", "results", "timeline"):
+        page.goto(site / path)
+        assert (path, page.evaluate("document.documentElement.scrollWidth")) == (path, 360)
+    for scheme, background in (("light", "rgb(245, 246, 249)"), ("dark", "rgb(15, 18, 26)")):
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body")).to_have_css("background-color", background)
+
+
 def test_a_page_says_when_the_store_is_away_and_when_the_server_is_gone(host, relay, serve, page):
     pool = host("viewer", workers=0, relayed=True)
     pool.client.submit("echo kept")
