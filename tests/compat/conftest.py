@@ -1,3 +1,6 @@
+import fcntl
+import os
+import pickle
 from contextlib import ExitStack, closing
 
 import pytest
@@ -6,7 +9,15 @@ from installations import InstalledPool, Packages
 
 @pytest.fixture(scope="session")
 def packages(tmp_path_factory):
-    return Packages(tmp_path_factory.mktemp("packages"))
+    """They take long to install and never change, so the first process of a parallel run makes them for all."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    with open(shared / "packages.pickle", "a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not file.seek(0, os.SEEK_END):
+            pickle.dump(Packages(tmp_path_factory.mktemp("packages")), file)
+        file.seek(0)
+        return pickle.load(file)
 
 
 @pytest.fixture
