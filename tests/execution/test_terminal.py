@@ -7,8 +7,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import is_alive, until
+from pool_processes import until_asleep
 
 import ptaskd
 
@@ -46,17 +48,27 @@ def test_output_larger_than_the_terminal_holds_is_kept_whole(pool):
     assert pool.stdout(task).split("\n") == [*map(str, range(1, 100001)), ""]
 
 
+def descriptors_outside(pool, pid):
+    """What a process has open, but for the pool's own files, which a worker opens when it needs them."""
+    targets = (os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir())
+    return sorted(target for target in targets if not Path(target).is_relative_to(pool.directory))
+
+
 def test_a_worker_gives_up_each_terminal(pool):
     pool.start(workers=1)
     pool.reach(pool.submit("true"), "succeeded")
     (worker,) = pool.workers()
-    before = len(os.listdir(f"/proc/{worker}/fd"))
+    until_asleep([worker])
+    before = descriptors_outside(pool, worker)
     for command in (["true"], ["/no/such/program"], ["sh", "-c", "kill -9 $$"], ["echo", "last"]):
         pool.client.submit(command, tty=True)
     pool.client.submit("echo > /dev/tty")
     assert [task.reason for task in pool.finish()] == [None, None, "spawn", "signal", None, "exit"]
     assert pool.workers() == [worker]
-    until(lambda: len(os.listdir(f"/proc/{worker}/fd")) == before)
+    until_asleep([worker])
+    assert descriptors_outside(pool, worker) == before
+    files = [each.path for each in psutil.Process(worker).open_files()]
+    assert len(files) == len(set(files)), "a fork closes the store, which is then opened again"
 
 
 def test_the_death_of_the_shell_leaves_its_children_their_grace(pool):

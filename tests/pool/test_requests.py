@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
+from crash_injection import CrashInjector
 from harness import WAIT_LIMIT, kill, until
 from pool_processes import freeze, supervisor_of, workers_of
 from short_tasks import ShortTasks
@@ -89,21 +91,20 @@ def test_a_request_that_cannot_take_effect_says_why(pool, gate):
 
 def test_a_timeout_stands_still_and_can_be_edited(pool, gate):
     pool.start(workers=3)
-    for _ in range(2):
+    for _ in range(3):
         at_gate(pool, gate, timeout=3600)
-    pool.client.suspend(1)
-    pool.client.edit(2, timeout=0.01)
+    pool.client.suspend(1, 3)
+    ran_for = time.time() - pool.client.show(1).started_at.timestamp()
+    pool.client.edit(1, timeout=ran_for + 1.5)
+    pool.client.edit(2, 3, timeout=0.001)
     assert pool.reach(2, "failed").reason == "timeout"
 
-    began = time.time()
-    at_gate(pool, gate, timeout=2)
-    pool.run("edit", 3, "--timeout", "1h")
-    ran_for = began - pool.client.show(1).started_at.timestamp()
-    pool.client.edit(1, timeout=ran_for + 1.5)
-    pool.client.submit(gate.command, timeout=2.1)  # when this has passed, so have the other two
+    pool.client.submit(gate.command, timeout=2)  # when this has passed, so would the first task's
+    pool.run("edit", 3, "--timeout", "1h")  # being suspended, it has outlived the short one
+    pool.client.unsuspend(3)
     pool.reach(4, "failed")
-    pool.client.unsuspend(1)
     gate.open()
+    pool.client.unsuspend(1)
     assert [task.state for task in pool.finish()] == ["succeeded", "failed", "succeeded", "failed"]
 
 
@@ -199,14 +200,16 @@ def test_a_task_is_not_suspended_while_it_holds_the_lock_of_the_store(pool, gate
         assert not pool.client.unsuspend(1)[0].suspended
 
 
-def test_a_task_that_runs_only_in_the_journal_is_reached(pool, gate):
+def test_a_task_that_runs_only_in_the_journal_is_reached(pool, gate, tmp_path):
+    with closing(CrashInjector(pool, tmp_path / "injector", reserves=True)) as reserving_at_any_pace:
+        reserving_at_any_pace.run("start", "-n", "1")
     short = ShortTasks(pool)
-    short.start(workers=1)
-    short.submit(["nap"] * 300 + [f"sh {gate.command}"])
+    short.watch()
+    short.submit(["true", gate.command])
     [shell] = gate.wait_until_reached()
-    assert [task.suspended for task in pool.client.suspend(301)] == [True]
+    assert [task.suspended for task in pool.client.suspend(2)] == [True]
     until(lambda: is_stopped(shell))
-    pool.client.unsuspend(301)
+    pool.client.unsuspend(2)
     gate.open()
     short.finish()
-    assert 301 in short.ever_reserved()
+    assert 2 in short.ever_reserved()

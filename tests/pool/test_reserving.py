@@ -19,6 +19,17 @@ def until_none_runs(short):
     until(lambda: not short.reserved() and not short.sql("SELECT 1 FROM tasks WHERE state = 'running'"))
 
 
+def until_reserved(short):
+    """The reserved tasks. A test that is slow to catch some may outlast its tasks, so this adds more."""
+
+    def reserved():
+        if not short.sql("SELECT 1 FROM tasks WHERE state = 'queued' LIMIT 1"):
+            short.submit(["nap"] * 1000)
+        return short.reserved()
+
+    return until(reserved)
+
+
 def test_short_tasks_are_reserved_and_each_runs_once(short):
     short.start(workers=3)
     tasks = short.submit(["quick"] * 2000)
@@ -31,9 +42,8 @@ def test_short_tasks_are_reserved_and_each_runs_once(short):
 
 def test_nothing_starts_once_pause_has_returned(short, pool):
     short.start(workers=2)
-    short.submit(["nap"] * 5000)
     for _ in range(5):
-        until(short.reserved)
+        until_reserved(short)
         pool.client.pause()
         so_far = len(short.started())
         assert not short.reserved()
@@ -44,21 +54,22 @@ def test_nothing_starts_once_pause_has_returned(short, pool):
 
 def test_a_cancelled_task_does_not_start_though_it_was_reserved(short, pool):
     short.start(workers=2)
-    short.submit(["nap"] * 3000)
     spared = set()
     while len(spared) < 50:
-        pool.client.cancel(*(chosen := until(short.reserved)))
-        spared |= {task.id for task in pool.client.list(*chosen) if (task.state, task.attempts) == ("cancelled", 0)}
+        until_reserved(short)
+        pool.client.cancel(state="queued")  # those that were reserved a moment ago may all have started by now
+        unstarted = short.sql("SELECT id FROM tasks WHERE state = 'cancelled' AND attempts = 0")
+        spared = short.ever_reserved().intersection(task for (task,) in unstarted)
+    short.submit(["quick"])
     until(lambda: max(short.started()) > max(spared))
     assert not spared & set(short.started())
 
 
 def test_an_edit_reaches_a_task_that_was_reserved(short, pool):
     short.start(workers=1)
-    short.submit(["nap"] * 3000)
     edited = []
     while not edited:
-        edited = pool.client.edit(*until(short.reserved), where={"state": "queued"}, command="fail")
+        edited = pool.client.edit(*until_reserved(short), where={"state": "queued"}, command="fail")
     assert {task.state for task in pool.client.wait(*edited)} == {"failed"}
 
 
@@ -69,7 +80,7 @@ def test_a_task_of_higher_priority_is_next_once_submit_has_returned(short, pool)
         freeze(supervisor := supervisor_of(pool))  # or else it would close the list too, a moment later
     try:
         for _ in range(5):
-            until(short.reserved)
+            until_reserved(short)
             urgent = pool.client.submit("quick", priority=1).id
             so_far = len(short.started())
             pool.reach(urgent, "succeeded")
