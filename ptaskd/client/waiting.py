@@ -20,7 +20,7 @@ def read_obstacles(session: "Session", tasks: Iterable[Task]) -> dict[int, list[
     with session.store.snapshot() as transaction:
         found = find_obstacles(transaction, session.settings, session.store.attempts, queued)
     common: list[Obstacle] = []
-    if gate := closed_gate(session.settings):
+    if gate := closed_gate(session.paths, session.settings):
         common.append(GateClosed(gate))
     if session.slots.holder(SUPERVISOR) is None and not any(host.alive for host in session.store.hosts.all()):
         common.append(PoolDown())

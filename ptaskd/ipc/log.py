@@ -15,6 +15,8 @@ from ptaskd.system.files import open_private
 ERROR, WARNING, INFO, DEBUG = 3, 4, 6, 7
 MAX_SIZE = 8 << 20
 _MOST_UNWRITTEN = 1 << 16
+_LONGEST_JSON_MESSAGE = 3600
+"""A character takes up to 12 bytes in JSON, and the journal splits a line at 48 KiB."""
 _LEVEL_NAMES = {ERROR: "error", WARNING: "warning", INFO: "info", DEBUG: "debug"}
 
 Fields = Mapping[str, object]
@@ -134,7 +136,12 @@ class _Stderr(io.TextIOBase):
 def _as_json(messages: list[str], now: float, level: int, fields: Fields) -> list[str]:
     stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(now))) + f".{int(now % 1 * 1000):03}Z"
     common = {"time": stamp, "level": _LEVEL_NAMES[level], "pid": os.getpid()}
-    return [json.dumps({**common, "message": message, **fields}) for message in messages]
+    return [json.dumps({**common, "message": _shorten(message), **fields}) for message in messages]
+
+
+def _shorten(message: str) -> str:
+    half = _LONGEST_JSON_MESSAGE // 2
+    return message if len(message) <= _LONGEST_JSON_MESSAGE else f"{message[:half]} ... {message[-half:]}"
 
 
 def _join(prefix: str, messages: list[str]) -> bytes:

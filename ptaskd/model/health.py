@@ -123,6 +123,8 @@ class Facts(NamedTuple):
     has_unread_wakeups: bool = False
     trouble: str | None = None
     """The error that the supervisor keeps running into."""
+    over_max_disk: str | None = None
+    """Why pruning cannot bring the pool under `max_disk`."""
     is_changing: bool = False
     """The pool is starting or stopping, or is a batch. It may then lack workers, and start no task."""
     workers: tuple[WorkerFacts, ...] = ()

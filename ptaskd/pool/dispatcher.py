@@ -44,7 +44,7 @@ class Dispatcher:
     def dispatch(self, request: Request, with_lines: bool) -> Result:
         pool = self._pool
         self._scoreboard.note_attempt(self._index, boot_time())
-        self.is_gated = closed_gate(pool.settings) is not None
+        self.is_gated = closed_gate(pool.paths, pool.settings) is not None
         request = request._replace(
             may_start=request.may_start and not self.is_gated, ingest=self._ingest if with_lines else None
         )

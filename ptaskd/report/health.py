@@ -54,6 +54,8 @@ def _problems(facts: Facts) -> Iterator[Problem]:
     if facts.free_bytes < LEAST_FREE_BYTES or not facts.free_files:
         lack = "is full" if facts.free_files else "has no inodes left"
         yield Problem(Check.DISK, f"the disk of {facts.directory} {lack}; make room on it, or run 'ptaskd prune'")
+    if facts.over_max_disk:
+        yield Problem(Check.DISK, facts.over_max_disk)
     if not isinstance(facts.store, StoreFacts):
         yield Problem(Check.STORE, facts.store)
     else:

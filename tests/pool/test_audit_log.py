@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import re
 import shutil
 import tempfile
 from contextlib import closing
@@ -13,6 +14,7 @@ from stores import SUCCESS, add, claim_next, value
 
 from ptaskd.client import audit
 from ptaskd.errors import PtaskdError, UsageError
+from ptaskd.ipc.log import Log
 from ptaskd.store import retired_hosts
 
 USER = pwd.getpwuid(os.getuid()).pw_name
@@ -28,10 +30,12 @@ def records(text):
 
 
 def test_every_line_is_json_in_the_file_and_the_journal(pool, gate):
-    pool.configure('log_format = "json"\non_finish = "exit 3"')
+    pool.configure('log_format = "json"\non_finish = "echo out; echo err >&2; exit 3"')
     with open(pool / "journal", "ab") as journal:
         stream = "{0.st_dev}:{0.st_ino}".format(os.fstat(journal.fileno()))
-        with pool.spawn("start", "-n", 1, "--foreground", stderr=journal, env={"JOURNAL_STREAM": stream}):
+        with pool.spawn(
+            "start", "-n", 1, "--foreground", stdout=journal, stderr=journal, env={"JOURNAL_STREAM": stream}
+        ):
             try:
                 until(lambda: "started with" in (pool / "journal").read_text())
                 pool.client.submit(['no\n{"level": "forged"}'])
@@ -43,8 +47,19 @@ def test_every_line_is_json_in_the_file_and_the_journal(pool, gate):
     assert {"debug", "info", "warning"} <= {each["level"] for each in logged} <= {"debug", "info", "warning", "error"}
     [change] = [each for each in logged if "action" in each]
     assert (change["action"], change["user"], change["tasks"]) == ("cancelled", USER, "2")
-    echoed = [json.loads(line[3:]) for line in (pool / "journal").read_text().splitlines() if line[0] == "<"]
+    echoed = records(re.sub(r"(?m)^<[3467]>", "", (pool / "journal").read_text()))
     assert {each["message"] for each in logged} - {change["message"]} <= {each["message"] for each in echoed}
+
+
+@pytest.mark.parametrize(
+    "text", ['"\\', "a\nb\r\u2028\x85", "\0\x1b[2J", "\udcff", "\U0001f600" * 50_000], ids=range(5)
+)
+def test_any_text_makes_one_line_of_json_that_the_journal_keeps_whole(tmp_path, text):
+    with closing(Log(str(tmp_path / "log"), log_format="json")) as log:
+        log.write(f"from {text} to")
+    [record] = records((tmp_path / "log").read_text("ascii"))
+    assert re.fullmatch("from .+ to", record["message"]) and record["message"].isprintable()
+    assert (tmp_path / "log").stat().st_size < 48 << 10
 
 
 def test_a_busy_worker_follows_a_reload_to_json(pool, gate):
@@ -107,16 +122,21 @@ def test_hosts_log_each_others_changes_and_forget_a_stopped_one(host):
 def test_a_host_with_tasks_stays_and_a_forgotten_one_leaves_no_row(open_store, url):
     a, b = (open_store(name, store=url, host=name) for name in "ab")
     a.join(), b.join()
-    b.enqueue.submit([], as_last=True)
+    for store in (a, b):
+        store.enqueue.submit([], as_last=True)
+        store.hosts.count_respawns(2)
     add(b)
     claim = claim_next(b, 1)
     b.hosts.leave()
     with pytest.raises(PtaskdError, match="still has tasks"):
         retired_hosts.forget(a, "b")
     b.attempts.finish(claim, SUCCESS)
+    of_host = "SELECT count(*) FROM meta WHERE name ~ '@{0}$|^pool {0} '".format
+    assert value(a, of_host("b")) == 2
     retired_hosts.forget(a, "b")
     for table in ("host_code", "reservations"):
         assert not value(a, f"SELECT count(*) FROM {table} WHERE host = 'b'")
-    assert not value(a, "SELECT count(*) FROM meta WHERE name ~ '@b$|^pool b '")
+    assert (value(a, of_host("a")), value(a, of_host("b"))) == (2, 0)
+    assert (a.stats.respawns(), b.stats.respawns()) == (2, 0)
     with pytest.raises(UsageError, match="forgotten"):
         b.hosts.renew()

@@ -1,6 +1,9 @@
 """`keep_failed` and `max_disk`."""
 
 import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,7 +14,9 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import parse_settings
 from ptaskd.errors import UsageError
 from ptaskd.ipc.slots import SUPERVISOR, Slots
+from ptaskd.pool.load_gates import closed_gate, pruning_mark
 from ptaskd.pool.output_usage import OutputUsage
+from ptaskd.pool.supervisor.disk_limit import DiskLimit
 
 MEGABYTE = 1 << 20
 NOISY = f"head -c {MEGABYTE} /dev/zero"
@@ -49,10 +54,13 @@ def test_keep_failed_is_for_failed_and_cancelled_tasks(store):
     assert (due, round(wait, -3)) == ([1], 4000)
 
 
-def test_keep_failed_prunes_in_an_idle_pool(pool):
-    pool.configure('keep_failed = "300ms"')
+def test_keep_failed_holds_after_a_reload(any_pool):
+    pool = any_pool
     pool.start(workers=1)
     pool.write("true", "false", "true")
+    pool.reach(3, "succeeded")
+    configure(pool, 'keep_failed = "300ms"')
+    pool.run("reload")
     until(lambda: ids(pool) == [1, 3])
 
 
@@ -76,6 +84,34 @@ def test_the_oldest_go_first_but_no_parent_and_no_hook(any_pool):
     until(lambda: set((pool / "hooked").read_text().split()) == {str(task) for task in (1, *range(3, 23))})
 
 
+def test_the_gate_is_closed_while_the_pool_outgrows_its_pruning(store):
+    paths, limit = store._paths, 2 * MEGABYTE
+    settings = parse_settings(paths, {"max_disk": limit}, {})
+    disk_limit = DiskLimit(SimpleNamespace(paths=paths), store, limit)
+
+    def is_open_after_a_step():
+        disk_limit.enforce(active_at=time.monotonic())
+        return not closed_gate(paths, settings)
+
+    assert is_open_after_a_step()
+    store.enqueue.submit([draft(b"x" * 10_000)] * 300, durable=False)
+    store.changes.cancel(only(*range(1, 301)))
+    until(lambda: not is_open_after_a_step())
+    until(is_open_after_a_step)
+    assert limit / 2 < measured(store) < limit
+
+
+def test_no_task_starts_behind_the_gate_and_a_new_supervisor_opens_it(pool):
+    pool.configure('max_disk = "1G"')
+    pool.start(workers=1)
+    pool.reach(pool.client.submit("true").id, "succeeded")
+    Path(pruning_mark(Paths(pool.directory))).touch()
+    task = pool.client.submit("true")
+    assert "being pruned" in pool.run("show", task.id).stdout
+    pool.run("reload")
+    pool.reach(task.id, "succeeded")
+
+
 def test_the_store_itself_shrinks(pool):
     pool.start(workers=1)
     pool.client.pause()
@@ -94,10 +130,11 @@ def test_it_says_why_it_stays_over_and_then_sleeps(pool, gate):
     pool.write(f"{gate.command}; {NOISY}; {NOISY}; {NOISY}; {gate.command}")
     gate.wait_until_reached()
     gate.let_through()
-    assert "open tasks" in until(lambda: slots.note(SUPERVISOR).get("over_max_disk"))
+    [problem] = until(lambda: pool.client.health().problems)
+    assert problem.check == "disk" and "open tasks" in problem.message
     assert pool.log().count("cannot get under max_disk") == 1
     gate.open()
-    until(lambda: "under max_disk again" in pool.log() and not slots.note(SUPERVISOR)["over_max_disk"])
+    until(lambda: "under max_disk again" in pool.log() and pool.client.health().ok)
     assert ids(pool) == []
     supervisor = psutil.Process(slots.holder(SUPERVISOR))
 

@@ -2,24 +2,35 @@
 
 Pruning begins a margin below the limit. The margin has room for what tasks write between two looks, and for SQLite's
 write-ahead log and free pages, which are given back when they fill half of it. An idle pool is not measured.
+
+Deleting files can be slower than writing them. If the pool grows by a quarter of the margin in spite of pruning, a gate
+keeps further tasks from starting until pruning has caught up. It is never closed while there is nothing to prune.
 """
 
+import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
+from math import inf
 
+from ptaskd.errors import PtaskdError
 from ptaskd.ipc.log import WARNING
 from ptaskd.model.task import State
 from ptaskd.model.units import show_size
 from ptaskd.pool import retention
+from ptaskd.pool.load_gates import pruning_mark
 from ptaskd.pool.output_usage import OutputUsage
 from ptaskd.pool.pool import Pool
 from ptaskd.store import ACTIVITY_INTERVAL, Store
+from ptaskd.system.files import open_private, remove
 
 _LARGEST_MARGIN = 1 << 30
 _INTERVAL_NEAR_LIMIT = 0.1
 _INTERVAL = 1.0
 _LONGEST_STEP = 0.02
+_SECONDS_PER_DELETION = 0.2
+_FEWEST_PER_DELETION = 16
 _REST_PER_SECOND_MEASURED = 5
 _DIRECTORIES_PER_SWEEP = 4
 _SECONDS_BETWEEN_WARNINGS = 60.0
@@ -41,6 +52,10 @@ class DiskLimit:
         self._seconds_measuring = 0.0
         self._look_at: float | None = 0.0
         self._began_at = 0.0
+        self._least_used = inf
+        """The lowest size since pruning last had nothing to do."""
+        self._most_per_deletion = _FEWEST_PER_DELETION
+        self._is_gate_closed = True  # a supervisor that was killed may have left it so
         self._warn_at: dict[str, float] = {}
         self._logged_reason: str | None = None
         self.problem: str | None = None
@@ -53,13 +68,18 @@ class DiskLimit:
             return None
         if self._look_at is not None and now < self._look_at:
             return self._look_at - now
-        is_measured = self._measure()
-        self._seconds_measuring += time.monotonic() - now
-        wait = self._act() if is_measured else _LONGEST_STEP
+        was_gate_closed = self._is_gate_closed
+        try:
+            is_measured = self._measure()
+            self._seconds_measuring += time.monotonic() - now
+            wait = self._act() if is_measured else _LONGEST_STEP
+        except (PtaskdError, OSError):
+            self._set_gate(closed=False)
+            raise
         if wait is None and self._began_at < active_at + 2 * ACTIVITY_INTERVAL:  # not each commit is told of
             wait = _INTERVAL_NEAR_LIMIT
         self._look_at = None if wait is None else time.monotonic() + wait
-        return wait
+        return 0 if was_gate_closed and not self._is_gate_closed else wait  # the next step dispatches
 
     def _measure(self) -> bool:
         """Go on measuring for a moment. Returns whether the sizes are up to date."""
@@ -88,8 +108,12 @@ class DiskLimit:
         if (excess := used - (self._limit - self._margin)) > 0:
             oldest, seconds_to_wait = self._store.pruning.expired(keep=0, keep_failed=0)
             if oldest:
-                self._prune(oldest, excess)
+                self._least_used = min(self._least_used, used)
+                self._set_gate(closed=used > self._least_used + self._margin // 4)
+                self._prune(oldest[: self._most_per_deletion], excess)
                 return self._store.pruning.rest
+        self._least_used = max(used, self._limit - self._margin)
+        self._set_gate(closed=False)
         seconds_to_warn = self._report(used, store.used, _OPEN_TASKS if seconds_to_wait is None else _UNREAD_RESULTS)
         is_working = self._store.stats.counts()[State.RUNNING] or self._store.scoreboard.has_entries()
         if not is_working:  # a running task prints without any commit
@@ -108,8 +132,21 @@ class DiskLimit:
             chosen.append(task)
             if (excess := excess - in_store.get(task, 0) - in_files[task]) <= 0:
                 break
+        began = time.monotonic()
         retention.discard(paths, store, sorted(chosen))
+        per_second = len(chosen) / (time.monotonic() - began)
+        self._most_per_deletion = max(_FEWEST_PER_DELETION, int(per_second * _SECONDS_PER_DELETION))
         store.payloads.free(store.payloads.copies())
+
+    def _set_gate(self, closed: bool) -> None:
+        if closed == self._is_gate_closed:
+            return
+        if closed:
+            with suppress(OSError):  # on a full disk, pruning must go on without it
+                os.close(open_private(pruning_mark(self._pool.paths), os.O_WRONLY | os.O_CREAT))
+        else:
+            remove(pruning_mark(self._pool.paths))
+        self._is_gate_closed = closed
 
     def _sweep(self, oldest: int) -> bool:
         """Delete the output of tasks that other hosts have just pruned. Returns whether there was any."""
