@@ -46,23 +46,40 @@ def soak(workspace: Workspace) -> Iterator[Figure]:
 
 
 def max_disk(workspace: Workspace) -> Iterator[Figure]:
-    """Tasks print many times `max_disk`: to files, into the store, and one in ten fails. The disk is sampled."""
+    """Tasks print many times `max_disk`: to files, into the store, and one in ten fails."""
     limit, rounds = workspace.size(100, 2) << 20, workspace.size(500, 3)
     lines = [f"head -c {_OUTPUT} /dev/zero"] * 6 + ["head -c 8192 /dev/zero"] * 3
     lines.append(f"head -c {_OUTPUT} /dev/zero; false")
-    with started(workspace, settings=f"max_disk = {limit}\n") as pool, ThreadPoolExecutor(1) as thread:
-        pool.write("".join(f"{line}\n" for line in lines).encode() * rounds)
-        waiting, peak = thread.submit(run, [PTASKD, "wait"], cwd=pool.directory, capture_output=True), 0
-        while wait([waiting], _SAMPLE_EVERY).not_done:
+    what = f"{rounds * len(lines):,} tasks that print {rounds * (7 * _OUTPUT + 3 * 8192) >> 20} MiB"
+    yield _peak_disk(workspace, what, limit, ["".join(f"{line}\n" for line in lines).encode() * rounds])
+
+
+def max_store(workspace: Workspace) -> Iterator[Figure]:
+    """Empty calls fill only the store and its write-ahead log, as fast as the pool can commit."""
+    limit, size = workspace.size(20, 2) << 20, workspace.size(10_000, 10)
+    waves = [numbered("", size)] * workspace.size(20, 2)
+    yield _peak_disk(workspace, f"{size * len(waves):,} empty calls", limit, waves, "--call", EMPTY_FUNCTION)
+
+
+def _peak_disk(workspace: Workspace, what: str, limit: int, waves: Sequence[bytes], *flags: str) -> Figure:
+    """Each wave of lines is written when the one before has ended. The disk is sampled meanwhile."""
+    with started(workspace, *flags, settings=f"max_disk = {limit}\n") as pool, ThreadPoolExecutor(1) as thread:
+
+        def work() -> None:
+            for lines in waves:
+                pool.write(lines)
+                run([PTASKD, "wait"], cwd=pool.directory, capture_output=True)
+
+        working, peak = thread.submit(work), 0
+        while wait([working], _SAMPLE_EVERY).not_done:
             peak = max(peak, _limited_size(pool.directory))
+        working.result()
         counts, left = pool.counts(), _limited_size(pool.directory)
-        last = Client(pool.directory).submit("true")
-        expect((last.id - 1, counts["queued"] + counts["running"]), (rounds * len(lines), 0), "tasks, and open ones")
-    printed = rounds * (7 * _OUTPUT + 3 * 8192)
-    what = f"Soak of {last.id - 1:,} tasks that print {printed >> 20} MiB: peak disk, against `max_disk`"
+        tasks, wanted = Client(pool.directory).submit("true").id - 1, sum(lines.count(b"\n") for lines in waves)
+        expect((tasks, counts["queued"] + counts["running"]), (wanted, 0), "tasks, and open ones")
     peak = max(peak, left)
     detail = f"{number(peak / 2**20)} against {limit >> 20} MiB; {number(left / 2**20)} MiB at the end"
-    yield Figure(what, peak / limit, "x", at_most(1.0), detail)
+    return Figure(f"Soak of {what}: peak disk, against `max_disk`", peak / limit, "x", at_most(1.0), detail)
 
 
 def _limited_size(directory: Path) -> int:

@@ -130,11 +130,11 @@ def test_it_says_why_it_stays_over_and_then_sleeps(pool, gate):
     pool.write(f"{gate.command}; {NOISY}; {NOISY}; {NOISY}; {gate.command}")
     gate.wait_until_reached()
     gate.let_through()
-    [problem] = until(lambda: pool.client.health().problems)
-    assert problem.check == "disk" and "open tasks" in problem.message
+    [problem] = until(lambda: pool.client.health()["problems"])
+    assert problem["check"] == "disk" and "open tasks" in problem["message"]
     assert pool.log().count("cannot get under max_disk") == 1
     gate.open()
-    until(lambda: "under max_disk again" in pool.log() and pool.client.health().ok)
+    until(lambda: "under max_disk again" in pool.log() and pool.client.health()["ok"])
     assert ids(pool) == []
     supervisor = psutil.Process(slots.holder(SUPERVISOR))
 
