@@ -89,6 +89,19 @@ def test_an_executor_has_an_idle_timeout_and_no_terminal(batch):
         assert raised.value.task.reason == "timeout"
 
 
+def test_an_executor_on_a_running_pool_has_limits_and_a_hook(pool):
+    pool.start(workers=1)
+    hook, nice = "echo $PTASKD_TASK_STATE >> ended", min(19, os.nice(0) + 3)
+    with pool.client.executor(max_memory="100M", nice=nice, on_finish=hook) as executor:
+        assert executor.submit(os.nice, 0).result() == nice
+        too_large = executor.submit(lambda: (b"x" * (150 << 20), signal.pause()))
+        assert too_large.exception().task.reason == "memory"
+    with pool.client.executor(idle_timeout=0.1, on_finish=hook) as executor:
+        assert "idle timeout" in executor.submit(signal.pause).exception().task.error
+    ended = pool / "ended"
+    until(lambda: ended.exists() and ended.read_text().split() == ["succeeded", "failed", "failed"])
+
+
 def test_a_cpu_limit_is_refused_at_once_by_a_pool_without_a_cgroup(pool):
     pool.configure("")
     early = pool.client.submit("touch ran", max_cpus=1)
