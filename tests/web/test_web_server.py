@@ -31,7 +31,9 @@ def test_healthz_follows_the_pool_from_stopped_to_running_and_back(pool, serve):
 
     def health():
         answer = site.get(f"{site.origin}/healthz")
-        return answer.status, json.loads(answer.text)["state"]
+        found, wanted = json.loads(answer.text), pool.client.health()
+        assert [each["check"] for each in found["problems"]] == [each["check"] for each in wanted["problems"]]
+        return answer.status, found["state"]
 
     assert health() == (503, "down")
     pool.start(workers=1)
@@ -79,11 +81,17 @@ def test_it_listens_on_ipv6(pool, serve):
     assert site.get("tasks").status == 200
 
 
-def test_it_serves_the_record_of_a_batch(pool, serve):
-    pool.run("map", "--record", "run1", "exit {}", ":::", "3", code=1)
-    site = serve(pool, "--allow-changes", directory="run1")
+def test_it_serves_the_record_of_a_batch_during_the_batch_and_after_it(pool, gate, serve):
+    with pool.spawn("map", "--record", "run1", f"{gate.command}; exit {{}}", ":::", "3"):
+        try:
+            gate.wait_until_reached()
+            site = serve(pool, "--allow-changes", directory="run1")
+            assert [site.get(path).status for path in PAGES] == [200] * len(PAGES)
+            assert "/tasks/1" in site.get("tasks?state=running").text
+        finally:
+            gate.open()
     assert [site.get(path).status for path in PAGES] == [200] * len(PAGES)
-    assert "exit 3" in site.get("tasks").text
+    assert "/tasks/1" in site.get("tasks?state=failed").text
     assert "--resume" in site.post("actions/retry?task=1").text
 
 
@@ -96,7 +104,8 @@ def test_it_serves_postgres_with_no_local_pool_and_starts_while_that_is_away(mak
     answers = [site.get(path) for path in PAGES]
     assert all("cannot reach the PostgreSQL store" in answer.text for answer in answers)
     probes = [site.get(f"{site.origin}/{path}") for path in ("metrics", "healthz")]
-    assert probes[1].status == 503
+    assert [probe.status for probe in probes] == [200, 503]
+    assert 'ptaskd_problem{health_check="store"} 1' in probes[0].text
     assert "PostgreSQL" not in probes[0].text + probes[1].text
     relay.heal()
     healed = [site.get(path) for path in PAGES]
