@@ -276,7 +276,7 @@ def test_every_view_has_the_same_finding_for_a_server_that_is_away(host, relay):
     message = "cannot reach the PostgreSQL store"
     assert message in pool.run("health", code=1).stdout
     assert "FAILING" in pool.run("status").stdout
-    frame = pool.run("top").stdout
+    frame = pool.run("top", code=1).stdout
     assert "FAILING" in frame and message in frame
     metrics = pool.run("metrics", code=1)
     assert {"ptaskd_healthy 0", 'ptaskd_problem{health_check="store"} 1'} <= set(metrics.stdout.splitlines())

@@ -14,6 +14,8 @@ from ptaskd.errors import NotRunning
 from ptaskd.model.escaping import printable
 from ptaskd.model.health import Check, Health, Problem
 
+_SECONDS_TO_FIND_POOL = 0.1
+
 
 @click.command(cls=Command)
 @json_option
@@ -29,7 +31,7 @@ def health(as_json: bool) -> None:
     problem and exits 1, or 3 if the pool is not running. A long task or a paused queue does not count as a problem.
     """
     try:
-        found = read_health(pool_paths())
+        found = read_health(pool_paths(repair_timeout=_SECONDS_TO_FIND_POOL))
     except NotRunning as error:
         found = Health(False, [Problem(Check.SUPERVISOR, str(error))])
     sentences = [f"{check}: {printable(message)}" for check, message in found.problems]

@@ -22,7 +22,7 @@ from ptaskd.cli.output import write_lines
 from ptaskd.cli.pool import open_session
 from ptaskd.client.status import read_status_with
 from ptaskd.client.usage import UsageMeter
-from ptaskd.errors import PtaskdError, UsageError, describe
+from ptaskd.errors import PtaskdError, StoreError, UsageError, describe
 from ptaskd.model.health import Check, Health, Problem
 from ptaskd.model.status import Snapshot
 from ptaskd.model.task import State
@@ -68,6 +68,8 @@ def top(interval: float) -> None:
     if not text.is_screen(sys.stdout):
         rows = Console(width=100).render_lines(frame(snapshot, 100, None))
         write_lines("".join(piece.text for piece in row).rstrip() for row in rows)
+        if snapshot.status.counts is None:
+            raise StoreError(next(said for check, said in snapshot.status.health.problems if check is Check.STORE))
         return
     console, signals = Console(), Signals(signal.SIGWINCH, signal.SIGTSTP, *_EXIT_SIGNALS)
     caught = {int(signal.SIGTSTP)}
