@@ -56,8 +56,8 @@ def max_disk(workspace: Workspace) -> Iterator[Figure]:
 
 def max_store(workspace: Workspace) -> Iterator[Figure]:
     """Empty calls fill only the store and its write-ahead log, as fast as the pool can commit."""
-    limit, size = workspace.size(20, 2) << 20, workspace.size(10_000, 10)
-    waves = [numbered("", size)] * workspace.size(20, 2)
+    limit, size = workspace.size(20, 2) << 20, workspace.size(20_000, 10)
+    waves = [numbered("{}", size)] * workspace.size(10, 2)
     yield _peak_disk(workspace, f"{size * len(waves):,} empty calls", limit, waves, "--call", EMPTY_FUNCTION)
 
 
