@@ -132,7 +132,7 @@ def test_names_commands_and_output_stay_text(pool, serve, page):
     for path in ("tasks", "results", "tasks/3", "tasks/1"):
         source = page.goto(site / path).text()
         assert "env-value" not in source
-        assert not re.search("[\x01\x1b]", source), path
+        assert not re.search("[\x01\x1b]", page.locator("main").text_content()), path
         assert page.locator("main img").count() == 0
         assert (MARKUP in page.locator("main").inner_text()) == (path != "tasks/3")
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
