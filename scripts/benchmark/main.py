@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmark import (
     backlog,
+    backups,
     batches,
     dashboard,
     disk,
@@ -39,7 +40,7 @@ MEASURES: dict[str, Measure] = {
         *(batches.batch, batches.script, disk.disk),
         *(mapping.grouped, mapping.items, mapping.pipe, mapping.results),
         *(functions.executor, functions.huey, functions.futures),
-        *(backlog.submit, backlog.million, backlog.blocked, dashboard.dashboard),
+        *(backlog.submit, backlog.million, backlog.blocked, dashboard.dashboard, backups.backup),
         *(hosts.postgres, hosts.handover, hosts.queue, fleet.connections, fleet.distant, fleet.fleet),
         *(batches.stream, soak.max_disk, soak.soak),
     )

@@ -33,6 +33,7 @@ def bench(pool, *arguments, **variables):
         ("max_disk soak", 4),
         ("million", 14),
         ("disk", 2),
+        ("backup", 3),
         ("executor futures", 3),
     ],
 )
