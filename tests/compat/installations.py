@@ -134,7 +134,8 @@ class InstalledPool(Pool):
         if self.url:
             objects = """SELECT relname FROM pg_class WHERE relnamespace = current_schema()::regnamespace
                          UNION SELECT proname FROM pg_proc WHERE pronamespace = current_schema()::regnamespace"""
-        meta = self.sql("SELECT name, value FROM meta WHERE substr(name, 1, 5) <> 'last '")  # a submit writes those
+        written_by_commands = ("last ", "change ")  # the latest submit, and who changed which tasks
+        meta = [row for row in self.sql("SELECT name, value FROM meta") if not row[0].startswith(written_by_commands)]
         return sorted(self.sql(objects)), dict(meta)
 
     def is_migrated(self):
