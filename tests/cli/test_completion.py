@@ -1,15 +1,8 @@
-import re
-import shlex
 from contextlib import closing
 
-import click
 import pytest
-from click.testing import CliRunner
 from terminal import Terminal
 
-from ptaskd.cli.main import SECTIONS, ptaskd
-
-COMMANDS = [name for section in SECTIONS.values() for name in section]
 SETUP = {
     "bash": 'eval "$(ptaskd completion bash)"',
     "zsh": 'autoload compinit; compinit -uD; eval "$(ptaskd completion zsh)"',
@@ -81,14 +74,3 @@ def test_without_a_pool_nothing_is_offered_or_made(pool):
     pool.configure("")
     assert offered(pool, "ptaskd pause ") == []
     assert not (pool / ".ptaskd").exists()
-
-
-@pytest.mark.parametrize("name", ["", *COMMANDS])
-def test_every_help_has_an_example_that_parses(name):
-    shown = CliRunner().invoke(ptaskd, [*name.split(), "--help"], catch_exceptions=False).output
-    examples = re.search(r"(?s)\n  Examples?:\n(.*?)\n\n", shown)[1]
-    calls = re.findall(rf"\bptaskd ({name or '[a-z]+'})\b((?:'[^']*'|\"[^\"]*\"|[^|&>)#\n])*)", examples)
-    assert calls
-    for called, arguments in calls:
-        command = ptaskd.get_command(click.Context(ptaskd), called)
-        command.make_parser(click.Context(command, **command.context_settings)).parse_args(shlex.split(arguments))

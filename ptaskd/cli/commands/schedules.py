@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from ptaskd.cli.help import Command
 from ptaskd.cli.options import json_option
 from ptaskd.cli.output import say, write_lines
 from ptaskd.cli.pool import command_line, open_session
@@ -19,20 +20,23 @@ _TITLES = ("NAME", "WHEN", "LAST TASK", "NEXT", "COMMAND")
 _NARROWEST_COMMAND = 10
 
 
-@click.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@click.command(cls=Command, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 @json_option
 def schedules(as_json: bool) -> None:
     """Show each schedule, its last task and its next time.
 
     \b
-    A schedule is a table in ptaskd.toml:
+    Examples:
+      ptaskd schedules
+      ptaskd schedules --json | jq -r .next_at
+
+    A schedule adds a task at regular times. To make one, write a table like this in ptaskd.toml, and run 'ptaskd
+    reload':
+
+    \b
       [schedules.backup]
       cron = "30 2 * * *"        # or: every = "15m"
       command = "./backup.sh"
-
-    \b
-    Example:
-      ptaskd schedules --json | jq -r .next_at
     """
     if words := click.get_current_context().args:
         raise UsageError(_advice(words))
