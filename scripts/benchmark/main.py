@@ -42,7 +42,7 @@ MEASURES: dict[str, Measure] = {
         *(functions.executor, functions.huey, functions.futures),
         *(backlog.submit, backlog.million, backlog.blocked, dashboard.dashboard, backups.backup),
         *(hosts.postgres, hosts.handover, hosts.queue, fleet.connections, fleet.distant, fleet.fleet),
-        *(batches.stream, soak.max_disk, soak.soak),
+        *(batches.stream, soak.max_disk, soak.max_store, soak.soak),
     )
 }
 

@@ -30,7 +30,7 @@ def bench(pool, *arguments, **variables):
         ("idle submit", 4),
         ("batch script stream", 4),
         ("items results", 2),
-        ("max_disk soak", 4),
+        ("max_disk max_store soak", 5),
         ("million", 14),
         ("disk", 2),
         ("backup", 3),
