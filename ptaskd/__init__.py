@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ptaskd.errors import NoSuchTask, NotRunning, PtaskdError, StoreError, TaskFailed, UsageError, WaitTimeout
     from ptaskd.model.task import Attempt, Logs, Reason, State, Task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Attempt",
     "Client",
