@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness import kill, require, until
 
-MANUAL = Path(__file__).parents[2] / "docs/monitoring.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/monitoring.md"
 AGE = 'oldest_ready_task_age_seconds{queue="default"}'
 
 

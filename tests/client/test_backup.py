@@ -25,7 +25,7 @@ from ptaskd.errors import UsageError
 from ptaskd.intake.spool import Spool
 from ptaskd.system.flock import Flock
 
-MANUAL = Path(__file__).parents[2] / "docs/backup.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/backup.md"
 LARGE = "".join(f"{number}\n" for number in range(1, 20001))
 
 
@@ -358,7 +358,7 @@ def test_postgres_is_refused_and_its_recipe_works(pool, copy, server, gate):
     pool.finish("seq 500000")
     pool.write(gate.command)
     [running] = gate.wait_until_reached()
-    assert "pg_dump recipe in docs/backup.md" in pool.run("backup", "file", code=2).stderr
+    assert "pg_dump recipe in docs/guides/backup.md" in pool.run("backup", "file", code=2).stderr
 
     dump, load = re.findall(r"^```bash\n(.*?)^```", MANUAL.read_text(), re.MULTILINE | re.DOTALL)
     for each in (pool, copy):

@@ -147,7 +147,7 @@ def test_no_value_of_any_key_gives_a_traceback(tmp_path):
 
 
 def test_the_manual_names_every_key():
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
     known = {*schema.TOP_KEYS, *schema.QUEUE_KEYS, *schema.RESOURCE_KEYS, *schema.SCHEDULE_KEYS}
     known -= {"queues", "resources", "schedules"}
     assert known - set(re.findall(r"`(\w+)`", page)) == set()

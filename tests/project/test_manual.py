@@ -2,17 +2,16 @@
 
 import re
 import shutil
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import manual
 import pytest
 from harness import require
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 FILES = {
     "a/file": "a",
     "b/file": "b",
@@ -22,44 +21,45 @@ FILES = {
     "main.c": "void greet(void); int main(void) { greet(); }",
     "greet.c": '#include <stdio.h>\nvoid greet(void) { puts("built"); }',
 }
+PRINTS = {
+    "README.md": ["hello\n", "one.log\n"],
+    "docs/reference/tasks.md": ["OK: 3/3", "now\n", "3\n2\n1\n"],
+    "docs/reference/queues.md": ["on GPU 0", "later"],
+    "docs/reference/schedules.md": ["30 2 * * * Europe/Berlin", "every 15m"],
+    "docs/reference/batches.md": ["a\nb\nc\n", "c.tgz\n", "one\n", "three\n"],
+    "docs/reference/map.md": ["one.log\t0\n", "one.log has 3 bytes\n", "processed c\n", "sweep"],
+    "docs/reference/map-inputs.md": ["a 1\nb 2\n", "007 gets 1,5 from a 1.fq\n", "n=4 n=5 n=6\n"],
+    "docs/guides/from-parallel.md": ["ONE\nTWO\n"],
+    "docs/guides/backup.md": ["hello\nhello\n"],
+    "docs/reference/results.md": ["0.01 1\t{"],
+}
+"""What the `sh` blocks of a page must print, besides not failing."""
+TESTED_APART = ["docs/guides/recipes.md"]
 
 
 def follow(pool, page):
-    """Run a page's blocks in order. One that begins with a comment that names a file is that file."""
     for name, content in FILES.items():
         (pool / name).parent.mkdir(exist_ok=True)
         (pool / name).write_text(content)
-    printed = ""
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL):
-        if named := re.match(r"# (\S+\.\w+)\n", block):
-            (pool / named[1]).write_text(block)
-        elif language == "sh":
-            printed += pool.shell(f"set -e\n{block}")
-        elif language == "python":
-            subprocess.run([sys.executable, "-c", block], cwd=pool.directory, env=pool.env, check=True)
-    return printed
+    return manual.follow(pool, (ROOT / page).read_text())
 
 
 @pytest.mark.parametrize(
-    ("page", "expected"),
-    [
-        ("README.md", ["hello\n", "one.log\n"]),
-        ("docs/tasks.md", ["OK: 3/3", "now\n", "3\n2\n1\n"]),
-        ("docs/scheduling.md", ["on GPU 0", "later"]),
-        ("docs/schedules.md", ["30 2 * * * Europe/Berlin", "every 15m"]),
-        ("docs/batches.md", ["a\nb\nc\n", "c.tgz\n", "one\n", "three\n"]),
-        ("docs/map.md", ["one.log\t0\n", "one.log has 3 bytes\n", "processed c\n", "sweep"]),
-        ("docs/map-inputs.md", ["a 1\nb 2\n", "007 gets 1,5 from a 1.fq\n", "n=4 n=5 n=6\n"]),
-        ("docs/map-peers.md", ["ONE\nTWO\n"]),
-        ("docs/backup.md", ["hello\nhello\n"]),
-        ("docs/python.md", []),
-        ("docs/executor.md", []),
-        ("docs/results.md", ["0.01 1\t{"]),
-    ],
+    "page", [page for page in PAGES if manual.has_examples((ROOT / page).read_text()) and page not in TESTED_APART]
 )
-def test_the_examples_run(pool, page, expected):
+def test_the_examples_run(pool, page):
     printed = follow(pool, page)
-    assert [words for words in expected if words not in printed] == []
+    assert [words for words in PRINTS.get(page, []) if words not in printed] == []
+
+
+def test_wrong_output_is_noticed(pool):
+    with pytest.raises(AssertionError, match="The page shows"):
+        manual.follow(pool, "```console\n$ echo 2 tasks in 1.5s\n3 tasks in 1.5s\n```")
+
+
+def test_a_failing_command_is_noticed(pool):
+    with pytest.raises(AssertionError, match="test -e missing"):
+        manual.follow(pool, "```sh\ntest -e missing\necho goes on\n```")
 
 
 def test_the_recipes_run(pool):
@@ -76,9 +76,8 @@ def test_the_recipes_run(pool):
     with ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         (pool / "urls.txt").write_text("".join(f"http://127.0.0.1:{server.server_port}/{n}?a&b\n" for n in "xy"))
-        pool.env["no_proxy"] = "*"
         try:
-            assert follow(pool, "docs/recipes.md").count(" --rate ") == 6
+            assert follow(pool, "docs/guides/recipes.md").count(" --rate ") == 6
         finally:
             server.shutdown()
     assert (pool / "downloads/x?a&b").read_text() == "/x?a&b"
@@ -91,9 +90,11 @@ def test_the_example_script_runs(pool):
     assert "END   check archives/some files.tgz\n" in pool.run("run", ROOT / "docs/examples/archive.sh").stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / (file or page.name)
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)]
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file

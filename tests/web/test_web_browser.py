@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import require, until
 from playwright.sync_api import expect
 
-MANUAL = Path(__file__).parents[2] / "docs/dashboard.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/dashboard.md"
 
 
 def update(page):

@@ -119,7 +119,7 @@ def test_prometheus_scrapes_it_with_the_settings_of_the_manual(pool, serve, tmp_
     pool.start(workers=1)
     pool.finish("true", "true", "false")
     site = serve(pool)
-    settings = re.search(r"(?s)```yaml\n(.*?)```", (CHECKOUT / "docs/dashboard.md").read_text())[1]
+    settings = re.search(r"(?s)```yaml\n(.*?)```", (CHECKOUT / "docs/guides/dashboard.md").read_text())[1]
     (tmp_path / "prometheus.yml").write_text(
         "global: {scrape_interval: 1s}\n" + settings.replace("8642", str(site.port))
     )

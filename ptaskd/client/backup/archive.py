@@ -1,4 +1,4 @@
-"""The format of a backup: a gzipped tar file of regular files. docs/backup.md describes it, and it is released.
+"""The format of a backup: a gzipped tar file of regular files. docs/guides/backup.md describes it, and it is released.
 
 The manifest comes first, so a foreign file is refused at once. The store comes last, so a cut archive never has one.
 """

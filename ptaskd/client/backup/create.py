@@ -137,7 +137,7 @@ def _check_pool(session: Session) -> None:
     if session.store.is_shared:
         raise UsageError(
             "backup is for a pool on SQLite, and this one keeps its tasks in PostgreSQL; "
-            "use the pg_dump recipe in docs/backup.md"
+            "use the pg_dump recipe in docs/guides/backup.md"
         )
     if (launch := Launch.load(session.paths)) and launch.batch:
         raise UsageError(
