@@ -55,7 +55,11 @@ batch_options = stack(
     _BATCH.option(
         "--rate", metavar="N/s", help="Start at most N tasks a second. Write N/m for a minute, or N/h for an hour."
     ),
-    _BATCH.option("--dry-run", is_flag=True, help="Print the commands that would run, and run none of them."),
+    _BATCH.option(
+        "--dry-run",
+        is_flag=True,
+        help="Print the commands that would run, and run none of them. A task script itself still runs.",
+    ),
     _BATCH.option(
         "--grace",
         metavar="DURATION",

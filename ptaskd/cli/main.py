@@ -128,7 +128,7 @@ def ptaskd(directory: str | None, personal: bool) -> None:
       ptaskd map gzip -9 ::: *.log       # run a command over many inputs
       ptaskd start -n 3                  # start a pool in this directory,
       ptaskd submit sleep 2              # give it a task,
-      echo 'echo hello' >> queue.fifo    # or write one to its FIFO,
+      echo 'echo hello' >> queue.fifo    # or write one to its named pipe,
       ptaskd wait && ptaskd logs --all   # and read the output
       ptaskd -u submit 'make -j2'        # queue a task from any directory
 

@@ -64,8 +64,8 @@ POOL = {
     "max_disk": Description(
         "size",
         "no limit",
-        "The oldest tasks that have ended are deleted, with their output, to keep the pool under this size. It must "
-        "be at least 1M.",
+        "The oldest tasks that have ended are deleted, with their output, to keep the store and the output under "
+        "this size. It must be at least 1M.",
     ),
     "log_format": Description(
         '`"text"` or `"json"`', '`"text"`', 'The format of the pool\'s own log. With `"json"`, each line is an object.'

@@ -30,7 +30,8 @@ def restore(file: BinaryIO) -> None:
     the one that you name with -C, which must not have a pool yet.
 
     The new pool is stopped and paused, so nothing runs until 'ptaskd start' and 'ptaskd resume'. Tasks that were
-    running at the time of the backup are queued again.
+    running at the time of the backup are queued again. To start with the original pool's options, use
+    'ptaskd restart' instead.
     """
     from ptaskd.client.backup.restore import restore
 

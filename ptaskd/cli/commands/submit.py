@@ -63,6 +63,7 @@ def submit(line: tuple[str, ...], file: BufferedIOBase | None, null: bool, wait:
 
     Give either one quoted SHELL LINE, which a shell runs, or a program CMD and its arguments ARG, which no shell
     reads again. Put the options before the program. The task runs in your present directory, with your environment.
+    If the pool keeps its tasks in PostgreSQL, the task gets the pool's environment instead.
 
     The id is printed once the task is safely on disk. If the pool is stopped, the task runs after the next 'ptaskd
     start'.
