@@ -21,8 +21,7 @@ def click(page, link):
     page.get_by_role("link", name=link, exact=True).click()
 
 
-def test_list_is_filtered_and_paged_through_its_url(any_pool, serve, page):
-    pool = any_pool
+def test_list_is_filtered_and_paged_through_its_url(pool, serve, page):
     pool.start(workers=1)
     pool.client.submit("exit 3", name="bad", wait=True)
     pool.client.submit_many([{"command": "true", "name": f"part-{n % 2}"} for n in range(110)], delay="1h")
@@ -205,5 +204,6 @@ def test_output_of_another_host_comes_from_the_store(host, gate, serve):
     assert "\n300000\n</pre>" in text
     assert "\nsmall\n</pre>" in text
     assert text.count("The whole output is on the host alpha") == 1
+    assert all('id="task-1"' in site.get(path).text for path in ("tasks?host=alpha", "results"))
     assert site.get("tasks/1/stdout.txt").text == viewer.stdout(1)
     assert "The whole output is on" not in serve(worker).get("tasks/1").text
