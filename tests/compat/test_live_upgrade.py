@@ -40,6 +40,8 @@ def steady_lines(*pools):
 
     def write():
         while not done.wait(0.05):
+            if len(written) > len(ran()) + 100:  # on a slow machine, other tasks would wait behind ever more lines
+                continue
             for pool in pools:
                 pool.write(f"echo {len(written)} >> {journal}")
                 written.append(len(written))
