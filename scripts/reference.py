@@ -64,7 +64,8 @@ command = "./backup.sh"
 
 In the tables, "Flag" is the option of [`ptaskd start`](commands.md#start) that overrides a key. "Reload" says whether
 `ptaskd reload` applies a change. If it does not, use `ptaskd restart`. An attempt, which is one run of a task, keeps
-the settings with which it began.
+the settings with which it began. [Configuring a pool](configuration.md) says which value wins, and what happens to a
+file with a mistake.
 
 ## Types
 
@@ -249,6 +250,10 @@ def settings_page():
     yield "## The pool"
     yield "These keys stand at the top of the file, above the first table."
     yield key_table_with_flags(descriptions.POOL)
+    yield paragraph(
+        "Other pages say more about [the usable CPUs](configuration.md#the-usable-cpus), [Python functions](lines.md), "
+        "[retention](retention.md), [the pool's log](monitoring.md) and [PostgreSQL](postgres.md)."
+    )
     yield "## Queues"
     yield paragraph(
         "A queue is where tasks wait, and all queues share the pool's workers. The table `[queues.NAME]` makes one, "
@@ -260,6 +265,10 @@ def settings_page():
         f"default queue, while {listed_code(inherited)} hold for every queue that does not set its own."
     )
     yield "A reload adds new queues at once. A queue that you take out of the file stays until the pool restarts."
+    yield paragraph(
+        "Other pages say more about [queues and resources](queues.md), [handlers and functions](lines.md) and "
+        "[letting a group write](security.md)."
+    )
     yield "## Resources"
     yield paragraph(
         "A resource is something that a task holds while it runs, such as a GPU. The table `[resources.NAME]` declares "
@@ -269,9 +278,10 @@ def settings_page():
     yield key_table(descriptions.RESOURCE)
     yield "## Schedules"
     yield paragraph(
-        "The table `[schedules.NAME]` adds a task at regular times. It has a `command`, and either `cron` or `every`. "
-        "It also takes every [task option](#task-options) but `at`. Those that it leaves out come from its queue, and "
-        "`name` defaults to the schedule's name. A reload applies every key."
+        "A [schedule](schedules.md) adds a task at regular times. The table `[schedules.NAME]` makes one. It has a "
+        "`command`, and either `cron` or `every`. It also takes every [task option](#task-options) but `at`. Those "
+        "that it leaves out come from its queue, and `name` defaults to the schedule's name. A reload applies "
+        "every key."
     )
     yield key_table(descriptions.SCHEDULE)
     yield "## Task options"

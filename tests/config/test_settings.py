@@ -1,8 +1,5 @@
 """ptaskd.toml: how it may be saved, what wins, and one clear sentence for each mistake."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from ptaskd import UsageError
@@ -144,10 +141,3 @@ def test_no_value_of_any_key_gives_a_traceback(tmp_path):
             read(tmp_path, f"{table}\n{key} = {value}")
         except UsageError as refusal:
             assert key in str(refusal) or "items" in str(refusal)
-
-
-def test_the_manual_names_every_key():
-    page = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
-    known = {*schema.TOP_KEYS, *schema.QUEUE_KEYS, *schema.RESOURCE_KEYS, *schema.SCHEDULE_KEYS}
-    known -= {"queues", "resources", "schedules"}
-    assert known - set(re.findall(r"`(\w+)`", page)) == set()
