@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from subprocess import run
+from threading import Event
 from typing import NamedTuple
 
 import psutil
@@ -64,22 +65,27 @@ def max_store(workspace: Workspace) -> Iterator[Figure]:
 def _peak_disk(workspace: Workspace, what: str, limit: int, waves: Sequence[bytes], *flags: str) -> Figure:
     """Each wave of lines is written when the one before has ended. The disk is sampled meanwhile."""
     with started(workspace, *flags, settings=f"max_disk = {limit}\n") as pool, ThreadPoolExecutor(1) as thread:
-
-        def work() -> None:
+        finished = Event()
+        sampling = thread.submit(_sample_peak, pool.directory, finished)
+        try:
             for lines in waves:
                 pool.write(lines)
                 run([PTASKD, "wait"], cwd=pool.directory, capture_output=True)
-
-        working, peak = thread.submit(work), 0
-        while wait([working], _SAMPLE_EVERY).not_done:
-            peak = max(peak, _limited_size(pool.directory))
-        working.result()
+        finally:
+            finished.set()
         counts, left = pool.counts(), _limited_size(pool.directory)
         tasks, wanted = Client(pool.directory).submit("true").id - 1, sum(lines.count(b"\n") for lines in waves)
         expect((tasks, counts["queued"] + counts["running"]), (wanted, 0), "tasks, and open ones")
-    peak = max(peak, left)
+    peak = max(sampling.result(), left)
     detail = f"{number(peak / 2**20)} against {limit >> 20} MiB; {number(left / 2**20)} MiB at the end"
     return Figure(f"Soak of {what}: peak disk, against `max_disk`", peak / limit, "x", at_most(1.0), detail)
+
+
+def _sample_peak(directory: Path, finished: Event) -> int:
+    peak = 0
+    while not finished.wait(_SAMPLE_EVERY):
+        peak = max(peak, _limited_size(directory))
+    return peak
 
 
 def _limited_size(directory: Path) -> int:
