@@ -99,7 +99,7 @@ def _fill(workspace: Workspace, pool: Pool, state: str) -> None:
 def _slowest_page(workspace: Workspace, pool: Pool, state: str, engine: str) -> Figure:
     count = workspace.million
     pages = [page.format(state=state, last=count, middle=_middle(pool, count)) for page in _PAGES]
-    pages += (f"/tasks?state={state}&host=none", "/tasks?name=*none", f"/tasks?name=sweep-3&after={count // 100}")
+    pages += [f"/tasks?state={state}&host=none", "/tasks?name=*none", f"/tasks?name=sweep-3&after={count // 100}"]
     browser = build_opener(ProxyHandler({}))
     with _serving(pool) as url:
         trials = [lambda page=page: clock(lambda: browser.open(urljoin(url, page)).read())[0] for page in pages]
