@@ -21,6 +21,7 @@ _PAGES = (
     *("./", "./?range=30d", "timeline", "timeline?range=7d", "timeline?range=10s&until={middle}"),
     *("tasks", "tasks?state={state}", "tasks?name=sweep-3", "tasks?queue=other", "tasks?host=other"),
     *("tasks?state=failed&reason=timeout", "tasks/{last}", "results", "results?name=sweep-3&sort=id&order=descending"),
+    *("tasks?state={state}&host=other", "tasks?name=*other", "tasks?name=sweep-3&after=1000"),
     *("/metrics", "/healthz"),
 )
 """They are relative to the token. The filters that match nothing have to search the longest."""
@@ -99,7 +100,6 @@ def _fill(workspace: Workspace, pool: Pool, state: str) -> None:
 def _slowest_page(workspace: Workspace, pool: Pool, state: str, engine: str) -> Figure:
     count = workspace.million
     pages = [page.format(state=state, last=count, middle=_middle(pool, count)) for page in _PAGES]
-    pages += [f"/tasks?state={state}&host=none", "/tasks?name=*none", f"/tasks?name=sweep-3&after={count // 100}"]
     browser = build_opener(ProxyHandler({}))
     with _serving(pool) as url:
         trials = [lambda page=page: clock(lambda: browser.open(urljoin(url, page)).read())[0] for page in pages]
