@@ -5,6 +5,7 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from xml.etree import ElementTree
 
 import manual
 import pytest
@@ -18,23 +19,17 @@ FILES = {
     "c/file": "c",
     "one.log": "one",
     "train.py": "import os, sys; print(os.environ['CUDA_VISIBLE_DEVICES'], *sys.argv[1:])",
-    "main.c": "void greet(void); int main(void) { greet(); }",
-    "greet.c": '#include <stdio.h>\nvoid greet(void) { puts("built"); }',
 }
 PRINTS = {
-    "README.md": ["hello\n", "one.log\n"],
+    "README.md": ["hello\n", "[0, 1, 4, 9, 16,"],
     "docs/reference/tasks.md": ["OK: 3/3", "now\n", "3\n2\n1\n"],
     "docs/reference/queues.md": ["on GPU 0", "later"],
     "docs/reference/schedules.md": ["30 2 * * * Europe/Berlin", "every 15m"],
-    "docs/reference/batches.md": ["a\nb\nc\n", "c.tgz\n", "one\n", "three\n"],
-    "docs/reference/map.md": ["one.log\t0\n", "one.log has 3 bytes\n", "processed c\n", "sweep"],
-    "docs/reference/map-inputs.md": ["a 1\nb 2\n", "007 gets 1,5 from a 1.fq\n", "n=4 n=5 n=6\n"],
-    "docs/guides/from-parallel.md": ["ONE\nTWO\n"],
     "docs/guides/backup.md": ["hello\nhello\n"],
     "docs/reference/results.md": ["0.01 1\t{"],
 }
 """What the `sh` blocks of a page must print, besides not failing."""
-TESTED_APART = ["docs/guides/recipes.md"]
+TESTED_APART = ["docs/guides/files.md", "docs/guides/service.md", "docs/guides/ci.md"]
 
 
 def follow(pool, page):
@@ -62,8 +57,10 @@ def test_a_failing_command_is_noticed(pool):
         manual.follow(pool, "```sh\ntest -e missing\necho goes on\n```")
 
 
-def test_the_recipes_run(pool):
-    require(shutil.which("curl") and shutil.which("cc"), "curl or a C compiler")
+@pytest.fixture
+def flaky_site(pool):
+    """Writes urls.txt, with two URLs of a server that refuses the first request for each."""
+    require(shutil.which("curl"), "curl")
     refused = set()
 
     class Flaky(BaseHTTPRequestHandler):
@@ -76,13 +73,46 @@ def test_the_recipes_run(pool):
     with ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         (pool / "urls.txt").write_text("".join(f"http://127.0.0.1:{server.server_port}/{n}?a&b\n" for n in "xy"))
-        try:
-            assert follow(pool, "docs/guides/recipes.md").count(" --rate ") == 6
-        finally:
-            server.shutdown()
-    assert (pool / "downloads/x?a&b").read_text() == "/x?a&b"
-    assert pool.client.logs(name="final").stdout == b"0,1 --final\n"
-    assert pool.client.logs(name="test").stdout == b"built\n"
+        yield
+        server.shutdown()
+
+
+def downloads(pool):
+    return {file.name: file.read_text() for file in (pool / "downloads").iterdir()}
+
+
+def test_the_guide_to_files(pool, flaky_site):
+    follow(pool, "docs/guides/files.md")
+    assert downloads(pool) == {"x?a&b": "/x?a&b", "y?a&b": "/y?a&b"}
+
+
+def test_the_guide_to_a_service(pool, flaky_site):
+    """A plain start stands in for the units, which scripts/check-systemd.sh tests."""
+    pool.env["no_proxy"] = "*"
+    pool.start(workers=None)
+    follow(pool, "docs/guides/service.md")
+    assert downloads(pool) == {"x?a&b": "/x?a&b", "y?a&b": "/y?a&b"}
+
+
+def test_the_guide_to_ci(pool):
+    require(shutil.which("cc"), "a C compiler")
+    follow(pool, "docs/guides/ci.md")
+    cases = ElementTree.parse(pool / "report.xml").findall(".//testcase")
+    assert len(cases) == 5
+    assert [case.get("name") for case in cases if case.find("failure") is not None] == ["test-greeting"]
+    assert [task.attempts for task in pool.client.list()] == [1, 2, 1, 1]
+
+
+def test_the_guide_to_several_hosts(make_pool, server):
+    """Two directories are the hosts, and a command runs in the one that its prompt names."""
+    text = (ROOT / "docs/guides/several-hosts.md").read_text()
+    store, gpu = re.findall(r"(?s)```toml\n(.*?)```", text)
+    store = re.sub(r'postgresql://[^"]*', server.new_database(), store)
+    hosts = {name: make_pool(name) for name in ("alpha", "beta")}
+    hosts["alpha"].configure(f'{store}host = "alpha"\n')
+    hosts["beta"].configure(f'{store}host = "beta"\n{gpu}')
+    manual.follow_on_hosts(hosts, text.replace("/home/you/pool", "/home/you"))
+    assert [attempt.host for attempt in hosts["alpha"].client.attempts("train")] == ["beta"]
 
 
 def test_the_example_script_runs(pool):

@@ -15,13 +15,14 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from harness import WAIT_LIMIT
 
 _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _FILE = re.compile(r"(?:#!.*\n)?# (\S+\.\w+)\n")
 _COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*\n)((?:(?!\$ ).*\n)*)", re.MULTILINE)
+_COMMAND_ON_HOST = re.compile(r"^(\w+)\$ (.*\n)((?:(?!\w+\$ ).*\n)*)", re.MULTILINE)
 _ONLY_LOOKS = re.compile(r"(ptaskd|q) (-C \S+ )?(list|ls|status|show|logs|results|health|schedules)\b")
 _MEASURED = re.compile(
     r"[\d.]+ ?(ms|s|[KMG]iB)\b|\d+\.\d{3}\b|\d{4}-\d\d-\d\d[ T]?|\d\d:\d\d(:\d\d)?|\d{4,}|(?<=worker )\d"
@@ -51,7 +52,7 @@ class Shell:
 @contextmanager
 def shell_in(pool):
     """The reader's home is the pool's directory, so a personal pool is the test's own."""
-    (scratch := pool.directory.with_name("shell")).mkdir(0o700)
+    (scratch := pool.directory.with_name(f"shell-{pool.directory.name}")).mkdir(0o700)
     env = pool.env | {"HOME": str(pool.directory), "XDG_RUNTIME_DIR": str(scratch), "no_proxy": "*"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(["bash", "-O", "expand_aliases"], cwd=pool.directory, env=env, **pipes) as process:
@@ -80,6 +81,15 @@ def follow(pool, text):
             elif language == "console":
                 printed += "".join(_compare(pool, shell, *each) for each in _COMMAND.findall(block))
     return printed
+
+
+def follow_on_hosts(pools, text):
+    """Like `follow`, for the `shellsession` blocks of a page whose prompts, such as `alpha$`, are keys of `pools`."""
+    sessions = "".join(block for language, block in _BLOCK.findall(text) if language == "shellsession")
+    with ExitStack() as stack:
+        shells = {host: stack.enter_context(shell_in(pool)) for host, pool in pools.items()}
+        for host, command, shown in _COMMAND_ON_HOST.findall(sessions):
+            _compare(pools[host], shells[host], command, shown)
 
 
 def _compare(pool, shell, command, shown):
