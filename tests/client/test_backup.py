@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from harness import WAIT_LIMIT, Pool, is_alive, kill, until
+from pool_processes import descriptors_of
 from postgres_server import find_programs
 from short_tasks import ShortTasks
 
@@ -67,8 +68,7 @@ def backup_held_after_copying_the_store(pool, file):
     with closing(Flock(Paths(pool.directory).queue_lock)) as lock:
         with lock:
             backup = pool.spawn("backup", file)
-            wanted = f"{pool.directory}/.ptaskd/queue.lock"
-            until(lambda: wanted in {os.path.realpath(each) for each in Path(f"/proc/{backup.pid}/fd").iterdir()})
+            until(lambda: pool / ".ptaskd/queue.lock" in descriptors_of(backup.pid).values())
             yield backup
         backup.communicate(timeout=WAIT_LIMIT)
 

@@ -1,7 +1,6 @@
 """The option `tty`: a task on a pseudo-terminal."""
 
 import json
-import os
 import shlex
 import sys
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import is_alive, until
-from pool_processes import until_asleep
+from pool_processes import descriptors_of, until_asleep
 
 import ptaskd
 
@@ -50,8 +49,7 @@ def test_output_larger_than_the_terminal_holds_is_kept_whole(pool):
 
 def descriptors_outside(pool, pid):
     """What a process has open, but for the pool's own files, which a worker opens when it needs them."""
-    targets = (os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir())
-    return sorted(target for target in targets if not Path(target).is_relative_to(pool.directory))
+    return sorted(target for target in descriptors_of(pid).values() if not target.is_relative_to(pool.directory))
 
 
 def test_a_worker_gives_up_each_terminal(pool):

@@ -44,12 +44,12 @@ def test_a_name_stands_for_the_same_tasks_in_one_submit_as_in_many(new_store):
 
 def test_others_write_while_a_selection_is_matched(store, monkeypatch):
     store.enqueue.submit([draft(name="a-x"), draft(name="b-x"), draft(name="c")])
-    other, matches, ran = store.again(timeout=0.05), selection._matches, []
+    other, matches, ran = store.again(timeout=0.05), selection.matches_name, []
 
     def match_after_another_has_written(name, glob):
         if not ran:
             ran.append(run_next(other))
         return matches(name, glob)
 
-    monkeypatch.setattr(selection, "_matches", match_after_another_has_written)
+    monkeypatch.setattr(selection, "matches_name", match_after_another_has_written)
     assert (store.changes.cancel(Selection(name="*-x")), ran) == ([2], [1])

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from crash_injection import CrashInjector
 from harness import is_alive, until
-from pool_processes import supervisor_of
+from pool_processes import descriptors_of, supervisor_of
 
 from ptaskd import Client, Executor, PtaskdError
 from ptaskd.config.paths import Paths
@@ -115,9 +115,9 @@ def test_alarm_follows_the_wall_clock(pool):
     pool.configure("[schedules.job]\nevery = '1h'\ncommand = 'true'")
     pool.start(workers=1)
     step_supervisor(pool)
-    descriptors = Path(f"/proc/{supervisor_of(pool)}/fd")
-    [timer] = [each.name for each in descriptors.iterdir() if "timerfd" in each.resolve().name]
-    fields = dict(line.split(":") for line in (descriptors.with_name("fdinfo") / timer).read_text().splitlines())
+    supervisor = supervisor_of(pool)
+    [timer] = [number for number, target in descriptors_of(supervisor).items() if "timerfd" in target.name]
+    fields = dict(line.split(":") for line in Path(f"/proc/{supervisor}/fdinfo/{timer}").read_text().splitlines())
     assert (int(fields["clockid"]), int(fields["settime flags"])) == (time.CLOCK_REALTIME, 3)  # absolute, cancel on set
     seconds_left = int(fields["it_value"].strip(" ()").split(",")[0])
     assert time.time() + seconds_left == pytest.approx(unix(pool.client.schedules()[0]["next_at"]), abs=10)

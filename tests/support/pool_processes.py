@@ -2,6 +2,8 @@
 
 import os
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from harness import until
@@ -24,6 +26,15 @@ def supervisor_of(pool):
 
 def workers_of(pool):
     return list(slots_of(pool).workers().values())
+
+
+def descriptors_of(pid):
+    """What each descriptor of a process names. One that is closed during the listing is left out."""
+    targets = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            targets[link.name] = link.readlink()
+    return targets
 
 
 def freeze(*pids):
