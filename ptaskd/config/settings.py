@@ -10,8 +10,8 @@ from ptaskd.config.paths import SETTINGS, Paths, check_trusted
 from ptaskd.config.schema import INHERITED, QUEUE_KEYS, RESOURCE_KEYS, RUNNERS, SCHEDULE_KEYS, TOP_KEYS
 from ptaskd.errors import UsageError, suggestion
 from ptaskd.model import options
+from ptaskd.model.next_task import Resource
 from ptaskd.model.options import POLICY, Parser, parse_keys
-from ptaskd.model.schedule import Resource
 from ptaskd.model.task import DEFAULT_QUEUE
 from ptaskd.system.files import open_private, write_file
 

@@ -9,7 +9,7 @@ from ptaskd.errors import PtaskdError, UsageError
 from ptaskd.execution.check import check_runners
 from ptaskd.intake import Intake
 from ptaskd.ipc.slots import SUPERVISOR, Slots
-from ptaskd.model.schedule import Resource
+from ptaskd.model.next_task import Resource
 from ptaskd.model.task import DEFAULT_QUEUE, OPEN
 from ptaskd.pool import ingest
 from ptaskd.pool.requirements import allow_descriptors

@@ -1,7 +1,7 @@
 """What the store knows about a pool's health. No statement here takes a lock, or grows with the number of tasks."""
 
 from ptaskd.config.settings import Settings
-from ptaskd.model import schedule
+from ptaskd.model import next_task
 from ptaskd.model.health import HookFacts, Startable
 from ptaskd.store import schema
 from ptaskd.store.attempts import Attempts
@@ -20,7 +20,7 @@ def startable(transaction: Transaction, settings: Settings, attempts: Attempts) 
     """The scheduler's own choice, so a pause, a limit, a rate or a lack of resources never looks like a stall."""
     heads = attempts.lanes.heads(transaction)
     held = attempts.held(transaction) if any(head.needs for head in heads) else []
-    if (choice := schedule.choose(heads, settings.resources, held, transaction.now)) is None:
+    if (choice := next_task.choose(heads, settings.resources, held, transaction.now)) is None:
         return None
     head, _ = choice
     since, throttle = transaction.value(_READY_AT, head.id), head.throttle

@@ -16,7 +16,7 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from ptaskd.model.schedule import Head, Resource, Throttle, beyond, choose
+from ptaskd.model.next_task import Head, Resource, Throttle, beyond, choose
 from ptaskd.model.task import Grants
 from ptaskd.store.schema import READY
 from ptaskd.store.transaction import POOL, Row, Transaction

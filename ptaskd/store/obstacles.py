@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ptaskd.config.settings import Settings
-from ptaskd.model import schedule
+from ptaskd.model import next_task
 from ptaskd.model.obstacles import (
     Delayed,
     HostTooSmall,
@@ -64,7 +64,7 @@ def _queues(transaction: Transaction, tasks: Sequence[Task]) -> _Found:
     throttles = transaction.rows_for_each(_THROTTLE, ((task.queue,) for task in tasks))
     for task in tasks:
         [(paused, running, limit, spacing, last_start)] = throttles[(task.queue,)]
-        match schedule.Throttle(bool(paused), running or 0, limit, spacing, last_start).obstacle(transaction.now):
+        match next_task.Throttle(bool(paused), running or 0, limit, spacing, last_start).obstacle(transaction.now):
             case "pause":
                 yield task.id, QueuePaused(task.queue)
             case "limit":
@@ -76,25 +76,25 @@ def _queues(transaction: Transaction, tasks: Sequence[Task]) -> _Found:
 def _resources(transaction: Transaction, settings: Settings, attempts: Attempts, tasks: Sequence[Task]) -> _Found:
     if not tasks:
         return
-    resources, held = settings.resources, schedule.holdings(attempts.held(transaction))
+    resources, held = settings.resources, next_task.holdings(attempts.held(transaction))
     first_in_line = _first_in_line(attempts.lanes.heads(transaction), resources, transaction.now)
     for task in tasks:
         needs = task.resources
-        if missing := schedule.beyond(needs, resources):
+        if missing := next_task.beyond(needs, resources):
             yield task.id, HostTooSmall(settings.host, missing[0])
-        elif short := [name for name, count in needs.items() if not schedule.grant({name: count}, resources, held)]:
+        elif short := [name for name, count in needs.items() if not next_task.grant({name: count}, resources, held)]:
             yield task.id, ResourcesHeld({name: needs[name] for name in short})
         elif ahead := [name for name in needs if _place(first_in_line.get(name, task)) < _place(task)]:
             yield task.id, ResourceReserved(min(ahead), first_in_line[min(ahead)].id)
 
 
 def _first_in_line(
-    heads: Sequence[schedule.Head], resources: Mapping[str, schedule.Resource], now: float
-) -> dict[str, schedule.Head]:
+    heads: Sequence[next_task.Head], resources: Mapping[str, next_task.Resource], now: float
+) -> dict[str, next_task.Head]:
     """By resource, the task that gets it next."""
-    able = [head for head in heads if not head.throttle.obstacle(now) and not schedule.beyond(head.needs, resources)]
+    able = [head for head in heads if not head.throttle.obstacle(now) and not next_task.beyond(head.needs, resources)]
     return {name: head for head in sorted(able, key=_place, reverse=True) for name in head.needs}
 
 
-def _place(task: schedule.Head | Task) -> tuple[int, int]:
+def _place(task: next_task.Head | Task) -> tuple[int, int]:
     return -task.priority, task.id

@@ -14,10 +14,10 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.ipc import pending_output
 from ptaskd.ipc.journal import Answer, End, Record, Start
-from ptaskd.model import schedule
 from ptaskd.model.escaping import printable
 from ptaskd.model.status import BUCKETS
 from ptaskd.model.task import Reason, State, parse_json
+from ptaskd.model.transition import transition
 from ptaskd.store import lanes
 from ptaskd.store.completion import THIS_ENDING, Completion, Ended
 from ptaskd.store.schema import UNRESERVE
@@ -191,7 +191,7 @@ class Recording:
     def _apply_transition(self, task: _Task, end: End, at: float, reason: str | None, error: str | None) -> str:
         transaction, outcome = self._transaction, end.outcome
         policy, chance = self._settings.policy(task.queue, parse_json(task.options)), int(end.token[:4], 16) / 0x10000
-        state, failures, crashes, delay = schedule.transition(
+        state, failures, crashes, delay = transition(
             outcome, policy, task.failures, task.crashes, task.cancel_requested, chance
         )
         queue = self._settings.queues.get(task.queue)

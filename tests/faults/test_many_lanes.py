@@ -5,7 +5,7 @@ from random import Random
 import pytest
 from stores import FAILURE, STOPPED, SUCCESS, add, advance, claim_next, draft, only, run_next, show, steps
 
-from ptaskd.model.schedule import choose
+from ptaskd.model.next_task import choose
 from ptaskd.store import lanes
 
 OWN_LANE = {

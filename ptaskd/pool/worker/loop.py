@@ -21,8 +21,8 @@ from ptaskd.ipc import journal, slot_notes
 from ptaskd.ipc.scoreboard import JournalFull, decode_entries
 from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
-from ptaskd.model.schedule import apply_ok_exit
 from ptaskd.model.task import Assignment, Claim, Outcome, Reason
+from ptaskd.model.transition import apply_ok_exit
 from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
 from ptaskd.pool.shutdown import leave_pool

@@ -1,13 +1,12 @@
-"""The pure decisions: which task starts, what it is granted, and what follows an attempt."""
+"""Which task starts next, and what it is granted."""
 
 from collections import Counter
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ptaskd.model import schedule
-from ptaskd.model.schedule import Head, Resource, Throttle
-from ptaskd.model.task import Outcome, Reason, State
+from ptaskd.model import next_task
+from ptaskd.model.next_task import Head, Resource, Throttle
 
 RESOURCES = {"gpu": Resource(items=("0", "1", "2"), share=2), "memory": Resource(amount=8)}
 NOW = 1000.0
@@ -35,7 +34,7 @@ def rank(head):
 def holding(requests):
     held = []
     for request in requests:
-        held += filter(None, [schedule.grant(request, RESOURCES, schedule.holdings(held))])
+        held += filter(None, [next_task.grant(request, RESOURCES, next_task.holdings(held))])
     return held
 
 
@@ -50,12 +49,12 @@ def test_grants_never_exceed_what_exists(requests):
 @given(heads, st.lists(needs, max_size=5))
 def test_chosen_task_overtakes_only_blocked_tasks(found, requests):
     held = holding(requests)
-    choice = schedule.choose(found, RESOURCES, held, NOW)
-    assert choice == schedule.choose(found[::-1], RESOURCES, held, NOW)
+    choice = next_task.choose(found, RESOURCES, held, NOW)
+    assert choice == next_task.choose(found[::-1], RESOURCES, held, NOW)
     free = [head for head in found if not head.throttle.obstacle(NOW)]
     if choice is None:
         assert all(head.needs for head in free)
-        assert not free or schedule.grant(min(free, key=rank).needs, RESOURCES, schedule.holdings(held)) is None
+        assert not free or next_task.grant(min(free, key=rank).needs, RESOURCES, next_task.holdings(held)) is None
         return
     head, grants = choice
     assert head in free
@@ -70,40 +69,16 @@ def test_large_request_is_not_starved(sizes, random):
     large, small = Head(1, 0, {"memory": 8}, Throttle()), Head(2, 0, {"memory": 1}, Throttle())
     held = holding({"memory": size} for size in sizes)
     while held:
-        assert schedule.choose([small, large], RESOURCES, held, NOW) is None
+        assert next_task.choose([small, large], RESOURCES, held, NOW) is None
         held.pop(random.randrange(len(held)))
-    assert schedule.choose([small, large], RESOURCES, held, NOW) == (large, {"memory": 8})
+    assert next_task.choose([small, large], RESOURCES, held, NOW) == (large, {"memory": 8})
 
 
 def test_a_request_that_can_never_be_met_holds_up_no_other():
     found = [Head(1, 0, {"memory": 9}, Throttle()), Head(2, 0, {"memory": 1}, Throttle())]
-    assert schedule.choose(found, RESOURCES, [], NOW)[0].id == 2
+    assert next_task.choose(found, RESOURCES, [], NOW)[0].id == 2
 
 
 def test_a_clock_that_was_set_back_does_not_block_a_rate():
     assert Throttle(spacing=1, last_start=NOW - 0.5).obstacle(NOW) == "rate"
     assert Throttle(spacing=1, last_start=NOW + 3600).obstacle(NOW) is None
-
-
-@given(st.integers(0, 6), st.lists(st.sampled_from(["fail", "stop", "crash"]), min_size=30), st.floats(0, 1))
-def test_failures_and_crashes_are_counted_separately(retries, events, chance):
-    outcomes = {
-        "fail": Outcome(Reason.EXIT),
-        "stop": Outcome(Reason.INTERRUPTED),
-        "crash": Outcome(Reason.INTERRUPTED, crashed=True),
-    }
-    failures = crashes = 0
-    for count, event in enumerate(events, 1):
-        policy = {"retries": retries}
-        state, failures, crashes, delay = schedule.transition(outcomes[event], policy, failures, crashes, False, chance)
-        seen = Counter(events[:count])
-        assert (state is State.FAILED) == (seen["fail"] > retries or seen["crash"] == 3)
-        if state is State.FAILED:
-            break
-        assert (delay > 0) == (event == "fail")
-
-
-@given(st.floats(0.001, 100), st.integers(0, 10_000), st.floats(0, 1))
-def test_the_retry_delay_doubles_up_to_its_cap(first, failures, chance):
-    plain = min(first * 2 ** min(failures, 40), 3600)
-    assert plain <= schedule.retry_delay(first, failures, chance) <= plain * 1.1 + 1e-9
