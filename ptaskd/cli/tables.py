@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from ptaskd.cli.output import say, write_lines
+from ptaskd.client.obstacles import read_obstacles
 from ptaskd.client.session import Session
-from ptaskd.client.waiting import read_obstacles
 from ptaskd.model.task import Task
 from ptaskd.report import text
 from ptaskd.report.table import table

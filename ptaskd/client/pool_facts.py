@@ -12,7 +12,7 @@ from ptaskd.intake.spool import Spool
 from ptaskd.ipc.slots import OUT_OF_REACH, STARTER, SUPERVISOR, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
 from ptaskd.model.health import Activity, Backlog, Facts, StoreFacts, WorkerFacts
-from ptaskd.pool.load_gates import closed_gate
+from ptaskd.pool.gates import is_any_gate_closed
 from ptaskd.store import Store, health
 from ptaskd.system.flock import holder_of
 from ptaskd.system.process import boot_time
@@ -43,6 +43,7 @@ def read_facts(paths: Paths, settings: Settings, store: Store, store_error: str 
     has_scoreboard = scoreboard.open() and scoreboard.is_current()  # the first release has none
     with closing(WakeupPipe(paths.supervisor_wakeup)) as wakeup:
         has_unread_wakeups = wakeup.has_unread()
+    has_startable = isinstance(stored, StoreFacts) and stored.startable is not None
     return facts._replace(
         has_supervisor=True,
         supervisor=activity_of(supervisor),
@@ -52,7 +53,7 @@ def read_facts(paths: Paths, settings: Settings, store: Store, store_error: str 
         is_changing=is_batch or bool(note.get("stopping")) or slots.holder(STARTER) is not None,
         workers_wanted=note.get("wanted") or settings.workers,
         has_gates=any(each is not None for each in (settings.max_load, settings.min_free_memory, settings.max_disk)),
-        is_gate_closed=isinstance(stored, StoreFacts) and bool(stored.startable and closed_gate(paths, settings)),
+        is_gate_closed=has_startable and is_any_gate_closed(paths, settings),
         seconds_since_dispatch=boot_time() - scoreboard.last_attempt[1] if has_scoreboard else inf,
         seconds_since_commit=boot_time() - scoreboard.dispatched_at if has_scoreboard else inf,
         lost_fifos=() if is_batch or supervisor == OUT_OF_REACH else _lost_fifos(settings),

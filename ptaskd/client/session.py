@@ -148,7 +148,7 @@ class Session:
 
     def obstacles(self, task: Task) -> list[str]:
         """Why a queued task is not running."""
-        from ptaskd.client.waiting import read_obstacles
+        from ptaskd.client.obstacles import read_obstacles
         from ptaskd.report.obstacles import describe_obstacle
 
         return [describe_obstacle(each) for each in read_obstacles(self, [task]).get(task.id, ())]

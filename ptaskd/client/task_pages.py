@@ -4,8 +4,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
+from ptaskd.client.obstacles import read_obstacles
 from ptaskd.client.session import Session
-from ptaskd.client.waiting import read_obstacles
 from ptaskd.model.obstacles import NoFreeWorker
 from ptaskd.model.task import State, Task
 from ptaskd.report.obstacles import describe_obstacle, name_obstacle

@@ -43,6 +43,7 @@ class Paths:
         self.launch = f"{state}/launch.json"
         self.wait_mark = f"{state}/wait.mark"
         self.resume_mark = f"{state}/resume.mark"
+        self.pruning_mark = f"{state}/pruning.mark"
         self.reserve = f"{state}/reserve"
         self.control = f"{state}/control.sock"
         self.worker_wakeup = f"{state}/workers.bell"

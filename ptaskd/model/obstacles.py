@@ -1,4 +1,4 @@
-"""What can keep a queued task from starting. `client.waiting` finds these facts, and `report` words them."""
+"""What can keep a queued task from starting. `client.obstacles` finds these facts, and `report` words them."""
 
 from typing import NamedTuple
 
@@ -41,10 +41,14 @@ class ResourceReserved(NamedTuple):
     task: int
 
 
-class GateClosed(NamedTuple):
+class LoadGateClosed(NamedTuple):
     """This host's load is too high, or its free memory too low."""
 
     explanation: str
+
+
+class PruningBehind(NamedTuple):
+    """Tasks have written faster than this host deletes old ones for `max_disk`."""
 
 
 class PoolDown(NamedTuple):
@@ -57,5 +61,5 @@ class NoFreeWorker(NamedTuple):
 
 Obstacle = (
     OpenParents | Delayed | QueuePaused | QueueFull | RateLimited | HostTooSmall | ResourcesHeld | ResourceReserved
-    | GateClosed | PoolDown | NoFreeWorker
+    | LoadGateClosed | PruningBehind | PoolDown | NoFreeWorker
 )  # fmt: skip

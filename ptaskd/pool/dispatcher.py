@@ -14,8 +14,8 @@ from ptaskd.ipc.slots import ORDER_SIGNAL, Slots
 from ptaskd.ipc.wakeup import WakeupPipe
 from ptaskd.model.requests import Action, AttemptRequest
 from ptaskd.pool.delivery import deliver
+from ptaskd.pool.gates import is_any_gate_closed
 from ptaskd.pool.ingest import ingest
-from ptaskd.pool.load_gates import closed_gate
 from ptaskd.pool.pool import Pool
 from ptaskd.store import Store
 from ptaskd.store.dispatch import Request, Result
@@ -44,7 +44,7 @@ class Dispatcher:
     def dispatch(self, request: Request, with_lines: bool) -> Result:
         pool = self._pool
         self._scoreboard.note_attempt(self._index, boot_time())
-        self.is_gated = closed_gate(pool.paths, pool.settings) is not None
+        self.is_gated = is_any_gate_closed(pool.paths, pool.settings)
         request = request._replace(
             may_start=request.may_start and not self.is_gated, ingest=self._ingest if with_lines else None
         )

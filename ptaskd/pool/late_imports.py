@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from ptaskd.config.settings import Settings
-from ptaskd.pool.load_gates import closed_machine_gate
+from ptaskd.pool.gates import closed_load_gate
 
 _IMPORTED_LATE = (
     "ptaskd.system.cpus",
@@ -22,4 +22,4 @@ def preload(settings: Settings) -> None:
     if settings.schedules:  # even with `every` here, the definition in force may be another host's `cron`
         import_module("cronsim")
         import_module("zoneinfo")
-    closed_machine_gate(settings._replace(max_load=None))  # it imports psutil if these settings need it
+    closed_load_gate(settings._replace(max_load=None))  # it imports psutil if these settings need it

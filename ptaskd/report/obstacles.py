@@ -31,8 +31,10 @@ def describe_obstacle(obstacle: obstacles.Obstacle) -> str:
             return f"it waits for the resource {', '.join(f'{name}={count}' for name, count in needs.items())}"
         case obstacles.ResourceReserved(resource, task):
             return f"the resource {resource} goes to task {task} first"
-        case obstacles.GateClosed(explanation):
+        case obstacles.LoadGateClosed(explanation):
             return explanation
+        case obstacles.PruningBehind():
+            return "old tasks are being pruned, to stay under max_disk"
         case obstacles.PoolDown():
             return "the pool is not running"
         case obstacles.NoFreeWorker():
@@ -57,8 +59,10 @@ def name_obstacle(obstacle: obstacles.Obstacle, now: datetime) -> str:
             return f"needs {','.join(needs)}"
         case obstacles.ResourceReserved(resource, _):
             return f"needs {resource}"
-        case obstacles.GateClosed():
+        case obstacles.LoadGateClosed():
             return "load gate"
+        case obstacles.PruningBehind():
+            return "pruning"
         case obstacles.PoolDown():
             return "pool down"
         case obstacles.NoFreeWorker():

@@ -24,9 +24,10 @@ _LEAST_KEEP_OF_CALL = 10.0
 _DISPENSABLE = f"""{ENDING} > 0 AND (has_dependents = 0 OR (
     SELECT 1 FROM edges WHERE parent = tasks.id AND (SELECT ending FROM tasks AS task WHERE task.id = child) = 0
     LIMIT 1) IS NULL)"""
-_TASKS_PER_LOOK = 250
+TASKS_PER_LOOK = 250
+"""The most that `Pruning.expired` returns at once."""
 _OLDEST = f"""SELECT ending, id, finished_at, substr(options, 1, {len(START_OF_CALL)}) FROM tasks
-              WHERE state = '{{}}' AND {_DISPENSABLE} ORDER BY ending, id LIMIT {_TASKS_PER_LOOK}"""
+              WHERE state = '{{}}' AND {_DISPENSABLE} ORDER BY ending, id LIMIT {TASKS_PER_LOOK}"""
 _PARENT_SUCCEEDED, _PARENT_DID_NOT = 2, 3
 _MARK_EDGES = "UPDATE edges SET needs_success = {} WHERE parent IN {{ids}} AND needs_success = 1"
 _RUN_ENDING_AT = "pruned to {:019d}"
@@ -61,8 +62,8 @@ class Pruning:
             )
             now = transaction.now
         due = [task for _, task, until in kept_until if until <= now]
-        if len(due) >= _TASKS_PER_LOOK:
-            return due[:_TASKS_PER_LOOK], 0.0
+        if len(due) >= TASKS_PER_LOOK:
+            return due[:TASKS_PER_LOOK], 0.0
         return due, min((until - now for *_, until in kept_until if until > now), default=0.0 if due else None)
 
     def delete(self, ids: Sequence[int]) -> list[int]:

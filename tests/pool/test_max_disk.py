@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import parse_settings
 from ptaskd.errors import UsageError
 from ptaskd.ipc.slots import SUPERVISOR, Slots
-from ptaskd.pool.load_gates import closed_gate, pruning_mark
+from ptaskd.pool.gates import is_pruning_behind
 from ptaskd.pool.output_usage import OutputUsage
 from ptaskd.pool.supervisor.disk_limit import DiskLimit
 
@@ -91,7 +92,7 @@ def test_the_gate_is_closed_while_the_pool_outgrows_its_pruning(store):
 
     def is_open_after_a_step():
         disk_limit.enforce(active_at=time.monotonic())
-        return not closed_gate(paths, settings)
+        return not is_pruning_behind(paths, settings)
 
     assert is_open_after_a_step()
     store.enqueue.submit([draft(b"x" * 10_000)] * 300, durable=False)
@@ -101,14 +102,45 @@ def test_the_gate_is_closed_while_the_pool_outgrows_its_pruning(store):
     assert limit / 2 < measured(store) < limit
 
 
+def test_open_tasks_do_not_keep_the_gate_closed_while_others_keep_ending(store):
+    paths = store._paths
+    disk_limit = DiskLimit(SimpleNamespace(paths=paths), store, 2 * MEGABYTE)
+    until(lambda: disk_limit.enforce(active_at=0) is None)
+    store.enqueue.submit([draft(b"x" * 10_000)] * 300, durable=False)
+
+    def has_pruned(task):
+        disk_limit.enforce(active_at=time.monotonic())
+        return store.pruning.deleted([task])
+
+    for task in (1, 2, 3):
+        store.changes.cancel(only(task))
+        until(partial(has_pruned, task))
+        assert not os.path.exists(paths.pruning_mark)
+
+
 def test_no_task_starts_behind_the_gate_and_a_new_supervisor_opens_it(pool):
     pool.configure('max_disk = "1G"')
     pool.start(workers=1)
     pool.reach(pool.client.submit("true").id, "succeeded")
-    Path(pruning_mark(Paths(pool.directory))).touch()
+    Path(Paths(pool.directory).pruning_mark).touch()
     task = pool.client.submit("true")
     assert "being pruned" in pool.run("show", task.id).stdout
+    assert " pruning " in pool.run("list").stdout
     pool.run("reload")
+    pool.reach(task.id, "succeeded")
+
+
+def test_a_stopped_pool_has_no_closed_gate(pool):
+    pool.configure('max_disk = "1G"')
+    pool.start(workers=1)
+    mark = Path(Paths(pool.directory).pruning_mark)
+    mark.touch()
+    pool.run("stop")
+    assert not mark.exists()
+    mark.touch()  # as after a kill
+    task = pool.client.submit("true")
+    assert " pool down " in pool.run("list").stdout
+    pool.start(workers=1)
     pool.reach(task.id, "succeeded")
 
 

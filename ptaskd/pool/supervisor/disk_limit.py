@@ -4,7 +4,8 @@ Pruning begins a margin below the limit. The margin has room for what tasks writ
 write-ahead log and free pages, which are given back when they fill half of it. An idle pool is not measured.
 
 Deleting files can be slower than writing them. If the pool grows by a quarter of the margin in spite of pruning, a gate
-keeps further tasks from starting until pruning has caught up. It is never closed while there is nothing to prune.
+keeps further tasks from starting until pruning has caught up. It is closed only while more tasks wait to be pruned,
+since the growth may come from open tasks, and other hosts may supply a few ended ones for ever.
 """
 
 import os
@@ -19,10 +20,10 @@ from ptaskd.ipc.log import WARNING
 from ptaskd.model.task import State
 from ptaskd.model.units import show_size
 from ptaskd.pool import retention
-from ptaskd.pool.load_gates import pruning_mark
 from ptaskd.pool.output_usage import OutputUsage
 from ptaskd.pool.pool import Pool
 from ptaskd.store import ACTIVITY_INTERVAL, Store
+from ptaskd.store.retention import TASKS_PER_LOOK
 from ptaskd.system.files import open_private, remove
 
 _LARGEST_MARGIN = 1 << 30
@@ -97,20 +98,23 @@ class DiskLimit:
     def _act(self) -> float | None:
         store = self._store.disk_usage.size()
         used = store.used + self._output.size()
+        if (excess := used - (self._limit - self._margin)) <= 0:
+            self._set_gate(closed=False)
         is_tight = used + store.free_pages + store.write_ahead_log > self._limit - self._margin // 2
         if is_tight and store.write_ahead_log > self._margin // 4:
             self._store.sync(idle=True)
         if is_tight and store.free_pages > self._margin // 4:
             self._store.pruning.shrink()
-            if store.free_pages > self._margin // 2 or used <= self._limit - self._margin:
+            if store.free_pages > self._margin // 2 or excess <= 0:
                 return self._store.pruning.rest
         seconds_to_wait = None
-        if (excess := used - (self._limit - self._margin)) > 0:
+        if excess > 0:
             oldest, seconds_to_wait = self._store.pruning.expired(keep=0, keep_failed=0)
             if oldest:
                 self._least_used = min(self._least_used, used)
                 self._set_gate(closed=used > self._least_used + self._margin // 4)
-                self._prune(oldest[: self._most_per_deletion], excess)
+                if self._prune(oldest[: self._most_per_deletion], excess) == len(oldest) < TASKS_PER_LOOK:
+                    self._set_gate(closed=False)
                 return self._store.pruning.rest
         self._least_used = max(used, self._limit - self._margin)
         self._set_gate(closed=False)
@@ -122,11 +126,11 @@ class DiskLimit:
             return _INTERVAL
         return min(max(_INTERVAL_NEAR_LIMIT, _REST_PER_SECOND_MEASURED * self._seconds_measuring), _INTERVAL)
 
-    def _prune(self, oldest: list[int], excess: int) -> None:
-        """Delete as many of `oldest` as should free `excess` bytes."""
+    def _prune(self, oldest: list[int], excess: int) -> int:
+        """Delete as many of `oldest` as should free `excess` bytes. Returns how many those were."""
         paths, store = self._pool.paths, self._store
         if store.is_shared and self._sweep(min(oldest)):
-            return
+            return 0
         in_store, in_files, chosen = store.disk_usage.of_tasks(oldest), self._output.of_tasks(oldest), []
         for task in oldest:
             chosen.append(task)
@@ -137,15 +141,16 @@ class DiskLimit:
         per_second = len(chosen) / (time.monotonic() - began)
         self._most_per_deletion = max(_FEWEST_PER_DELETION, int(per_second * _SECONDS_PER_DELETION))
         store.payloads.free(store.payloads.copies())
+        return len(chosen)
 
     def _set_gate(self, closed: bool) -> None:
         if closed == self._is_gate_closed:
             return
         if closed:
             with suppress(OSError):  # on a full disk, pruning must go on without it
-                os.close(open_private(pruning_mark(self._pool.paths), os.O_WRONLY | os.O_CREAT))
+                os.close(open_private(self._pool.paths.pruning_mark, os.O_WRONLY | os.O_CREAT))
         else:
-            remove(pruning_mark(self._pool.paths))
+            remove(self._pool.paths.pruning_mark)
         self._is_gate_closed = closed
 
     def _sweep(self, oldest: int) -> bool:

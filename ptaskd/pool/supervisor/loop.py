@@ -197,6 +197,8 @@ class Supervisor:
         if self.displaced:
             self._leave_displaced()
             return
+        with suppress(OSError):
+            os.unlink(self.pool.paths.pruning_mark)
         with suppress(PtaskdError, OSError):
             self.store.hosts.leave()
         self.store.close()

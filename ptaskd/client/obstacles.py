@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ptaskd.ipc.slots import SUPERVISOR
-from ptaskd.model.obstacles import GateClosed, NoFreeWorker, Obstacle, PoolDown
+from ptaskd.model.obstacles import LoadGateClosed, NoFreeWorker, Obstacle, PoolDown, PruningBehind
 from ptaskd.model.task import State, Task
-from ptaskd.pool.load_gates import closed_gate
+from ptaskd.pool.gates import closed_load_gate, is_pruning_behind
 from ptaskd.store.obstacles import find_obstacles
 
 if TYPE_CHECKING:
@@ -20,8 +20,11 @@ def read_obstacles(session: "Session", tasks: Iterable[Task]) -> dict[int, list[
     with session.store.snapshot() as transaction:
         found = find_obstacles(transaction, session.settings, session.store.attempts, queued)
     common: list[Obstacle] = []
-    if gate := closed_gate(session.paths, session.settings):
-        common.append(GateClosed(gate))
-    if session.slots.holder(SUPERVISOR) is None and not any(host.alive for host in session.store.hosts.all()):
+    has_supervisor = session.slots.holder(SUPERVISOR) is not None
+    if has_supervisor and is_pruning_behind(session.paths, session.settings):
+        common.append(PruningBehind())
+    if explanation := closed_load_gate(session.settings):
+        common.append(LoadGateClosed(explanation))
+    if not has_supervisor and not any(host.alive for host in session.store.hosts.all()):
         common.append(PoolDown())
     return {task: own + common or [NoFreeWorker()] for task, own in found.items()}
