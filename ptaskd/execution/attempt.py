@@ -49,6 +49,8 @@ class Attempt:
     """A pidfd of one process that outlasts the main one. All must end, so it is enough to wait for any."""
     _paused: tuple[int, ...] = ()
     """Pipes that are not read for now, because their capture is full."""
+    _held: Sequence[int] = ()
+    """Where a suspended child reports the end of its import. Reading that would begin the call, so it has to wait."""
 
     def __init__(
         self,
@@ -121,11 +123,18 @@ class Attempt:
         """Stop all of its processes, and its timeouts with them."""
         if self.is_running and not self.is_suspended:
             self._processes.suspend()
+            if self._child.importing:
+                *self._held, _ = self._child.ends
+                for descriptor in self._held:
+                    self._poller.unregister(descriptor)
             self._timeouts.suspended_at = time.monotonic()
 
     def unsuspend(self) -> None:
         if self.is_suspended:
             self._processes.unsuspend()
+            held, self._held = self._held, ()
+            for descriptor in held:
+                self._poller.register(descriptor, select.POLLIN)
             self._timeouts.unsuspend(time.monotonic())
 
     def send_signal(self, number: int) -> None:
@@ -192,8 +201,6 @@ class Attempt:
 
     def _check_child(self) -> None:
         was_importing = self._child.importing
-        if suspends_again := was_importing and self.is_suspended:  # a stopped callee would not take its next request
-            self.unsuspend()
         if self._child.has_ended():
             if self._max_memory and self.is_running and self._child.may_have_passed(self._max_memory):
                 self._check_memory()
@@ -203,8 +210,6 @@ class Attempt:
                 self._poller.unregister(descriptor)
         elif was_importing and not self._child.importing:
             self._timeouts.end_import(time.monotonic())
-        if suspends_again:
-            self.suspend()
 
     def _run_timers(self, now: float) -> None:
         if now >= self._spill_at:

@@ -32,7 +32,7 @@ class Child(ABC):
     terminal: Terminal | None = None
     cgroup: Cgroup | None = None
     ends: Sequence[int]
-    """When one of these descriptors turns readable, the worker asks `has_ended`."""
+    """When one of these descriptors turns readable, the worker asks `has_ended`. The last shows that it has died."""
     owns_outputs = True
     """False if the pipes outlive the attempt, and so never reach EOF. `collect` may still change this."""
     importing = False

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from contextlib import closing
@@ -64,6 +65,30 @@ def test_suspend_stops_every_process_and_keeps_the_worker(any_pool, gate):
     assert [task.suspended for task in pool.client.unsuspend(1)] == [False]
     gate.open()
     assert [(task.state, task.attempts) for task in pool.finish()] == [("succeeded", 1)] * 2
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_call_that_is_suspended_as_its_import_ends_does_not_begin(pool, gate, is_killed):
+    pool.start(workers=1)
+    setup = ["bash", "-c", f"({gate.command}); mkdir {pool / 'imported'}"]
+    executor = pool.client.executor(initializer=subprocess.run, initargs=[setup])
+    assert executor.submit(os.mkdir, pool / "called").task_id == 1
+    gate.wait_until_reached()
+    [callee] = psutil.Process(workers_of(pool)[0]).children()
+    pool.client.suspend(1)
+    for process in (callee, *callee.children(recursive=True)):  # as if the import had ended just ahead of the signal
+        process.resume()
+    gate.open()
+    until(lambda: (pool / "imported").exists() and not callee.children() and callee.status() != psutil.STATUS_RUNNING)
+    assert pool.client.suspend(1)[0].suspended
+    assert not (pool / "called").exists()
+    if is_killed:
+        callee.kill()
+    else:
+        pool.client.unsuspend(1)
+    assert [task.state for task in pool.finish()] == ["failed" if is_killed else "succeeded"]
+    assert (pool / "called").exists() != is_killed
+    executor.shutdown()
 
 
 def test_a_request_that_cannot_take_effect_says_why(pool, gate):
