@@ -24,7 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--tasks", type=int, default=4000)
-    parser.add_argument("--kills", type=int, default=40, help="how many of the faults are a kill -9")
+    parser.add_argument("--kills", type=int, default=40, help="how many of the faults are a kill -9 in a pool")
     parser.add_argument("--postgres", action="store_true", help="three pools on a PostgreSQL server of its own")
     parser.add_argument("--only", nargs="+", metavar="FAULT", choices=faults.FAULTS, help="of: %(choices)s")
     parser.add_argument("--sabotage", nargs="+", default=[], metavar="HOW", choices=SABOTAGES, help="of: %(choices)s")

@@ -49,6 +49,8 @@ def _check_line(line: Line, spans: list[Span], reasons: Mapping[int, list[str | 
             yield Violation("needless", f"{span} ran after an attempt that succeeded")
         elif recorded[span.attempt - 1] is None and not span.events["end"]:
             yield Violation("false-success", f"{span} is on record as succeeded, and never ran to its end")
+        if span.entries_while_suspended:
+            yield Violation("suspend", f"{span} made {span.entries_while_suspended} entries after suspend had returned")
         if span.events["leak"]:
             yield Violation("descriptors", f"{span} had more than descriptors 0 to 2")
         if len(span.gpus) != line.gpu:

@@ -3,14 +3,17 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
+import psutil
+
 import ptaskd
-from chaosrun.host import Host, kill, until
+from chaosrun.calls import CallWriter
+from chaosrun.host import Host, kill, marked, until
 from chaosrun.probes import note
 from chaosrun.workload import WORKERS
 from chaosrun.writers import UrgentSubmitter
@@ -27,23 +30,25 @@ class Target(NamedTuple):
     random: Random
     hosts: dict[str, Host]
     urgent: UrgentSubmitter
+    call_writers: list[CallWriter]
+    thaws: list[threading.Timer]
     server: Any = None
     relay: Any = None
 
     def sleep_up_to(self, longest: float) -> None:
         time.sleep(self.random.uniform(0, longest))
 
-    def call(self, method: Callable[..., Any], **filters: object) -> Any:
+    def call(self, method: Callable[..., Any], *which: int, **filters: object) -> Any:
         """Call a method of the host's client, again and again while the server is out of reach."""
 
         def answer() -> list[Any] | None:
             with suppress(ptaskd.StoreError):
-                return [method(ptaskd.Client(self.host.directory), **filters)]
+                return [method(ptaskd.Client(self.host.directory), *which, **filters)]
             return None
 
         return until(answer, f"the store to answer {method.__name__}")[0]
 
-    def note(self, event: str, *tasks: int) -> None:
+    def note(self, event: str, *tasks: int | str) -> None:
         note(self.host.directory.parent, event, self.host.directory.name, *tasks)
 
 
@@ -62,6 +67,7 @@ class Fault(NamedTuple):
 
     @property
     def kills(self) -> bool:
+        """Whether it is one of the kills that a run counts."""
         return self.name.startswith("kill")
 
 
@@ -102,24 +108,21 @@ def kill_worker(target: Target) -> None:
 def kill_supervisor(target: Target) -> None:
     """Kill the supervisor while the writers write, so the last worker to leave must save what the pipe holds."""
     until(target.host.staying_workers, "a worker that stays")
-    kill([target.host.supervisor()])
-    target.host.run("start")
+    _kill_supervisor_and_start(target)
 
 
 @fault(alone=1, shared=1, cuts=WORKERS)
 def kill_pool(target: Target) -> None:
     """Kill the supervisor and the workers. Their tasks run on, with nobody to watch them."""
-    with target.host.nothing_in_the_pipes():
+    with _down(target), target.host.nothing_in_the_pipes():
         _kill_pool(target.host)
-    target.host.run("start")
 
 
 @fault(alone=1, shared=1, cuts=WORKERS)
 def kill_everything(target: Target) -> None:
-    with target.host.nothing_in_the_pipes():
+    with _down(target), target.host.nothing_in_the_pipes():
         _kill_pool(target.host)
         kill(target.host.processes())
-    target.host.run("start")
 
 
 @fault(alone=1, shared=0, cuts=WORKERS)
@@ -137,9 +140,7 @@ def kill_while_stopping(target: Target) -> None:
 def kill_then_stop(target: Target) -> None:
     """Kill the supervisor, so that `stop` has to end the workers itself."""
     until(target.host.staying_workers, "a worker that stays")
-    kill([target.host.supervisor()])
-    target.host.run("stop")
-    target.host.run("start")
+    _kill_supervisor_and_stop(target)
 
 
 @fault(alone=1, shared=0)
@@ -155,25 +156,24 @@ def kill_while_reloading(target: Target) -> None:
 @fault(alone=0, shared=1, cuts=WORKERS)
 def kill_host(target: Target) -> None:
     """Keep a host down for longer than its lease, so that the others take its tasks."""
-    target.note("silenced")
-    with target.host.nothing_in_the_pipes():
-        _kill_pool(target.host)
-    time.sleep(1.3 * LEASE)
-    target.note("restored")
-    target.host.run("start")
+    with _down(target):
+        with target.host.nothing_in_the_pipes():
+            _kill_pool(target.host)
+        time.sleep(1.3 * LEASE)
 
 
 @fault(alone=4, shared=2)
 def freeze(target: Target) -> None:
-    """Suspend any process, which may hold a lock. The next faults do not wait until it continues."""
+    """Freeze any process, which may hold a lock. The next faults do not wait until it continues."""
     victim = target.random.choice(target.host.processes())
     victim.send(signal.SIGSTOP)
-    threading.Timer(target.random.uniform(0.01, 0.7), victim.send, [signal.SIGCONT]).start()
+    target.thaws.append(thaw := threading.Timer(target.random.uniform(0.01, 0.7), victim.send, [signal.SIGCONT]))
+    thaw.start()
 
 
 @fault(alone=1, shared=1)
 def freeze_supervisor(target: Target) -> None:
-    """Suspend a supervisor while a task runs on its host. With PostgreSQL, that lasts longer than the lease."""
+    """Freeze a supervisor while a task runs on its host. With PostgreSQL, that lasts longer than the lease."""
     root, line = target.host.directory.parent, target.urgent.submit(target.host, "outlasting")
     started = root / f"host-of-{line.number}"
     name, *_ = until(lambda: started.exists() and started.read_text().split(), "an urgent task to start")
@@ -206,6 +206,28 @@ def cancel(target: Target) -> None:
 @fault(alone=2, shared=2)
 def submit_urgent(target: Target) -> None:
     target.urgent.submit(target.host, "quick")
+
+
+@fault(alone=2, shared=2)
+def crash_caller(target: Target) -> None:
+    """Kill a program that has an Executor, whatever it is doing."""
+    target.random.choice(target.call_writers).kill_caller()
+
+
+@fault(alone=1, shared=2)
+def suspend(target: Target) -> None:
+    """Suspend the running tasks. They must stay so through a reload, or the death of their supervisor."""
+    with _suspended_tasks(target) as there:
+        target.random.choice([FAULTS["reload"].inject, _kill_supervisor_and_start, lambda _: None])(there)
+
+
+@fault(alone=2, shared=2, cuts=HOSTS * WORKERS)
+def suspend_and_cut(target: Target) -> None:
+    """Suspend the running tasks, and then end some of them. That may wake them first."""
+    cuts = [FAULTS[name].inject for name in ("kill-pool", "restart", "cancel")]
+    with _suspended_tasks(target) as there:
+        there.note("waking")
+        target.random.choice([*cuts, _kill_supervisor_and_stop, lambda it: kill(it.host.workers())])(there)
 
 
 @fault(alone=1, shared=1, cuts=WORKERS)
@@ -264,6 +286,76 @@ def lose_reply(target: Target) -> None:
     target.relay.trap(b"succeeded", "lose reply")
     target.relay.triggered.wait(1)
     target.relay.trap(b"what no request says", "lose reply")
+
+
+@contextmanager
+def _down(target: Target) -> Iterator[None]:
+    """Start the pool afterwards. On a busy machine that can take so long that its host loses the lease."""
+    began = time.monotonic()
+    target.note("silenced")
+    yield
+    target.host.run("start")
+    target.note("restored" if target.server and time.monotonic() - began > LEASE / 2 else "back-in-time")
+
+
+@contextmanager
+def _suspended_tasks(target: Target) -> Iterator[Target]:
+    """Suspend a task whose two processes write without pause, and whatever else runs. Yields the host of that task.
+
+    The others are short, so the request may meet them at any moment of their lives.
+    """
+    root, line = target.host.directory.parent, target.urgent.submit(target.host, "beating")
+    while target.thaws:  # a late SIGCONT would wake a suspended task
+        target.thaws.pop().join()
+    until((root / f"beating-{line.number}").exists, "an urgent task to start")
+    [beating] = until(lambda: _ask(target, ptaskd.Client.suspend, name=line.name), "a task to be suspended")
+    target.note("suspended", f"{beating.id}/{beating.attempts}")
+    _ask(target, ptaskd.Client.suspend, state="running")
+    tasks = [
+        task for task in target.call(ptaskd.Client.list, state="running") if task.suspended or task.id == beating.id
+    ]
+    target.note("suspended", *(f"{task.id}/{task.attempts}" for task in tasks))
+    time.sleep(0.05)
+    yield target._replace(host=target.hosts.get(beating.host, target.host))
+    target.note("waking")
+    _ask(target, ptaskd.Client.unsuspend, state="running")
+    for task in tasks:
+        until(lambda task=task: _has_ended_or_goes_on(target, task), f"task {task.id} to be unsuspended")
+    _note_stopped_processes(root)
+    (root / f"released-{line.number}").touch()
+
+
+def _ask(target: Target, request: Callable[..., Any], *which: int, **filters: object) -> list[ptaskd.Task]:
+    """Returns no tasks if the request has missed one, as it does when an attempt ends first."""
+    with suppress(ptaskd.PtaskdError):
+        return target.call(request, *which, **filters)
+    return []
+
+
+def _has_ended_or_goes_on(target: Target, task: ptaskd.Task) -> bool:
+    now = target.call(ptaskd.Client.show, task.id)
+    has_ended = now.state != "running" or now.attempts != task.attempts
+    return has_ended or bool(_ask(target, ptaskd.Client.unsuspend, task.id))
+
+
+def _note_stopped_processes(root: Path) -> None:
+    """They are let go on, so that the run can."""
+    for process in marked(f"{root}/"):
+        with suppress(psutil.Error):
+            if (found := psutil.Process(process.pid)).status() == psutil.STATUS_STOPPED:
+                note(root, "stopped", process.pid, repr(found.cmdline()[-4:]))
+                process.send(signal.SIGCONT)
+
+
+def _kill_supervisor_and_start(target: Target) -> None:
+    kill([target.host.supervisor()])
+    target.host.run("start")
+
+
+def _kill_supervisor_and_stop(target: Target) -> None:
+    kill([target.host.supervisor()])
+    target.host.run("stop")
+    target.host.run("start")
 
 
 def _has_children(worker: Process) -> bool:

@@ -71,8 +71,9 @@ def marked(mark: str) -> list[Process]:
 class Host:
     def __init__(self, directory: Path, settings: str, environment: dict[str, str]) -> None:
         directory.mkdir()
-        (directory / "ptaskd.toml").write_text(settings)
         self.directory = directory
+        self.settings = directory / "ptaskd.toml"
+        self.settings.write_text(settings)
         self.pens: list[threading.Lock] = []
         """Each writer holds one of these while it writes."""
         self._environment = environment | {MARK: f"{directory}/"}

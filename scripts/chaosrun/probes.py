@@ -1,11 +1,12 @@
 """Probes in a pool's processes, which add to the run's journal what no task can see. They change no behaviour.
 
 `taken` and `claimed` are written before an attempt is handed out, under the lock that orders the hand-outs. So a kill
-can leave a note without an attempt, but no attempt without a note. `journalled` is written after the fact.
+can leave a note without an attempt, but no attempt without a note. `journalled` and `looked` are written afterwards.
 """
 
 import os
 import pkgutil
+import time
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -55,6 +56,13 @@ def install() -> None:
             note(root, "journalled", claim.id, claim.attempt, host, claim.token)
         return entry
 
+    def note_no_time_due(real, scheduler):
+        before, seconds = scheduler._read_at, real(scheduler)
+        if scheduler._read_at != before:
+            note(root, "looked", scheduler._read_at, time.time())
+        return seconds
+
+    wrap("ptaskd.pool.supervisor.scheduler.Scheduler.advance", note_no_time_due)
     wrap("ptaskd.ipc.journal.encode_start", note_taken)
     wrap("ptaskd.store.attempts.Attempts.claim", note_claimed)
     wrap("ptaskd.store.attempts.Attempts.assignment", note_urgent_task_chosen)

@@ -5,11 +5,18 @@ An attempt starts when it is handed out: a worker takes it from the ready list, 
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sized
+from typing import NamedTuple
 
 from chaosrun.checker import Violation
 from chaosrun.journal import Action, Journal, Span, Step
 
 _HAND_OUTS = ("taken", "claimed")
+
+
+class _Silence(NamedTuple):
+    at_risk: set[str]
+    """The tokens that the host has taken. The set grows until the host is restored."""
+    forfeited: set[str]
 
 
 def reserved_share(journal: Journal) -> float:
@@ -25,22 +32,23 @@ def forfeited_attempts(journal: Journal) -> set[str]:
     """
     latest: dict[tuple[int, int], Step] = {}
     taken: defaultdict[str, set[str]] = defaultdict(set)
-    at_risk: list[set[str]] = []
-    forfeited = set()
+    silences: list[_Silence] = []
     for note in journal.notes:
         if isinstance(note, Action):
             if note.event == "silenced":
-                at_risk.append(taken[note.host])  # it grows until the host is restored
+                silences.append(_Silence(taken[note.host], set()))
             elif note.event == "restored":
                 taken[note.host] = set()
+            elif note.event == "back-in-time":
+                silences.pop()
         elif note.event in _HAND_OUTS:
-            earlier = latest.get((note.task, note.attempt))
-            if earlier and any(earlier.token in tokens for tokens in at_risk):
-                forfeited.add(earlier.token)
+            if earlier := latest.get((note.task, note.attempt)):
+                for silence in silences:
+                    silence.forfeited.update({earlier.token} & silence.at_risk)
             latest[note.task, note.attempt] = note
             if note.event == "taken":
                 taken[note.host].add(note.token)
-    return forfeited
+    return {token for silence in silences for token in silence.forfeited}
 
 
 def check(

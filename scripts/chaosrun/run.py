@@ -7,20 +7,23 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from queue import Queue
 from random import Random
+from threading import Timer
 from typing import Self
 
 import psutil
 
 import ptaskd
-from chaosrun import checker, reserving, sabotage, workload
+from chaosrun import calls, checker, reserving, sabotage, schedule, workload
+from chaosrun.calls import CallWriter
 from chaosrun.checker import Violation
 from chaosrun.faults import HOSTS, LEASE, Fault, Target
 from chaosrun.host import WAIT_LIMIT, Host, Stranded, Stuck, kill, marked, until
-from chaosrun.journal import read_journal
+from chaosrun.journal import Interval, Journal, Progress, read_journal
 from chaosrun.probes import MARK
 from chaosrun.workload import SETTINGS, WORKERS, Line
 from chaosrun.writers import FifoWriter, Submitter, UrgentSubmitter, Writer
@@ -49,7 +52,14 @@ class Run:
         self._urgent = UrgentSubmitter(root)
         self._cleanup = ExitStack()
         self._batches: Queue[list[Line]] = Queue()
+        self._calls: Queue[list[Line]] = Queue()
         self._writers: list[Writer] = []
+        self._call_writers: list[CallWriter] = []
+        self._thaws: list[Timer] = []
+        self._progress = Progress(root / "journal")
+        self._faults: list[Interval] = []
+        self._first_time = 0.0
+        self._times: schedule.Times | None = None
         self._lines = self._may_cut = 0
         self._violations: list[Violation] = []
         self.done: Counter[str] = Counter()
@@ -59,6 +69,7 @@ class Run:
         shutil.copy(_HERE / "task.sh", self._root)
         os.mkfifo(self._root / "silence")
         (self._root / "journal").touch()
+        (self._root / "futures").touch()
         os.environ[MARK] = f"{self._root}/"  # submitted tasks get this process's environment
         environment = {name: value for name, value in os.environ.items() if name != "PTASKD_DIR"}
         environment["PYTHONPATH"] = f"{_HERE / 'startup'}:{_HERE.parent}"
@@ -69,6 +80,10 @@ class Run:
         else:
             self._targets = [self._target(client_host := Host(self._root / "pool", SETTINGS, environment))]
         self._hosts = [target.host for target in self._targets]
+        for host in self._hosts:
+            host.settings.write_text(host.settings.read_text() + schedule.settings(self._root))
+        for directory in dict.fromkeys([self._hosts[0].directory, client_host.directory]):
+            self._call_writers.append(CallWriter(self._calls, directory, environment))
         self._client = ptaskd.Client(client_host.directory)
         self._cleanup.callback(lambda: kill(marked(f"{self._root}/")))
         return self
@@ -81,7 +96,9 @@ class Run:
             self._start()
             self._inject_faults(tasks, plan)
             self._settle()
+            self._end_schedule()
             self._look_for_leaks()
+            self._end_callers()
             self._stop()
         except Stuck as error:
             self._violations.append(Violation(error.violation, str(error)))
@@ -90,7 +107,9 @@ class Run:
 
     def _target(self, host: Host, server: object = None, relay: object = None) -> Target:
         self._hosts_by_name[host.directory.name] = host
-        return Target(host, self._random, self._hosts_by_name, self._urgent, server, relay)
+        return Target(
+            host, self._random, self._hosts_by_name, self._urgent, self._call_writers, self._thaws, server, relay
+        )
 
     def _three_pools(self, environment: dict[str, str]) -> tuple[list[Target], Host]:
         """Each host reaches the server through a relay of its own. The client has no pool and no relay."""
@@ -111,6 +130,8 @@ class Run:
             ways = (True, False) if self._postgres else (True, True, False, False)
             self._writers += [FifoWriter(self._batches, self._root, host, stays) for stays in ways]
         self._writers.append(Submitter(self._batches, self._root, self._client))
+        self._writers += self._call_writers
+        self._first_time = datetime.fromisoformat(self._client.schedules()[0]["next_at"]).timestamp()
         for writer in self._writers:
             writer.start()
 
@@ -124,7 +145,9 @@ class Run:
             given, target = due, self._random.choice(self._targets)
             target.sleep_up_to(0.05)
             self._may_cut += fault.cuts
+            began = time.time()
             fault.inject(target)
+            self._faults.append(Interval(began, time.time()))
             self.done[fault.name] += 1
             until(self._keeps_up, f"the pools to go on after {fault.name}, which was fault {step}", self._progress)
             if sys.stderr.isatty():
@@ -134,14 +157,12 @@ class Run:
 
     def _enqueue(self, batch: list[Line]) -> None:
         self._lines += len(batch)
-        self._batches.put(batch)
-
-    def _progress(self) -> int:
-        return (self._root / "journal").stat().st_size
+        (self._calls if batch[0].is_call else self._batches).put(batch)
 
     def _keeps_up(self) -> bool:
         with suppress(ptaskd.StoreError):
-            if self._batches.qsize() < _BACKLOG / 5 and len(self._client.list(state="queued")) < _BACKLOG:
+            unwritten = self._batches.qsize() + self._calls.qsize()
+            if unwritten < _BACKLOG / 5 and len(self._client.list(state="queued")) < _BACKLOG:
                 return True
         time.sleep(0.03)
         return False
@@ -161,8 +182,24 @@ class Run:
             self._client.retry(task)
         self._wait_for_all()
 
+    def _end_schedule(self) -> None:
+        """The rest of the run needs pools that nothing else wakes."""
+        self._times = schedule.Times(self._first_time, time.time())
+        for host in self._hosts:
+            host.settings.write_text(host.settings.read_text().removesuffix(schedule.settings(self._root)))
+        for host, command in [(host, host.spawn("reload")) for host in self._hosts]:
+            host.finish(command)
+        self._wait_for_all()
+
+    def _end_callers(self) -> None:
+        for writer in self._call_writers:
+            self._violations += calls.check_callers(writer, self._client)
+            writer.kill_caller()
+
     def _wait_for_all(self) -> None:
-        until(lambda: not self._batches.unfinished_tasks, "the writers", self._progress)
+        until(
+            lambda: not (self._batches.unfinished_tasks or self._calls.unfinished_tasks), "the writers", self._progress
+        )
         try:
             for host in self._hosts:
                 self._wait_for(ptaskd.Client(host.directory))
@@ -176,7 +213,7 @@ class Run:
             with suppress(ptaskd.WaitTimeout):
                 client.wait(timeout=idle_limit)
                 return
-            queued = [task.id for task in client.list(state="queued")]
+            queued = [task.id for task in client.list(state="queued") if task.name != schedule.NAME]
             if queued and not client.list(state="running") and self._progress() == before:
                 raise Stranded(f"nothing ran for {idle_limit:.0f} s, while the tasks {queued[:10]} were queued")
         raise Stuck("gave up waiting for the last tasks")
@@ -234,23 +271,44 @@ class Run:
 
     def _check_results(self, tasks: int, kills: int) -> None:
         journal = read_journal(self._root / "journal")
-        reasons = {task.id: self._reasons(task) for task in self._client.list()}
+        stored = self._client.list()
+        reasons = {task.id: self._reasons(task) for task in stored}
+        scheduled = [task for task in stored if task.name == schedule.NAME]
         accepted = [line for writer in (*self._writers, self._urgent) for line in writer.accepted]
         forfeited = reserving.forfeited_attempts(journal)
-        self._violations += checker.check(journal.spans, accepted, reasons, forfeited)
+        lines = [*accepted, *self._doubtful_calls_that_ran(journal), *(Line(-task.id, "quick") for task in scheduled)]
+        self._violations += checker.check(journal.spans, lines, reasons, forfeited)
+        self._violations += [Violation("stopped", f"process {each} stayed stopped") for each in journal.stopped]
+        self._check_values(journal, reasons)
+        if self._times:
+            self._violations += schedule.check(self._times, scheduled, journal.looks, self._faults)
         self._violations += reserving.check(journal, reasons, self._given_up(reasons))
         if (share := reserving.reserved_share(journal)) < self._least_reserved:
             self._violations.append(Violation("unreserved", f"only {share:.0%} of the attempts had been reserved"))
         if (cut := sum(each.count("interrupted") for each in reasons.values())) > self._may_cut:
             self._violations.append(Violation("needless", f"{cut} attempts were cut, by faults worth {self._may_cut}"))
         self.stats = {
-            "tasks accepted": sum(line.number <= tasks for line in accepted),
+            "tasks accepted": sum(line.first_number <= tasks for line in accepted),
+            "of them calls": sum(line.is_call for line in accepted),
+            "calls in doubt": sum(len(writer.in_doubt) for writer in self._call_writers),
+            "scheduled tasks": len(scheduled),
             "percent of the attempts reserved": round(100 * share),
             "kills": kills,
             "attempts cut short": cut,
             "attempts forfeited with a lease": len(forfeited),
             "writes refused with EPIPE": sum(writer.refusals for writer in self._writers),
         }
+
+    def _doubtful_calls_that_ran(self, journal: Journal) -> list[Line]:
+        """Such a call need not run. If it does, the promises hold for it too."""
+        ran = {span.line for span in journal.spans}
+        return [line for writer in self._call_writers for line in writer.in_doubt if line.number in ran]
+
+    def _check_values(self, journal: Journal, reasons: dict[int, list[str | None]]) -> None:
+        may_fail = {task for note in journal.notes if note.event == "cancelled" for task in note.tasks}
+        may_fail |= {task for task, recorded in reasons.items() if recorded.count("interrupted") >= 3}
+        for writer in self._call_writers:
+            self._violations += calls.check_values(self._root, self._client, writer.lines_by_task, may_fail)
 
     def _given_up(self, reasons: dict[int, list[str | None]]) -> set[tuple[int, int]]:
         """The attempts that another host has queued again, because theirs was silent for its whole lease."""

@@ -1,6 +1,7 @@
 """Ways to break ptaskd on purpose, to show that the checker can fail."""
 
 import os
+import signal
 from collections.abc import Callable, Iterable
 
 from chaosrun.probes import Wrapper, wrap
@@ -8,6 +9,7 @@ from ptaskd.execution.attempt import run_to_end
 from ptaskd.ipc.journal import End, Start
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.store import dispatch
+from ptaskd.store.schedules import Handled
 
 SABOTAGES: dict[str, list[tuple[str, Wrapper]]] = {}
 """Each is named for the violation that it should bring about."""
@@ -66,12 +68,12 @@ def start_too_many_workers(real, self):
     return real(self)
 
 
-@sabotage("limit", "ptaskd.model.schedule.Throttle.obstacle")
+@sabotage("limit", "ptaskd.model.next_task.Throttle.obstacle")
 def ignore_limits(real, self, now):
     return real(self._replace(limit=None), now)
 
 
-@sabotage("resources", "ptaskd.model.schedule.grant")
+@sabotage("resources", "ptaskd.model.next_task.grant")
 def forget_what_is_held(real, needs, resources, held):
     return real(needs, resources, {})
 
@@ -151,3 +153,38 @@ def leave_renewals_to_the_supervisor(real, self, attempted_at):
 @sabotage("unreserved", "ptaskd.model.reserving.list_length")
 def reserve_nothing(real, *arguments):
     return 0
+
+
+@sabotage("wrong-value", "ptaskd.client.executor.outcomes.read_outcome")
+def mix_up_results(real, session, ending):
+    outcome = real(session, ending)
+    return [b"of another call"] if ending.task % 10 == 0 else outcome
+
+
+@sabotage("hung", "ptaskd.client.executor.collector.Collector._resolve")
+def overlook_the_first_ending(real, self, ending):
+    if ending.task != vars(self).setdefault("overlooked", ending.task):
+        real(self, ending)
+
+
+@sabotage("suspend", "ptaskd.system.attempt_processes.AttemptProcesses.suspend")
+def suspend_only_the_first_process(real, self):
+    for member in self.members()[:1]:
+        member.send(signal.SIGSTOP)
+
+
+@sabotage("stopped", "ptaskd.system.attempt_processes.AttemptProcesses.unsuspend")
+def wake_all_but_the_first_process(real, self):
+    for member in self.members()[1:]:
+        member.send(signal.SIGCONT)
+
+
+@sabotage("repeated", "ptaskd.store.schedules.Schedules._handle_time")
+def add_two_tasks_for_a_time(real, self, *arguments):
+    real(self, *arguments)
+    return real(self, *arguments)
+
+
+@sabotage("missed", "ptaskd.store.schedules.Schedules._handle_time")
+def record_some_times_without_a_task(real, self, entry, definition, now):
+    return Handled(entry.name, now) if int(now) % 2 else real(self, entry, definition, now)

@@ -27,6 +27,7 @@ env = "GPU"
 amount = {MEMORY}
 """
 _BEHAVIOURS = {"quick": 979, "brief": 10, "slow": 3, "escaping": 2, "anonymous": 2, "failing": 2, "crashing": 2}
+_RENUMBERING = 10**10
 
 
 class Line(NamedTuple):
@@ -39,6 +40,15 @@ class Line(NamedTuple):
     memory: int = 0
     after: tuple[int, ...] = ()
     priority: int = 0
+    is_call: bool = False
+
+    def again(self) -> "Line":
+        """The same work under a new number, for when it is unknown whether this line has become a task."""
+        return self._replace(number=self.number + _RENUMBERING)
+
+    @property
+    def first_number(self) -> int:
+        return self.number % _RENUMBERING
 
     @property
     def name(self) -> str:
@@ -68,9 +78,9 @@ def batches(seed: int, tasks: int) -> Iterator[list[Line]]:
     Nearly all tasks are quick and plain, because a slow one or one with a constraint interrupts reserving.
     """
     random, first = Random(seed), 1
-    sizes = {_plain: (12, 24), _single: (1, 1), _narrow: (4, 8), _needy: (4, 8), _graph: (4, 8)}
+    sizes = {_plain: (12, 24), _calls: (1, 24), _single: (1, 1), _narrow: (4, 8), _needy: (4, 8), _graph: (4, 8)}
     while first <= tasks:
-        [make] = random.choices(list(sizes), [70, 24, 2, 2, 2])
+        [make] = random.choices(list(sizes), [58, 12, 24, 2, 2, 2])
         batch = make(random, range(first, min(first + random.randint(*sizes[make]), tasks + 1)))
         first += len(batch)
         yield batch
@@ -79,6 +89,10 @@ def batches(seed: int, tasks: int) -> Iterator[list[Line]]:
 def _plain(random: Random, numbers: range) -> list[Line]:
     behaviours = random.choices(list(_BEHAVIOURS), list(_BEHAVIOURS.values()), k=len(numbers))
     return [Line(*pair) for pair in zip(numbers, behaviours, strict=True)]
+
+
+def _calls(random: Random, numbers: range) -> list[Line]:
+    return [line._replace(is_call=True) for line in _plain(random, numbers)]
 
 
 def _single(random: Random, numbers: range) -> list[Line]:

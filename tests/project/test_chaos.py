@@ -15,6 +15,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts/chaos.py"
 SABOTAGES = ["lost", "doubled", "unrecorded", "overlap", "too-many", "limit", "resources", "order"]
 SABOTAGES += ["needless", "false-success", "descriptors", "left-running"]
 SABOTAGES_OF_RESERVING = ["pause", "cancel", "priority", "charged", "rerun"]
+SABOTAGES_OF_FEATURES = ["wrong-value", "hung", "suspend", "stopped", "repeated", "missed"]
 
 
 def chaos(*arguments, **variables):
@@ -46,10 +47,11 @@ def test_three_pools_on_postgres_keep_theirs():
     [
         (SABOTAGES, "--tasks 3000 --kills 30 --only kill-worker"),
         (SABOTAGES_OF_RESERVING, "--tasks 6000 --kills 8 --only kill-supervisor pause cancel submit-urgent"),
+        (SABOTAGES_OF_FEATURES, "--tasks 300 --kills 1 --only kill-supervisor suspend"),
         (["stranded"], "--tasks 1000 --kills 13 --only kill-worker pause"),
         (["frozen", "unreserved"], "--postgres --tasks 50 --kills 1 --only kill-supervisor freeze-supervisor"),
     ],
-    ids=["attempts", "reserving", "stranded", "frozen"],
+    ids=["attempts", "reserving", "features", "stranded", "frozen"],
 )
 def test_the_checker_reports_each_sabotage(sabotages, arguments):
     if "--postgres" in arguments:
