@@ -16,6 +16,9 @@ from ptaskd.store.database import Database
 from ptaskd.store.transaction import POOL, Transaction
 from ptaskd.system.process import machine_id
 
+FRESH_PART_OF_LEASE = 0.7
+"""For this part of a lease after its renewal, a host may reserve and run tasks. Then its workers end theirs."""
+
 _REGISTER = """INSERT INTO hosts (name, pool, workers, resources, lease, seen_at) VALUES (?, ?, ?, ?, ?, ?)
            ON CONFLICT (name) DO UPDATE SET pool = excluded.pool, workers = excluded.workers,
                resources = excluded.resources, lease = excluded.lease, seen_at = excluded.seen_at"""

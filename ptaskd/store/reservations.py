@@ -20,13 +20,13 @@ from ptaskd.model.task import Assignment
 from ptaskd.store import lanes, schema
 from ptaskd.store.attempts import Attempts
 from ptaskd.store.database import Database
-from ptaskd.store.hosts import Hosts
+from ptaskd.store.hosts import FRESH_PART_OF_LEASE, Hosts
 from ptaskd.store.recording import Recording
 from ptaskd.store.transaction import Bookkeeping, Transaction
 
 _OWN_ROW = f"""
     SELECT stream, position, tasks, revoked_until,
-           (SELECT seen_at + 0.7 * lease FROM hosts WHERE name = reservations.host),
+           (SELECT seen_at + {FRESH_PART_OF_LEASE} * lease FROM hosts WHERE name = reservations.host),
            (SELECT max(seen_at + lease) FROM hosts WHERE NOT EXISTS (
                 SELECT 1 FROM host_code WHERE host_code.host = hosts.name
                 AND host_code.supervisor >= {schema.RESERVATIONS} AND host_code.workers >= {schema.RESERVATIONS}))

@@ -7,12 +7,13 @@ another host may take it. Only lengths of time are compared, so the hosts' clock
 
 from math import inf
 
+from ptaskd.store.hosts import FRESH_PART_OF_LEASE
 from ptaskd.system.process import boot_time
 
 RENEWALS_PER_LEASE = 6
 _OVERDUE_AT = 1.25 / RENEWALS_PER_LEASE
 _TRIES_PER_LEASE = 30
-_TERM_AT, _KILL_AT = 0.7, 0.85
+_TERM_AT, _KILL_AT = FRESH_PART_OF_LEASE, 0.85
 """The parts of a lease after which a worker that has seen no renewal sends TERM, and KILL."""
 _ENTRY_LASTS = 0.25
 """The part of a lease for which an entry of the ready list is valid. See `of_reserved_task`."""
