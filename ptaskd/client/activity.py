@@ -4,9 +4,8 @@ import os
 from contextlib import suppress
 
 from ptaskd.model.health import Activity
+from ptaskd.system.process_state import read_state
 
-_STATE, _USER_TIME, _SYSTEM_TIME = 0, 11, 12
-"""Indexes into the fields of /proc/PID/stat that follow the name."""
 _WAL_WRITE_LOCK = 120
 """The byte of the -shm file that SQLite's one writer locks."""
 
@@ -15,11 +14,10 @@ def activity_of(pid: int | None) -> Activity | None:
     """None if the process is gone, or cannot be seen from here."""
     if not pid:
         return None
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat, open(f"/proc/{pid}/status", "rb") as status:
-        name, _, rest = stat.read().decode(errors="replace").partition("(")[2].rpartition(")")
-        fields = rest.split()
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        name, state, cpu_ticks = read_state(pid)
         switches = sum(int(line.split()[-1]) for line in status if line.startswith((b"voluntary_", b"nonvoluntary_")))
-        return Activity(pid, name, fields[_STATE], int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME]), switches)
+        return Activity(pid, name, state, cpu_ticks, switches)
     return None
 
 

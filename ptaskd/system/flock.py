@@ -11,12 +11,11 @@ from weakref import WeakSet
 
 from ptaskd.errors import StoreBusy, StoreHeld
 from ptaskd.system.files import is_deleted, open_private
+from ptaskd.system.process_state import read_state
 
 _CHECK_INTERVAL = 1.0
 _IDLE_CHECKS = 10
 """A holder that has used no CPU in this many checks is stuck, even if it is not suspended."""
-_STATE, _USER_TIME, _SYSTEM_TIME = 0, 11, 12
-"""Indexes into the fields of /proc/PID/stat that follow the name."""
 
 
 class Holder(NamedTuple):
@@ -164,11 +163,8 @@ def holder_of(path: str) -> Holder:
         file = os.stat(path)
         for _, kind, _, _, pid, place, *_ in map(str.split, locks):
             if kind == "FLOCK" and place.endswith(f":{file.st_ino}") and _has_open(pid, file):
-                with open(f"/proc/{pid}/stat", errors="replace") as stat:
-                    name, _, rest = stat.read().partition("(")[2].rpartition(")")
-                fields = rest.split()
-                cpu_ticks = int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])
-                return Holder(int(pid), name, fields[_STATE] in "Tt", cpu_ticks)
+                name, state, cpu_ticks = read_state(int(pid))
+                return Holder(int(pid), name, state in "Tt", cpu_ticks)
     return Holder(0)
 
 
