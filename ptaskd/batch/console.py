@@ -3,23 +3,15 @@
 import os
 import select
 import sys
-from contextlib import suppress
 from typing import BinaryIO
 
 from ptaskd.execution.output import STREAMS
-from ptaskd.model.escaping import printable
 from ptaskd.report.progress import Bar
 from ptaskd.report.tags import LineTagger
 from ptaskd.system.descriptors import redirect_to_null
 
 _MOST_TAG_BYTES = 4 << 20
 """Output is tagged in parts so small that their tags take at most this much memory."""
-
-
-def say(message: str) -> None:
-    """Print a note for the user. This is for the time before any task has printed."""
-    with suppress(OSError):
-        print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
 
 
 class Console:

@@ -6,11 +6,12 @@ import shlex
 from collections.abc import Sequence
 from contextlib import closing
 
-from ptaskd.batch.console import Console, say
+from ptaskd.batch.console import Console
 from ptaskd.batch.options import Result, RunOptions
 from ptaskd.batch.record import Record
 from ptaskd.batch.resume import ResumeFilter
 from ptaskd.batch.source import StartSource
+from ptaskd.ipc.stderr import say
 from ptaskd.model import handler
 from ptaskd.model.escaping import printable
 from ptaskd.model.task import Draft, Kind, decode_command

@@ -11,9 +11,9 @@ from functools import partial
 from io import BufferedIOBase, BufferedReader, BytesIO
 from typing import NamedTuple, cast
 
-from ptaskd.batch.console import say
 from ptaskd.batch.options import RunOptions
 from ptaskd.errors import UsageError
+from ptaskd.ipc.stderr import say
 from ptaskd.model.task import MAX_LINE
 from ptaskd.system import libc
 from ptaskd.system.descriptors import is_readable

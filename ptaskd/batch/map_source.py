@@ -4,10 +4,10 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 
-from ptaskd.batch.console import say
 from ptaskd.batch.pipe import PipeSource
 from ptaskd.batch.resume import with_item_digests
 from ptaskd.batch.source import READ_AHEAD, Enqueue, OpenedInput, Source, SourceContext
+from ptaskd.ipc.stderr import say
 from ptaskd.mapping.drafts import MapDrafter, MapOptions
 from ptaskd.mapping.grouping import Group
 from ptaskd.mapping.sources import Inputs

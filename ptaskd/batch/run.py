@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from ptaskd.batch.backpressure import Pacer
-from ptaskd.batch.console import Console, say
+from ptaskd.batch.console import Console
 from ptaskd.batch.dry_run import dry_run
 from ptaskd.batch.foreground import Foreground
 from ptaskd.batch.launcher import BatchLauncher
@@ -22,6 +22,7 @@ from ptaskd.batch.source import BatchDrafter, OpenedInput, OpenInput, Source, So
 from ptaskd.batch.supervisor import Shutdown, SupervisorProcess
 from ptaskd.errors import describe
 from ptaskd.execution.check import check_runners
+from ptaskd.ipc.stderr import say
 from ptaskd.pool.requirements import allow_descriptors
 from ptaskd.report import junit
 from ptaskd.store import Store

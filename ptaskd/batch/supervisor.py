@@ -24,7 +24,7 @@ from ptaskd.intake import Intake
 from ptaskd.ipc import control
 from ptaskd.ipc.log import Log
 from ptaskd.ipc.slots import SUPERVISOR, Slots
-from ptaskd.model.escaping import printable
+from ptaskd.ipc.stderr import say
 from ptaskd.model.task import State
 from ptaskd.pool.late_imports import preload
 from ptaskd.pool.pool import Observer, Pool
@@ -166,7 +166,7 @@ def _supervise(
     graces = {Shutdown.FINISH: None, Shutdown.DRAIN: None, Shutdown.STOP: grace, Shutdown.KILL: 0.0}
     shutdown, last_error = None, None
     supervisor.poller.register(requests, select.EPOLLIN)
-    supervisor.hook.on_first_failure = _say
+    supervisor.hook.on_first_failure = say
     # Unless it is interrupted, a batch runs every hook, since no later start would.
     while not supervisor.finished or (supervisor.hook.has_work and supervisor.grace is None and record.has_store()):
         if requests in supervisor.step():
@@ -182,15 +182,10 @@ def _supervise(
             supervisor.stop(grace)
         error = supervisor.errors.current
         if error and error != last_error and record.has_store():  # the foreground reports a deleted store
-            _say(f"{error}; the {record.owner} keeps trying")
+            say(f"{error}; the {record.owner} keeps trying")
         last_error = error
         hints.changed([_NO_TASK])
     if supervisor.hook.is_running:
-        _say("--on-finish was cut short, and has not run to its end for every task")
+        say("--on-finish was cut short, and has not run to its end for every task")
     supervisor.leave()
     return shutdown
-
-
-def _say(message: str) -> None:
-    with suppress(OSError):
-        os.write(2, os.fsencode(f"ptaskd: {printable(message)}\n"))

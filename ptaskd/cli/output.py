@@ -3,12 +3,11 @@
 import re
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 
 import click
 
 from ptaskd.config.paths import SETTINGS, personal_directory
-from ptaskd.model.escaping import printable
+from ptaskd.ipc import stderr
 
 _ADVISED_COMMAND = r"(?<= )'ptaskd (?=[a-z])(?!run\b|units\b)"
 
@@ -24,8 +23,7 @@ def say(message: str) -> None:
     if is_personal():
         message = re.sub(_ADVISED_COMMAND, "'ptaskd -u ", message)
         message = message.replace(f" {SETTINGS}", f" {personal_directory()}/{SETTINGS}")
-    with suppress(OSError):
-        print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
+    stderr.say(message)
 
 
 def write_lines(lines: Iterable[str]) -> None:

@@ -7,7 +7,6 @@ logged once and tried again, and does not hold up the others.
 import os
 import select
 import signal
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,8 +15,8 @@ from typing import TYPE_CHECKING
 from ptaskd.errors import PtaskdError, StoreBusy, StoreHeld, describe
 from ptaskd.intake import Intake
 from ptaskd.ipc.slots import ORDER_SIGNAL, SUPERVISOR, Slots
+from ptaskd.ipc.stderr import say
 from ptaskd.ipc.wakeup import WakeupPipe
-from ptaskd.model.escaping import printable
 from ptaskd.model.reserving import RECORD_EVERY
 from ptaskd.pool import ingest
 from ptaskd.pool.dispatcher import Dispatcher
@@ -345,6 +344,4 @@ class Supervisor:
         """Workers that left by themselves would write to the other pool's files. The log is that pool's too."""
         self.workers.kill_with_attempts()
         self._reap_children()
-        message = f"another pool has replaced this pool's files in {self.pool.paths.directory}; this one has stopped"
-        with suppress(OSError):
-            print(f"ptaskd: {printable(message)}", file=sys.stderr, flush=True)
+        say(f"another pool has replaced this pool's files in {self.pool.paths.directory}; this one has stopped")
