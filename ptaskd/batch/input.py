@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import time
+from codecs import BOM_UTF8
 from contextlib import ExitStack
 from functools import partial
 from io import BufferedIOBase, BufferedReader, BytesIO
@@ -25,8 +26,9 @@ _BURST_SECONDS = 0.1
 """Whatever arrives this soon after a pipe's first command is examined before anything runs."""
 _SECONDS_BEFORE_NOTE = 1.0
 
-_BOM = b"\xef\xbb\xbf"
-DEFINITION = re.compile(rb"(%s)?[ \t]*(function[ \t]+register_tasks(\s|[({]|$)|register_tasks[ \t]*\([ \t]*\))" % _BOM)
+DEFINITION = re.compile(
+    rb"(%s)?[ \t]*(function[ \t]+register_tasks(\s|[({]|$)|register_tasks[ \t]*\([ \t]*\))" % BOM_UTF8
+)
 _SCRIPT_OPENING = re.compile(
     rb"""(?x)
     (function \s | [\w:.-]+ \s* \( \s* \)) (.* \} [\s;]* $ | [^}]* $)           # a function, and no call of it
@@ -155,7 +157,7 @@ def _read_head(pipe: BufferedReader, name: str) -> tuple[bytes, bool]:
 
 def _begins_like_script(text: bytes) -> bool | None:
     """The first line that is neither blank nor a comment decides. None if there is no such line yet."""
-    for line in text.removeprefix(_BOM).split(b"\n"):
+    for line in text.removeprefix(BOM_UTF8).split(b"\n"):
         if line.startswith(b"#!"):
             return True
         if (line := line.strip()) and not line.startswith(b"#"):
@@ -171,5 +173,5 @@ def _refuse_windows_text(name: str, first: bytes, definition: bytes) -> None:
     """Bash takes a CR or a BOM for part of a word, and would run commands that the author never wrote."""
     if first.endswith(b"\r\n") or definition.endswith(b"\r\n"):
         raise UsageError(f"{name} has Windows (CRLF) line ends, which bash cannot run; convert it with dos2unix")
-    if first.startswith(_BOM):
+    if first.startswith(BOM_UTF8):
         raise UsageError(f"{name} begins with a byte order mark (BOM), which bash cannot run; save it without one")

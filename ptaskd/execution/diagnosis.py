@@ -4,12 +4,12 @@ import errno
 import os
 import re
 import struct
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from itertools import dropwhile
 
 from ptaskd.execution.command import find_program
 
-_BOM = b"\xef\xbb\xbf"
 _ELF = b"\x7fELF"
 _PT_INTERP = 3
 _HEAD = 4096  # linkers put the loader's name right after the headers
@@ -21,7 +21,7 @@ _NAME_FOR_ENV = re.compile(rb"-S\s*(?P<split>\w[\w.+-]*)(?:\s.*)?|(?P<whole>[^-=
 def explain_program(name: bytes, path: Sequence[bytes], cwd: bytes, depth: int = 0) -> str | None:
     """What is sure to keep the program `name` from running, with the remedy."""
     head, shown = _read_head(name, path, cwd), os.fsdecode(name)
-    if head.startswith(_BOM + b"#!"):
+    if head.startswith(BOM_UTF8 + b"#!"):
         return f"{shown} has a byte order mark (BOM) before its #! line; save it as UTF-8 without one"
     if (loader := _loader(head)) and not os.path.exists(os.path.join(cwd, loader)):
         return f"{shown} needs the loader {os.fsdecode(loader)}, which is missing; use a build for this system"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from io import BufferedIOBase
 
@@ -22,7 +23,6 @@ LONGEST = MAX_LINE + 5
 EXCERPT = 200
 """How much of an overlong line is kept, so that the user can recognize it."""
 
-_BOM = b"\xef\xbb\xbf"
 _CAUSES = {
     CUT: "the pool stopped or died while it was being written; write it again",
     REST: "it is the rest of a line that was cut when the pool stopped or died; write the whole line again",
@@ -35,7 +35,7 @@ _LOOKS_LIKE_JSON = re.compile(rb'[\s\[{]*"\w+"\s*:')
 
 def parse(drafter: Drafter, line: bytes, number: int | None = None) -> Draft | None:
     """The draft for one line, which comes without its newline."""
-    whole, line = line, line.removesuffix(b"\r").removeprefix(_BOM)
+    whole, line = line, line.removesuffix(b"\r").removeprefix(BOM_UTF8)
     if len(line) > MAX_LINE or (b"\0" in line and OVERLONG in line):
         return _rejected(drafter, _unmarked(whole[:EXCERPT]), TOO_LONG, number)
     if b"\0" in line:

@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,7 +21,6 @@ Row = tuple[bytes, ...]
 """What one source gives to an input: an item, or the columns of a line."""
 
 _COPY_IN_MEMORY = 1 << 20
-_BOM = b"\xef\xbb\xbf"
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class LineReader(BufferedIOBase):
         first, self._lines_read = self._lines_read + 1, self._lines_read + len(items)
         good = []
         for number, whole in enumerate(items, first):
-            item = whole if self._null else whole.removesuffix(b"\r").removeprefix(_BOM)
+            item = whole if self._null else whole.removesuffix(b"\r").removeprefix(BOM_UTF8)
             if len(item) > MAX_LINE or 0 in item:
                 self._note_bad_line(number, item)
             elif item if self._null else item.strip():
