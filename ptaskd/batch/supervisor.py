@@ -9,7 +9,6 @@ import os
 import select
 import signal
 import struct
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from enum import Enum
@@ -146,8 +145,7 @@ def _main(
 
 
 def _start(supervisor: Supervisor, slots: Slots, record: Record) -> None:
-    while not slots.take(SUPERVISOR):  # the supervisor of a killed foreground may still be ending its tasks
-        time.sleep(0.01)
+    slots.take_when_free(SUPERVISOR)  # the supervisor of a killed foreground may still be ending its tasks
     slots.set_note(SUPERVISOR, {"wanted": supervisor.wanted})
     supervisor.file_repair.add(record.paths.launch, record.save_launch)
     supervisor.file_repair.add(record.paths.batch_lock, record.lock)

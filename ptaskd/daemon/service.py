@@ -118,8 +118,7 @@ class Service:
         lock = Flock(self._paths.queue_lock)
         with lock:
             ours_are_reading = inherited_slot is not None or bool(self._slots.readers())
-            while not self._slots.take(SUPERVISOR, inherited_slot):
-                time.sleep(0.01)  # a child that the last supervisor had just forked is about to let go
+            self._slots.take_when_free(SUPERVISOR, inherited_slot)
             self._slots.set_note(SUPERVISOR, {"wanted": self._supervisor.wanted})
             self._intake.open(self._socket_activated, ours_are_reading)
         lock.close()

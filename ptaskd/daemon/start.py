@@ -3,7 +3,6 @@
 import os
 import signal
 import stat
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -141,8 +140,7 @@ def _terminate(_number: int, _frame: FrameType | None) -> None:
 
 @contextmanager
 def _as_starter(paths: Paths, slots: Slots) -> Iterator[None]:
-    while not slots.take(STARTER):
-        time.sleep(0.01)  # a child that a killed start had just forked is about to let go
+    slots.take_when_free(STARTER)
     try:
         yield
     except BaseException:

@@ -74,6 +74,11 @@ class Slots:
             write_file(self._pid_file(index), b"%d\n" % os.getpid())
         return True
 
+    def take_when_free(self, index: int, inherited: int | None = None) -> None:
+        """Wait for a holder that is about to let go, such as a child that a dead process had just forked."""
+        while not self.take(index, inherited):
+            time.sleep(0.01)
+
     def restore(self, index: int) -> None:
         """Take a slot of ours again, with its note, if its file was deleted."""
         if (old := self.held.get(index)) is None or not is_deleted(old):
