@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from ptaskd.errors import with_real_paths
 from ptaskd.model.escaping import printable
+from ptaskd.model.units import show_time
 from ptaskd.system.files import open_private
 
 ERROR, WARNING, INFO, DEBUG = 3, 4, 6, 7
@@ -97,7 +98,7 @@ class Log:
 
     def _write_lines(self, messages: list[str], level: int, fields: Fields = _NO_FIELDS, to_file: bool = True) -> None:
         if (second := int(now := time.time())) != self._second:
-            self._second, self._stamp = second, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+            self._second, self._stamp = second, show_time(second)
             self.close()  # so that every process follows a rotation within a second
         if self._is_json:
             messages = _as_json(messages, now, level, fields)

@@ -70,6 +70,11 @@ def _next_time_of_day(wanted: time, now: datetime) -> float:
     return (today if today > now else today + timedelta(days=1)).timestamp()
 
 
+def show_time(unix_time: float) -> str:
+    """The local date and time, to the second."""
+    return f"{datetime.fromtimestamp(unix_time):%Y-%m-%d %H:%M:%S}"
+
+
 def show_duration(seconds: float) -> str:
     """`seconds`, rounded for a reader, in a form that `duration` reads back."""
     if seconds < 0.9995:

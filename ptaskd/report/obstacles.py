@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from ptaskd.model import obstacles
-from ptaskd.model.units import show_duration
+from ptaskd.model.units import show_duration, show_time
 from ptaskd.report.text import brief_time
 
 _MOST_NAMED = 8
@@ -17,7 +17,7 @@ def describe_obstacle(obstacle: obstacles.Obstacle) -> str:
             more = f" and {len(ids) - _MOST_NAMED} more" if len(ids) > _MOST_NAMED else ""
             return f"it waits for tasks {', '.join(map(str, ids[:_MOST_NAMED]))}{more}"
         case obstacles.Delayed(due_at, seconds_left, is_retry):
-            when = f"{datetime.fromtimestamp(due_at):%Y-%m-%d %H:%M:%S}, in {show_duration(seconds_left)}"
+            when = f"{show_time(due_at)}, in {show_duration(seconds_left)}"
             return f"its retry is delayed until {when}" if is_retry else f"it is delayed until {when}"
         case obstacles.QueuePaused(queue):
             return f"queue {queue} is paused"

@@ -10,7 +10,7 @@ from unicodedata import combining, east_asian_width
 
 from ptaskd.model.escaping import printable
 from ptaskd.model.task import Grants, State, Task, failure_cause
-from ptaskd.model.units import show_duration
+from ptaskd.model.units import show_duration, show_time
 
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
 COLOURS = {State.RUNNING: CYAN, State.SUCCEEDED: GREEN, State.FAILED: RED, State.CANCELLED: YELLOW}
@@ -87,7 +87,7 @@ def run_time(task: Task) -> str:
 
 
 def local(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+    return show_time(moment.timestamp())
 
 
 def brief_time(moment: datetime, now: datetime) -> str:

@@ -4,6 +4,7 @@ import time
 
 from ptaskd.ipc.log import ERROR, WARNING
 from ptaskd.model import cron
+from ptaskd.model.units import show_time
 from ptaskd.pool.pool import Pool
 from ptaskd.store import Store
 from ptaskd.store.schedules import Entry, Handled, Schedules
@@ -67,7 +68,7 @@ class Scheduler:
                 self._log.write(f"the clock has gone far back; schedule {entry.name} goes on from now", WARNING)
 
     def _report(self, handled: Handled) -> None:
-        schedule, when = f"schedule {handled.name}", time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(handled.time))
+        schedule, when = f"schedule {handled.name}", show_time(handled.time)
         if handled.rejection:
             self._log.write(f"{schedule}: task {handled.task} for {when} is rejected: {handled.rejection}", ERROR)
         elif handled.task:
