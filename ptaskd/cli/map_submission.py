@@ -10,8 +10,7 @@ from typing import Any
 from ptaskd.cli.commands.submit import explain_delay
 from ptaskd.cli.output import say, write_lines
 from ptaskd.cli.pool import open_session_to_submit
-from ptaskd.client import make_drafter
-from ptaskd.client.submission import collect
+from ptaskd.client.submission import collect, make_drafter
 from ptaskd.errors import UsageError
 from ptaskd.mapping.drafts import MapDrafter, MapOptions
 from ptaskd.mapping.sources import Inputs

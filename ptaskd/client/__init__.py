@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ptaskd.client.selection import Filters, Which, parse_id, parse_one, parse_selection, require_selection
 from ptaskd.client.session import Session
-from ptaskd.client.submission import collect
+from ptaskd.client.submission import collect, make_drafter
 from ptaskd.config.paths import Paths, find_pool, working_directory
 from ptaskd.errors import NoSuchTask, UsageError
 from ptaskd.model import options, units
@@ -309,13 +309,6 @@ class Client:
         chosen = require_selection(parse_selection(which, filters), action)
         with Session(self._paths) as session:
             return [*session.tasks(session.request(chosen, action, argument, dry_run))]
-
-
-def make_drafter(session: Session, given: Mapping[str, Any]) -> Drafter:
-    """A drafter for tasks that run in this process's directory."""
-    from ptaskd.intake.drafts import Drafter
-
-    return Drafter(session.settings_for_new_tasks(), options.parse_options(given), working_directory())
 
 
 def _one(session: Session, which: int | str | Task | None) -> Task:

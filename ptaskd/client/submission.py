@@ -2,14 +2,27 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ptaskd.config.paths import working_directory
 from ptaskd.errors import UsageError
+from ptaskd.model.options import parse_options
 from ptaskd.model.task import Draft
+
+if TYPE_CHECKING:
+    from ptaskd.client.session import Session
+    from ptaskd.intake.drafts import Drafter
 
 MAX_SUBMITTED = 5_000_000
 MAX_SUBMITTED_BYTES = 1 << 30
 _IN_PARTS = "nothing was added; submit them in parts, or write the lines to the FIFO, which takes any number"
+
+
+def make_drafter(session: "Session", given: Mapping[str, Any]) -> "Drafter":
+    """A drafter for tasks that run in this process's directory."""
+    from ptaskd.intake.drafts import Drafter
+
+    return Drafter(session.settings_for_new_tasks(), parse_options(given), working_directory())
 
 
 def collect(drafts: Iterable[Draft]) -> list[Draft]:

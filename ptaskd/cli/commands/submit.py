@@ -18,9 +18,8 @@ from ptaskd.cli.options import (
 from ptaskd.cli.output import say, write_lines
 from ptaskd.cli.pool import command_line, open_session_to_submit
 from ptaskd.cli.submit_arguments import CommandWithArgv
-from ptaskd.client import make_drafter
 from ptaskd.client.session import Session
-from ptaskd.client.submission import collect
+from ptaskd.client.submission import collect, make_drafter
 from ptaskd.errors import StoreAway, UsageError
 from ptaskd.intake import lines
 from ptaskd.model.task import Draft, Task
