@@ -8,13 +8,14 @@ import pwd
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
-from itertools import groupby, islice
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from ptaskd.errors import StoreError
 from ptaskd.ipc.log import Log
 from ptaskd.ipc.slots import SUPERVISOR
 from ptaskd.model.escaping import printable
+from ptaskd.model.task import id_ranges
 from ptaskd.store.audit import Change, directory_identity
 
 if TYPE_CHECKING:
@@ -69,6 +70,6 @@ def _name_of(uid: int) -> str:
 
 def _show_ranges(ids: Sequence[int]) -> str:
     """As in a selection: `3-9 12`."""
-    runs = ([task for _, task in run] for _, run in groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0]))
-    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in islice(runs, _MOST_RANGES)]
-    return " ".join([*shown, "..."] if next(runs, None) else shown)
+    ranges = id_ranges(ids)
+    shown = [str(first) if first == last else f"{first}-{last}" for first, last in islice(ranges, _MOST_RANGES)]
+    return " ".join([*shown, "..."] if next(ranges, None) else shown)

@@ -3,11 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from enum import StrEnum
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 DEFAULT_QUEUE = "default"
@@ -223,6 +224,13 @@ class Attempt:
     def to_json(self) -> dict[str, Any]:
         """The object that `show --json` prints for this attempt."""
         return _to_json(self)
+
+
+def id_ranges(ids: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """The first and the last id of each run of consecutive ones, in order."""
+    for _, pairs in groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0]):
+        run = [task for _, task in pairs]
+        yield run[0], run[-1]
 
 
 def _to_json(record: Task | Attempt) -> dict[str, Any]:

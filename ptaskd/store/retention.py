@@ -9,9 +9,8 @@ It is kept in rows that the first release ignores. That release remembers nothin
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 
-from ptaskd.model.task import ENDED, State
+from ptaskd.model.task import ENDED, State, id_ranges
 from ptaskd.store import dependencies
 from ptaskd.store.database import Database
 from ptaskd.store.schema import ENDING, START_OF_CALL
@@ -123,10 +122,9 @@ def _remember_pruned(transaction: Transaction, states: Mapping[int, str]) -> Non
     others = sorted(states.keys() - succeeded)
     transaction.run_for_ids(_MARK_EDGES.format(_PARENT_SUCCEEDED), succeeded)
     transaction.run_for_ids(_MARK_EDGES.format(_PARENT_DID_NOT), others)
-    runs = [[task for _, task in run] for _, run in groupby(enumerate(others), lambda pair: pair[1] - pair[0])]
     transaction.run_many(
         "INSERT INTO cursors (stream, position) VALUES (?, ?)",
-        [(_RUN_ENDING_AT.format(run[-1]), run[0]) for run in runs],
+        [(_RUN_ENDING_AT.format(last), first) for first, last in id_ranges(others)],
     )
 
 
