@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def prune_tasks(session: "Session", selection: Selection, dry_run: bool) -> list[int]:
     ids = session.select(selection)
     if dry_run:
-        return session.store.pruning.dispensable(ids)
+        return session.store.pruning.prunable(ids)
     return retention.prune(session.paths, session.store, ids, partial(audit.log_tasks, session, "pruned"))
 
 

@@ -27,18 +27,18 @@ def _items(value: object) -> tuple[str, ...]:
     return tuple(options.text(str(item)) for item in value)
 
 
-def _matching(pattern: str, complaint: str) -> Parser:
+def _matching(pattern: str, message: str) -> Parser:
     def parse(value: object) -> str:
         if not isinstance(value, str) or not re.fullmatch(pattern, value):
-            raise ValueError(complaint)
+            raise ValueError(message)
         return value
 
     return parse
 
 
 def _fifo_mode(value: object) -> int:
-    complaint = 'needs a quoted mode that lets the owner and at most a group write, such as "0620"'
-    return int(_matching("0?6[0246]0", complaint)(value), 8)
+    message = 'needs a quoted mode that lets the owner and at most a group write, such as "0620"'
+    return int(_matching("0?6[0246]0", message)(value), 8)
 
 
 def _load(value: object) -> float:

@@ -221,7 +221,7 @@ def _recover(paths: Paths, workers: WorkerTable, slots: Slots, store: Store, on_
         in_journal = store.scoreboard.open() and store.scoreboard.has_unrecorded()
         if not workers.live and (in_slots or in_journal):
             holder = holder_of(paths.store_lock)
-            why = holder.complaint(paths.store_lock) if holder.suspended else describe(error)
+            why = holder.describe(paths.store_lock) if holder.suspended else describe(error)
             on_wait(f"the last results are kept, and the next start records them: {why}")
         return True
     return not workers.vacated

@@ -49,7 +49,7 @@ def _discard_in_steps(paths: Paths, store: Store, ids: Sequence[int]) -> Iterato
         try:
             yield discard(paths, store, chunk)
         except StoreError:  # on a full disk even a deletion needs room, so the files go first
-            output.delete(paths, store.pruning.dispensable(ids[start:]))
+            output.delete(paths, store.pruning.prunable(ids[start:]))
             store.sync(idle=True)
             yield discard(paths, store, chunk)
         time.sleep(store.pruning.rest)

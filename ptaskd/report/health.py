@@ -139,7 +139,7 @@ def _late_hooks(store: StoreFacts) -> Iterator[Problem]:
 
 def _held(path: str, holder: Activity) -> Problem:
     """The words are those of the supervisor's own error, so that the two count as one problem."""
-    return Problem(Check.STORE, Holder(holder.pid, holder.name, holder.is_suspended).complaint(path))
+    return Problem(Check.STORE, Holder(holder.pid, holder.name, holder.is_suspended).describe(path))
 
 
 def _stuck_lock_holders(first: Facts, last: Facts) -> Iterator[Problem]:

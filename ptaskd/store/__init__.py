@@ -129,7 +129,7 @@ class Store:
     def listen(self) -> int | None:
         return self._database.listen()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Give back the connection to a server, if there is one. The next operation makes another."""
         if self.is_shared:
             self._database.close()

@@ -164,7 +164,7 @@ class Changes:
             enqueue.add_queue(transaction, given["queue"])
         if "unique" in given:
             self._refuse_duplicate_key(transaction, ids, given["unique"])
-        doomed = self._edit_parents(transaction, ids, given) if "after" in given or "after_any" in given else {}
+        failing = self._edit_parents(transaction, ids, given) if "after" in given or "after_any" in given else {}
         digests = set()
         for some in id_lists(ids):
             rows = transaction.rows(f"SELECT {', '.join(_Editable._fields)} FROM tasks WHERE id IN {some} ORDER BY id")
@@ -176,7 +176,7 @@ class Changes:
             transaction.run_for_ids(f"UPDATE tasks SET environment = {digest:d} WHERE id IN {{ids}}", ids)
         if given.get("clean_env") or edit.environment is not None:
             retention.forget_environments(transaction, digests)
-        self._fail_as_dependents(transaction, doomed)
+        self._fail_as_dependents(transaction, failing)
         lanes.note_ready(transaction)
 
     def _refuse_duplicate_key(self, transaction: Transaction, ids: list[int], key: str) -> None:

@@ -74,12 +74,12 @@ class Completion:
         states = {task.id: task.state for task in tasks if task.has_dependents and task.state != State.SUCCEEDED}
         if not states:
             return []
-        doomed = [
+        failing = [
             Ended(child.id, child.queue, child.has_dependents, State.FAILED.value, Reason.DEPENDENCY, child.error)
             for child in dependencies.children_to_fail(transaction, states)
         ]
-        self.write_endings(transaction, doomed)
-        return doomed
+        self.write_endings(transaction, failing)
+        return failing
 
     def _add_hook_events(self, transaction: Transaction, ids: Sequence[int]) -> None:
         for task in (task for some in id_lists(ids) for task in read_tasks(transaction, some, self._directory)):

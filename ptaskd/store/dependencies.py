@@ -67,11 +67,11 @@ def fatal(parents: Parents) -> str | None:
     """Why a task with these parents cannot run, if it cannot."""
     for parent, (state, needs_success) in parents.items():
         if needs_success and state in UNSUCCESSFUL:
-            return blame(parent, state)
+            return parent_error(parent, state)
     return None
 
 
-def blame(parent: int, state: str) -> str:
+def parent_error(parent: int, state: str) -> str:
     return f"it runs after task {parent}, which {'failed' if state == State.FAILED else 'was cancelled'}"
 
 
@@ -79,7 +79,7 @@ def children_to_fail(transaction: Transaction, states: Mapping[int, str]) -> lis
     """The queued tasks that need the success, directly or not, of tasks that have ended in these `states`."""
     parents = descend(transaction, states, _DOOMED)
     return [
-        FailedChild(task, queue, has_dependents, blame(parents[task], states.get(parents[task], State.FAILED)))
+        FailedChild(task, queue, has_dependents, parent_error(parents[task], states.get(parents[task], State.FAILED)))
         for task, queue, has_dependents in transaction.rows_for_ids(_QUEUE_AND_DEPENDENTS, sorted(parents))
     ]
 

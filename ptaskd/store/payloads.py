@@ -253,10 +253,10 @@ class Payloads:
             with ExitStack() as afterwards, self._database.write() as transaction:
                 confirmed = set(_missing(transaction, unused))
                 for name in (name for name, digest in digests.items() if digest in confirmed):
-                    doomed = f"{self._paths.payload_copies}/unused.{os.urandom(8).hex()}"
+                    unused_path = f"{self._paths.payload_copies}/unused.{os.urandom(8).hex()}"
                     with suppress(FileNotFoundError):
-                        os.rename(f"{self._paths.payload_copies}/{name}", doomed)
-                        afterwards.callback(remove, doomed)
+                        os.rename(f"{self._paths.payload_copies}/{name}", unused_path)
+                        afterwards.callback(remove, unused_path)
 
 
 def _uses(drafts: Sequence[Draft]) -> list[_Use]:

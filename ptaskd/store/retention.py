@@ -20,13 +20,13 @@ from ptaskd.store.transaction import POOL, Transaction, id_lists
 _LONGEST_REST = 0.05
 _LEAST_KEEP_OF_CALL = 10.0
 """Whatever the settings say, the caller of a Python function has this many seconds to fetch the result."""
-_DISPENSABLE = f"""{ENDING} > 0 AND (has_dependents = 0 OR (
+_PRUNABLE = f"""{ENDING} > 0 AND (has_dependents = 0 OR (
     SELECT 1 FROM edges WHERE parent = tasks.id AND (SELECT ending FROM tasks AS task WHERE task.id = child) = 0
     LIMIT 1) IS NULL)"""
 TASKS_PER_LOOK = 250
 """The most that `Pruning.expired` returns at once."""
 _OLDEST = f"""SELECT ending, id, finished_at, substr(options, 1, {len(START_OF_CALL)}) FROM tasks
-              WHERE state = '{{}}' AND {_DISPENSABLE} ORDER BY ending, id LIMIT {TASKS_PER_LOOK}"""
+              WHERE state = '{{}}' AND {_PRUNABLE} ORDER BY ending, id LIMIT {TASKS_PER_LOOK}"""
 _PARENT_SUCCEEDED, _PARENT_DID_NOT = 2, 3
 _MARK_EDGES = "UPDATE edges SET needs_success = {} WHERE parent IN {{ids}} AND needs_success = 1"
 _RUN_ENDING_AT = "pruned to {:019d}"
@@ -39,13 +39,13 @@ class Pruning:
         self.rest = 0.0
         """How long the last step kept others from writing. Wait as long before the next: locks are not fair."""
 
-    def dispensable(self, ids: Sequence[int]) -> list[int]:
+    def prunable(self, ids: Sequence[int]) -> list[int]:
         """Those of `ids` that have ended, and that no open task depends on."""
         with self._database.read() as transaction:
-            return transaction.ids_where(_DISPENSABLE, ids)
+            return transaction.ids_where(_PRUNABLE, ids)
 
     def expired(self, keep: float | None, keep_failed: float | None = None) -> tuple[list[int], float | None]:
-        """The oldest dispensable tasks that have been kept long enough, and the seconds until another has.
+        """The oldest prunable tasks that have been kept long enough, and the seconds until another has.
 
         `keep` is for those that succeeded, and `keep_failed` for the others. None keeps them for ever.
         """
@@ -66,12 +66,12 @@ class Pruning:
         return due, min((until - now for *_, until in kept_until if until > now), default=0.0 if due else None)
 
     def delete(self, ids: Sequence[int]) -> list[int]:
-        """Delete those of `ids` that are still dispensable, in one transaction, and return them."""
+        """Delete those of `ids` that are still prunable, in one transaction, and return them."""
         if not ids:
             return []
         with self._database.write() as transaction:
             began = time.monotonic()
-            self._delete(transaction, gone := transaction.ids_where(_DISPENSABLE, ids))
+            self._delete(transaction, gone := transaction.ids_where(_PRUNABLE, ids))
         self.rest = min(time.monotonic() - began, _LONGEST_REST)
         return gone
 
@@ -144,8 +144,8 @@ def why_not_after_pruned(edge: dependencies.Edge, attempts: int, error: str | No
     """Why a task with so many attempts and this error must not run after a parent that is pruned."""
     if edge.needs_success in (0, _PARENT_SUCCEEDED):
         return None
-    blamed = error in (dependencies.blame(edge.parent, State.FAILED), dependencies.blame(edge.parent, State.CANCELLED))
-    if blamed or edge.needs_success == _PARENT_DID_NOT:
+    errors = [dependencies.parent_error(edge.parent, state) for state in (State.FAILED, State.CANCELLED)]
+    if error in errors or edge.needs_success == _PARENT_DID_NOT:
         return f"it runs after task {edge.parent}, which did not succeed and was pruned"
     if not attempts:  # an attempt would prove that all of its parents had succeeded
         return f"it runs after task {edge.parent}, which was pruned and may not have succeeded"

@@ -92,7 +92,7 @@ class _Plan:
         if objection := self._objections.get(task.id):
             return f"{objection}; change its dependencies first, with \"ptaskd edit {task.id} --after ''\" for none"
         if parents := self._unsuccessful_parents.get(task.id):
-            return f"{dependencies.blame(*min(parents.items()))}; retry that one"
+            return f"{dependencies.parent_error(*min(parents.items()))}; retry that one"
         if task.unique_key in self._holders:
             return f"task {self._holders[task.unique_key]} is open and has its unique key; wait for that one"
         return None

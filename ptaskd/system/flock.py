@@ -26,7 +26,7 @@ class Holder(NamedTuple):
     suspended: bool = False
     cpu_ticks: int = 0
 
-    def complaint(self, path: str) -> str:
+    def describe(self, path: str) -> str:
         if self.suspended:
             return (
                 f"process {self.pid} ({self.name}) is suspended while it holds {path}, so the pool stands still; "
@@ -105,7 +105,7 @@ class Flock:
             self._idle_checks = self._idle_checks + 1 if self._holder.pid and self._holder == before else 0
             self._check_at = now + _CHECK_INTERVAL
         if self._idle_checks >= (1 if self._holder.suspended else _IDLE_CHECKS):
-            raise StoreHeld(self._holder.complaint(self._path))
+            raise StoreHeld(self._holder.describe(self._path))
 
 
 _FLOCKS: WeakSet[Flock] = WeakSet()

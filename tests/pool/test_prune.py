@@ -67,7 +67,7 @@ def test_task_that_gains_a_child_while_a_prune_is_under_way_stays(pool):
     pool.finish("true", "true")
     paths = Paths(pool.directory)
     with Store(paths, Launch.load(paths).settings(paths)) as store:
-        chosen = store.pruning.dispensable([1, 2])
+        chosen = store.pruning.prunable([1, 2])
         pool.client.submit("true", after=1, delay="1h")
         assert (chosen, store.pruning.delete(chosen)) == ([1, 2], [2])
 

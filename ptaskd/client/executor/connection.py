@@ -46,12 +46,12 @@ class Connection:
         if not self.private and self._store_identity() != self._identity:
             raise StoreError(f"the store of {self.session.paths.directory} was replaced; submit the calls again")
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Stop watching, and give back the connection to a server. No task may be open."""
         if self._watcher is not None:
             self._watcher.close()
             self._watcher = None
-            self.session.store.hang_up()
+            self.session.store.disconnect()
 
     def workers(self) -> int:
         """How many calls can run at once, on all hosts."""
@@ -71,7 +71,7 @@ class Connection:
         """With `stop`, a private pool ends its running calls."""
         try:
             with self._resources:
-                self.hang_up()
+                self.disconnect()
         finally:
             if self.private:
                 self.private.close(stop)

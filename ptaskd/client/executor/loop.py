@@ -131,7 +131,7 @@ class Loop:
             self._warn_of_stopped_pool()
             self._connection.watch().wait(None, self._inbox.descriptor, *descriptors)
         elif not (self._inbox.is_finishing or self._poll(_HANG_UP_AFTER, *descriptors)):
-            self._connection.hang_up()
+            self._connection.disconnect()
             self._poll(None, *descriptors)
 
     def _warn_of_stopped_pool(self) -> None:

@@ -319,7 +319,7 @@ class Worker:
             self._retry_later(error)
 
     def _stand_in_on_server(self, lease_length: float) -> bool:
-        """Renew the lease if that is overdue, dispatch, and hang up. False if another worker is standing in."""
+        """Renew the lease if that is overdue, dispatch, and disconnect. False if another worker is standing in."""
         lease = self._lease
         with stand_in.permit(self._pool.paths) as is_granted:
             try:
@@ -333,7 +333,7 @@ class Worker:
                     with self._store.within(lease.seconds_left() if lease else inf):
                         self._dispatch(for_host=True)
             finally:
-                self._store.hang_up()
+                self._store.disconnect()
         return is_granted
 
     def _retry_later(self, error: Exception) -> None:

@@ -54,7 +54,7 @@ class Postgres(Database):
         return self._connection.listen_for_calls()
 
     def close(self) -> None:
-        self._connection.hang_up()
+        self._connection.disconnect()
         super().close()
 
     def _begin(self, access: Access) -> Transaction:

@@ -127,7 +127,7 @@ class Connection:
             self._pipeline.close()
         self._pipeline, self._listening = None, False
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Close the session, and also give up a try to connect that is not done."""
         self.close()
         if self._connector and self._connector.owner == os.getpid():
