@@ -16,7 +16,7 @@ from ptaskd.model.task import Output
 from ptaskd.model.units import show_size
 from ptaskd.report import terminal_text
 from ptaskd.web.pages import dashboard_of, with_session
-from ptaskd.web.task_filter import parse_id, parse_query
+from ptaskd.web.query import parse_id, parse_query
 
 
 class Panel(NamedTuple):

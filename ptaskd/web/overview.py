@@ -90,7 +90,7 @@ def _chart(request: Request, transaction: Transaction) -> dict[str, Any]:
 
 def _window(request: Request, transaction: Transaction) -> tuple[Window, str | None]:
     """The window and the name of its range. By default the last hour, unless the work would not fill it."""
-    query, now = request.query_params, transaction.now
+    query, now = windows.read_query(request), transaction.now
     if query.get("range") != "all" and (window := windows.parse_window(query, now)):
         return window, None if query.get("until") else query.get("range")
     work = history.latest_work(transaction, windows.LONGEST)

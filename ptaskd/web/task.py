@@ -14,7 +14,7 @@ from ptaskd.report.details import describe_options, describe_outcome
 from ptaskd.store.task_pages import MOST_COUNTED, TaskFilter, count_relatives
 from ptaskd.web.output import find_output, no_such_task, parse_stream, read_panels, task_id
 from ptaskd.web.pages import render, with_session
-from ptaskd.web.task_filter import parse_query
+from ptaskd.web.query import parse_query
 
 _LONGEST_COMMAND = 16 << 10
 _MOST_ATTEMPTS = 20

@@ -1,4 +1,4 @@
-"""Reading a filter of tasks, and the other values of a page, from the query of its URL."""
+"""A filter of tasks and a place in their list, as the query of a URL writes them."""
 
 import re
 from collections.abc import Mapping
@@ -12,8 +12,9 @@ from ptaskd.client.selection import parse_members
 from ptaskd.client.session import Session
 from ptaskd.errors import UsageError
 from ptaskd.model import options
-from ptaskd.model.task import MAX_ID, Reason, Selection, State
+from ptaskd.model.task import Reason, Selection, State
 from ptaskd.store.task_pages import Position, TaskFilter
+from ptaskd.web.query import parse_id, parse_query
 
 
 def _member(kind: type[StrEnum], value: object) -> StrEnum:
@@ -23,7 +24,6 @@ def _member(kind: type[StrEnum], value: object) -> StrEnum:
     return member
 
 
-parse_id = options.whole(1, MAX_ID)
 _FILTER: dict[str, options.Parser] = {
     "state": partial(_member, State),
     "queue": options.word,
@@ -35,15 +35,6 @@ _FILTER: dict[str, options.Parser] = {
     "parent": parse_id,
     "child": parse_id,
 }
-
-
-def parse_query(request: Request, parsers: Mapping[str, options.Parser]) -> dict[str, Any]:
-    """An empty value, as a form sends for a blank field, is left out. An unknown or repeated key is an error."""
-    given: dict[str, str] = {}
-    for key, value in request.query_params.multi_items():
-        if value and given.setdefault(key, value) != value:
-            raise UsageError(f"the address has several values for {key!r:.80}; give one")
-    return options.parse_keys(given, parsers)
 
 
 def parse_filter(

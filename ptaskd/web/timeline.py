@@ -43,9 +43,10 @@ class Row(NamedTuple):
 
 
 def timeline(request: Request, session: Session) -> Response:
+    query = windows.read_query(request)
     with session.store.snapshot() as transaction:
         now = transaction.now
-        chosen = windows.parse_window(request.query_params, now)
+        chosen = windows.parse_window(query, now)
         window = chosen or _latest_work(transaction)
         workers = _present_workers(session)
         columns = _BARS_ON_PAGE // max(len(workers), session.settings.workers or 1)
@@ -59,7 +60,7 @@ def timeline(request: Request, session: Session) -> Response:
     drawn = Window(found.unread_before or window.start, min(window.end, now))
     context = {
         "window": window,
-        "is_live": not request.query_params.get("until") or window.end > now,
+        "is_live": not query.get("until") or window.end > now,
         "ranges": _RANGES,
         "moves": _moves(window),
         "ticks": windows.ticks(window),

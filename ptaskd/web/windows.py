@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import NamedTuple
 
+from starlette.requests import Request
+
 from ptaskd.errors import UsageError
 from ptaskd.model import units
 from ptaskd.model.history import Window
+from ptaskd.web.query import parse_query
 
 SHORTEST, LONGEST = 0.01, 3650 * 86400.0
 """The seconds that a window may last."""
@@ -25,6 +28,11 @@ _MOST_TICKS = 8
 class Tick(NamedTuple):
     percent: float
     label: str
+
+
+def read_query(request: Request) -> dict[str, str]:
+    """The query of a page that takes a window and nothing else."""
+    return parse_query(request, {"range": str, "until": str})
 
 
 def parse_window(query: Mapping[str, str], now: float) -> Window | None:
