@@ -1,5 +1,6 @@
 """The dashboard as an ASGI application: its routes, and its pages for errors."""
 
+import re
 from collections.abc import Collection
 
 from anyio import CapacityLimiter
@@ -41,7 +42,12 @@ async def _show_error(request: Request, error: Exception) -> Response:
     status, title, message = _explain(error)
     if "text/html" not in request.headers.get("accept", ""):
         return PlainTextResponse(f"{message}\n".encode(errors="backslashreplace"), status)
-    return render(request, "error.html", {"status": status, "title": title, "message": message}, status)
+    return render(request, "error.html", {"status": status, "title": title, "message": _as_sentence(message)}, status)
+
+
+def _as_sentence(message: str) -> str:
+    """A first word that must keep its spelling, such as a key or a file's name, stays as it is."""
+    return message[0].upper() + message[1:] if re.match(r"(?!ptaskd)[a-z]+ ", message) else message
 
 
 def _explain(error: Exception) -> tuple[int, str, str]:

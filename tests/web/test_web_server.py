@@ -102,7 +102,7 @@ def test_it_serves_postgres_with_no_local_pool_and_starts_while_that_is_away(mak
     relay.cut()
     site = serve(viewer)
     answers = [site.get(path) for path in PAGES]
-    assert all("cannot reach the PostgreSQL store" in answer.text for answer in answers)
+    assert all("Cannot reach the PostgreSQL store" in answer.text for answer in answers)
     probes = [site.get(f"{site.origin}/{path}") for path in ("metrics", "healthz")]
     assert [probe.status for probe in probes] == [200, 503]
     assert 'ptaskd_problem{health_check="store"} 1' in probes[0].text

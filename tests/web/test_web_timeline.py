@@ -95,7 +95,7 @@ def test_a_bad_window_is_refused_and_an_extreme_one_is_shown(pool, serve):
             assert answer.status == 400
             assert f"{key}: " in answer.text
         answer = site.get(f"{path}?rnage=1h")
-        assert (answer.status, "unknown key 'rnage'" in answer.text) == (400, True)
+        assert (answer.status, "Unknown key &#39;rnage&#39;" in answer.text) == (400, True)
         for query in ("range=10ms", "range=3650d&until=1990-01-01", "range=3650d&until=2999-12-31T23:59"):
             assert site.get(f"{path}?{query}").status == 200
 
