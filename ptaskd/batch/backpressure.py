@@ -8,7 +8,7 @@ written ones, so output that is lost cannot hold a task up.
 import mmap
 import struct
 
-from ptaskd.execution.output import Capture
+from ptaskd.execution.capture import Capture
 
 BYTES_PER_ROUND = 8 << 20
 SEGMENT_SIZE = 1 << 20

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
+from ptaskd.execution.capture import Capture
 from ptaskd.execution.launcher import Launcher
-from ptaskd.execution.output import Capture
 from ptaskd.ipc import private_channel as channel
 
 _MILLISECONDS_TO_WAIT = 20

@@ -6,10 +6,10 @@ from ptaskd.batch.backpressure import SEGMENT_SIZE, PacedCapture, Pacer
 from ptaskd.batch.subshell import start_subshell
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
+from ptaskd.execution.capture import Capture
 from ptaskd.execution.child import CannotSpawn, Child
 from ptaskd.execution.environment import granted_variables
 from ptaskd.execution.launcher import Launcher
-from ptaskd.execution.output import Capture
 from ptaskd.model.task import Claim, Kind
 
 

@@ -14,8 +14,9 @@ from math import inf
 from types import MappingProxyType
 from typing import Any
 
+from ptaskd.execution.capture import Capture
 from ptaskd.execution.child import Child
-from ptaskd.execution.output import STREAMS, Capture
+from ptaskd.execution.output import STREAMS
 from ptaskd.execution.timeouts import Timeouts
 from ptaskd.model.task import Outcome, Reason
 from ptaskd.model.units import show_size

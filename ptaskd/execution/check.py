@@ -11,11 +11,12 @@ from ptaskd.config.settings import Settings
 from ptaskd.errors import UsageError
 from ptaskd.execution import command, diagnosis
 from ptaskd.execution.attempt import run_to_end
+from ptaskd.execution.capture import Capture
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.environment import TaskEnvironment
 from ptaskd.execution.interpreters import python_for_targets
 from ptaskd.execution.launcher import Launcher
-from ptaskd.execution.output import Capture, delete
+from ptaskd.execution.output import delete
 from ptaskd.model import handler
 from ptaskd.model.task import Claim, Kind
 from ptaskd.system.attempt_processes import AttemptProcesses

@@ -7,10 +7,10 @@ from functools import partial
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Settings
 from ptaskd.execution import command, diagnosis
+from ptaskd.execution.capture import Capture
 from ptaskd.execution.child import CannotSpawn, Child, Program
 from ptaskd.execution.environment import TaskEnvironment, attempt_variables
 from ptaskd.execution.interpreters import Interpreters, PayloadPath
-from ptaskd.execution.output import Capture
 from ptaskd.execution.process_options import ProcessOptions, Refused
 from ptaskd.execution.stdin import BLOCK_OPTION, Block, FedProgram
 from ptaskd.model import handler

@@ -10,7 +10,8 @@ from harness import WAIT_LIMIT, until
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ptaskd.execution.output import Capture, Reader, gap_note
+from ptaskd.execution.capture import Capture
+from ptaskd.execution.output import Reader, gap_note
 from ptaskd.ipc.log import MAX_SIZE
 
 MIB = 1 << 20

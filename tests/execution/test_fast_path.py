@@ -13,8 +13,8 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import parse_settings
 from ptaskd.execution import command
 from ptaskd.execution.attempt import run_to_end
+from ptaskd.execution.capture import Capture
 from ptaskd.execution.launcher import Launcher
-from ptaskd.execution.output import Capture
 from ptaskd.model.task import Claim, Kind
 
 BASH = command.default_shell()

@@ -20,9 +20,9 @@ from ptaskd.config.paths import Paths
 from ptaskd.config.settings import parse_settings
 from ptaskd.execution import diagnosis
 from ptaskd.execution.attempt import Attempt
+from ptaskd.execution.capture import Capture
 from ptaskd.execution.child import CannotSpawn
 from ptaskd.execution.launcher import Launcher
-from ptaskd.execution.output import Capture
 from ptaskd.model import handler
 from ptaskd.model.task import Claim, Kind, Reason
 from ptaskd.system import attempt_processes, libc, process

@@ -11,7 +11,8 @@ from harness import WAIT_LIMIT, Pool, until
 
 import ptaskd
 from ptaskd.config.paths import Paths
-from ptaskd.execution.output import Capture, Reader, gap_note
+from ptaskd.execution.capture import Capture
+from ptaskd.execution.output import Reader, gap_note
 from ptaskd.ipc.scoreboard import Scoreboard
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 

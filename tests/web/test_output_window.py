@@ -4,7 +4,7 @@ import pytest
 
 from ptaskd.client.output_window import MOST_BYTES, MOST_LINES, StoredStream
 from ptaskd.config.paths import Paths
-from ptaskd.execution.output import Capture
+from ptaskd.execution.capture import Capture
 from ptaskd.model.task import Output
 
 OUTPUTS = {

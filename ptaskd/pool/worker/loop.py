@@ -14,8 +14,8 @@ from math import inf
 
 from ptaskd.errors import PtaskdError, StoreBusy, UsageError, describe
 from ptaskd.execution.attempt import Attempt
+from ptaskd.execution.capture import Capture, save_excerpts, save_inline, save_value
 from ptaskd.execution.child import CannotSpawn
-from ptaskd.execution.output import Capture, save_excerpts, save_inline, save_value
 from ptaskd.intake import Intake
 from ptaskd.ipc import journal, slot_notes
 from ptaskd.ipc.scoreboard import JournalFull, decode_entries
