@@ -8,7 +8,7 @@ from ptaskd.errors import UsageError
 from ptaskd.model.options import overlay
 from ptaskd.model.requests import LIMITS
 from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Draft, Kind, Reason, Selection, State
-from ptaskd.store import after, dependencies, enqueue, environments, lanes, retention, retry, stored_options
+from ptaskd.store import after, dependencies, enqueue, environments, lanes, retry, stored_options
 from ptaskd.store.completion import Completion, Ended
 from ptaskd.store.database import Database
 from ptaskd.store.hosts import Hosts, check_needs
@@ -175,7 +175,7 @@ class Changes:
             digest = environments.add(transaction, edit.environment)
             transaction.run_for_ids(f"UPDATE tasks SET environment = {digest:d} WHERE id IN {{ids}}", ids)
         if given.get("clean_env") or edit.environment is not None:
-            retention.forget_environments(transaction, digests)
+            environments.forget_unused(transaction, digests)
         self._fail_as_dependents(transaction, failing)
         lanes.note_ready(transaction)
 

@@ -8,9 +8,9 @@ import json
 from typing import Any, NamedTuple
 
 from ptaskd.model.task import Task
+from ptaskd.store import environments
 from ptaskd.store.database import Database
 from ptaskd.store.queries import read_tasks
-from ptaskd.store.retention import forget_environments
 from ptaskd.store.transaction import Transaction
 
 _NEXT_FOR_TASK = "SELECT due_at, task, ending, tries, NULL FROM task_outbox ORDER BY due_at, task LIMIT 1"
@@ -76,7 +76,7 @@ class Outbox:
             if event.payload is None:
                 digest = transaction.value(f"SELECT environment {_THE_COPY}", event.task, event.ending)
                 transaction.run(f"DELETE {_THE_COPY}", event.task, event.ending)
-                forget_environments(transaction, [digest])
+                environments.forget_unused(transaction, [digest])
 
     def _postpone(self, transaction: Transaction, event: HookEvent, seconds: float, host: str | None) -> None:
         transaction.run(

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from ptaskd.model.task import ENDED, State, id_ranges
-from ptaskd.store import dependencies
+from ptaskd.store import dependencies, environments
 from ptaskd.store.database import Database
 from ptaskd.store.schema import ENDING, START_OF_CALL
 from ptaskd.store.stored_options import is_call
@@ -105,15 +105,7 @@ class Pruning:
         _remember_pruned(transaction, {task: state for task, _, state, _ in rows})
         for _, queue, state, _ in rows:
             transaction.count(queue, state, -1)
-        forget_environments(transaction, {digest for _, _, _, digest in rows})
-
-
-def forget_environments(transaction: Transaction, digests: Iterable[int | None]) -> None:
-    """Delete those of the stored environments that no task has any more."""
-    transaction.run_many(
-        "DELETE FROM environments WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM tasks WHERE environment = ?)",
-        [(digest, digest) for digest in digests if digest is not None],
-    )
+        environments.forget_unused(transaction, {digest for _, _, _, digest in rows})
 
 
 def _remember_pruned(transaction: Transaction, states: Mapping[int, str]) -> None:
