@@ -179,6 +179,10 @@ def _toml_remedy(content: bytes, error: Exception) -> str:
     return """write key = value, with text in straight quotes, as in grace = "10s" or handler = 'grep \\w'"""
 
 
+def default_fifo(queue: str) -> str:
+    return "queue.fifo" if queue == DEFAULT_QUEUE else f"{queue}.fifo"
+
+
 def parse_settings(paths: Paths, file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
     _refuse_misplaced(file, TOP_KEYS, QUEUE_KEYS, f"{SETTINGS}: ", "under [queues.default] or another queue")
     top = parse_keys(file, TOP_KEYS, f"{SETTINGS}: ")
@@ -225,7 +229,7 @@ def _make_queue(paths: Paths, name: str, given: Mapping[str, Any]) -> Queue:
     runner = {key: given[key] for key in RUNNERS if key in given}
     if len(runner) > 1:
         raise UsageError(f"queue {name!r} has both a handler and a call; give one of them")
-    fifo = given.get("fifo", "queue.fifo" if name == DEFAULT_QUEUE else f"{name}.fifo")
+    fifo = given.get("fifo", default_fifo(name))
     return Queue(
         name=name,
         fifo=os.path.normpath(os.path.join(paths.directory, fifo)),

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ptaskd.config.settings import default_fifo
 from ptaskd.model.task import DEFAULT_QUEUE
 
 _FIFO_KEY = re.compile(r"""(\bfifo["']?\s*=\s*)("{3}.*?"{3}|'{3}.*?'{3}|"(?:[^"\\]|\\.)*"|'[^']*')""")
@@ -25,7 +26,7 @@ class Relocation:
         """A copy of flags, or of the parsed settings file, which need not be valid."""
         changed = dict(table)
         if isinstance(fifo := table.get("fifo"), str) and self._is_outside(fifo):
-            changed["fifo"] = self.moved[fifo] = "queue.fifo" if queue == DEFAULT_QUEUE else f"{queue}.fifo"
+            changed["fifo"] = self.moved[fifo] = default_fifo(queue)
         if isinstance(queues := table.get("queues"), dict):
             changed["queues"] = {
                 name: self.in_settings(each, name) if isinstance(each, dict) else each for name, each in queues.items()
