@@ -1,6 +1,5 @@
 """A schedule in words, for `ptaskd schedules` and the dashboard."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -39,8 +38,7 @@ def show_next(schedule: Schedule) -> str:
 
 
 def show_command(schedule: Schedule) -> str:
-    command = schedule["command"]
-    return printable(command if isinstance(command, str) else shlex.join(command))
+    return text.show_command(schedule["command"])
 
 
 def schedule_notes(found: Sequence[Schedule]) -> Iterator[str]:

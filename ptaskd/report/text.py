@@ -36,8 +36,12 @@ def paint(text: str, code: str | None) -> str:
     return f"\033[{code}m{text}\033[0m" if code else text
 
 
+def show_command(command: str | Sequence[str]) -> str:
+    return printable(command if isinstance(command, str) else shlex.join(command))
+
+
 def command_of(task: Task) -> str:
-    return printable(task.command if isinstance(task.command, str) else shlex.join(task.command))
+    return show_command(task.command)
 
 
 def label_of(task: Task) -> str:
