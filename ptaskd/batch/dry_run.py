@@ -50,7 +50,7 @@ def dry_run(options: RunOptions, record: Record, console: Console, start_source:
             source.terminate()
     if source.error:
         errors.append(source.error)
-    return Result(succeeded=0, failed=0, unfinished=0, skipped=resume.skipped, failures=[], complaints=errors)
+    return Result(succeeded=0, failed=0, unfinished=0, skipped=resume.skipped, failures=[], errors=errors)
 
 
 def _format_command(draft: Draft) -> bytes:

@@ -31,14 +31,14 @@ class RunOptions(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`failures` are the first few failed tasks. `complaints` are errors of the batch itself, not of a task."""
+    """`failures` are the first few failed tasks. `errors` are those of the batch itself, not of a task."""
 
     succeeded: int
     failed: int
     unfinished: int
     skipped: int
     failures: list[Task]
-    complaints: list[str]
+    errors: list[str]
     signal: int | None = None
     causes: Mapping[str, int] = {}
     """How many tasks failed for each cause."""
@@ -47,4 +47,4 @@ class Result(NamedTuple):
     def exit_code(self) -> int:
         if self.signal:
             return 128 + self.signal
-        return 1 if self.failed or self.unfinished or self.complaints else 0
+        return 1 if self.failed or self.unfinished or self.errors else 0

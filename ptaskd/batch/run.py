@@ -100,7 +100,7 @@ def _run_tasks(
         unfinished=progress.open,
         skipped=resume.skipped,
         failures=progress.failures,
-        complaints=errors,
+        errors=errors,
         signal=_find_ending_signal(foreground),
         causes=progress.causes,
     )
@@ -128,7 +128,7 @@ def _with_write_error(result: Result, error: OSError | None) -> Result:
         return result
     if error.errno == errno.EPIPE:
         return result._replace(signal=result.signal or signal.SIGPIPE)
-    return result._replace(complaints=[*result.complaints, f"cannot write to {describe(error)}"])
+    return result._replace(errors=[*result.errors, f"cannot write to {describe(error)}"])
 
 
 def _on_interrupt(handle: Callable[[int], None]) -> None:

@@ -123,7 +123,7 @@ def run_batch(options: "RunOptions", open_input: "OpenInput") -> NoReturn:
     began = time.monotonic()
     result = run(options, open_input)
     if result.signal != signal.SIGPIPE:
-        for line in (*text.name_failures(result.failures, result.failed), *result.complaints):
+        for line in (*text.name_failures(result.failures, result.failed), *result.errors):
             say(line)
         if not options.dry_run and (result.exit_code or result.skipped or sys.stderr.isatty()):
             say(_summary(result, time.monotonic() - began))

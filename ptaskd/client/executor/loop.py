@@ -18,7 +18,7 @@ from ptaskd.errors import CommitInDoubt, PtaskdError, StoreAway, StoreBusy, Stor
 _LOG = logging.getLogger("ptaskd")
 _RETRY_EVERY = 0.25
 _CHECK_POOL_EVERY = 0.5
-_HANG_UP_AFTER = 2.0
+_DISCONNECT_AFTER = 2.0
 """An idle executor stops listening, since a server keeps each notification until all listeners have it."""
 
 
@@ -130,7 +130,7 @@ class Loop:
         if self._collector.futures:
             self._warn_of_stopped_pool()
             self._connection.watch().wait(None, self._inbox.descriptor, *descriptors)
-        elif not (self._inbox.is_finishing or self._poll(_HANG_UP_AFTER, *descriptors)):
+        elif not (self._inbox.is_finishing or self._poll(_DISCONNECT_AFTER, *descriptors)):
             self._connection.disconnect()
             self._poll(None, *descriptors)
 
