@@ -7,6 +7,7 @@ Exits 1 if a promise was broken, and then keeps its directory.
 
 import argparse
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -41,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments, began = parse_arguments(), time.monotonic()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` leaves no pool behind
     root = Path(tempfile.mkdtemp(prefix="ptaskd-chaos-"))
     with Run(root, arguments.seed, arguments.postgres, arguments.sabotage, arguments.least_reserved / 100) as run:
         violations = run.perform(arguments.tasks, arguments.plan)

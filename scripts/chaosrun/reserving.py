@@ -20,9 +20,10 @@ class _Silence(NamedTuple):
 
 
 def reserved_share(journal: Journal) -> float:
-    """The part of the attempts that ran which came from a ready list."""
+    """The part of the attempts that ran which came from a ready list. Those of the schedule are left out."""
+    spans = [span for span in journal.spans if span.line > 0]
     taken = {note.token for note in journal.notes if isinstance(note, Step) and note.event == "taken"}
-    return sum(span.token in taken for span in journal.spans) / max(1, len(journal.spans))
+    return sum(span.token in taken for span in spans) / max(1, len(spans))
 
 
 def forfeited_attempts(journal: Journal) -> set[str]:
