@@ -118,9 +118,9 @@ def cancel_without_revoking(real, self, *arguments):
 
 
 @sabotage("priority", "ptaskd.store.enqueue.Enqueuer.submit")
-def submit_without_closing_the_list(real, self, *arguments):
+def submit_without_closing_the_list(real, self, *arguments, **named):
     self._reservations.settle = lambda: None
-    return real(self, *arguments)
+    return real(self, *arguments, **named)
 
 
 @sabotage("charged", "ptaskd.store.reservations._release")
