@@ -99,10 +99,10 @@ def leave_a_process(real, self):
 
 
 @sabotage("pause", "ptaskd.store.changes.Changes.set_paused")
-def pause_without_revoking(real, self, *arguments):
+def pause_without_revoking(real, self, *arguments, **named):
     self._reservations.revoked = self._reservations._database.write
     self._reservations.settle = lambda: None
-    return real(self, *arguments)
+    return real(self, *arguments, **named)
 
 
 @sabotage("pause", "ptaskd.store.dispatch.Dispatch.run")
@@ -112,9 +112,9 @@ def keep_the_list_of_a_paused_queue(real, self, request):
 
 
 @sabotage("cancel", "ptaskd.store.changes.Changes.cancel")
-def cancel_without_revoking(real, self, *arguments):
+def cancel_without_revoking(real, self, *arguments, **named):
     self._reservations.revoked = self._reservations._database.write
-    return real(self, *arguments)
+    return real(self, *arguments, **named)
 
 
 @sabotage("priority", "ptaskd.store.enqueue.Enqueuer.submit")
