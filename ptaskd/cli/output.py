@@ -1,6 +1,7 @@
 """What commands print. Messages go to stderr, and results to stdout."""
 
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 
@@ -18,12 +19,29 @@ def is_personal() -> bool:
     return bool(context and context.find_root().params.get("personal"))
 
 
-def say(message: str) -> None:
-    """Under -u the user is not in the pool's directory, so advice gets -u, and the settings file its whole path."""
+def pool_option() -> list[str]:
+    """The -u or -C DIR that the command was given, if any."""
+    context = click.get_current_context(silent=True)
+    directory = context and context.find_root().params.get("directory")
+    return ["-u"] if is_personal() else ["-C", directory] if directory else []
+
+
+def for_this_pool(message: str) -> str:
+    """`message`, with advice that works from where the user is.
+
+    Its commands get the user's -u or -C, without which they would reach another pool. Under -u, the settings file gets
+    its whole path.
+    """
+    if option := pool_option():
+        message = message.replace("'ptaskd start' there", "'ptaskd start'")
+        message = re.sub(_ADVISED_COMMAND, lambda _: f"'ptaskd {shlex.join(option)} ", message)
     if is_personal():
-        message = re.sub(_ADVISED_COMMAND, "'ptaskd -u ", message)
-        message = message.replace(f" {SETTINGS}", f" {personal_directory()}/{SETTINGS}")
-    stderr.say(message)
+        message = re.sub(rf"(?<!\S){re.escape(SETTINGS)}", lambda _: f"{personal_directory()}/{SETTINGS}", message)
+    return message
+
+
+def say(message: str) -> None:
+    stderr.say(for_this_pool(message))
 
 
 def write_lines(lines: Iterable[str]) -> None:

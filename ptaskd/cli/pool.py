@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ptaskd.cli.output import is_personal, say
+from ptaskd.cli.output import is_personal, pool_option, say
 from ptaskd.config.paths import REPAIR_TIMEOUT, Paths, find_pool, personal_directory, working_directory
 from ptaskd.system import startup
 
@@ -21,9 +21,7 @@ def named_directory() -> str | None:
 
 def command_line(*words: str) -> str:
     """A command for the same pool as this one, as the user would type it."""
-    directory = named_directory()
-    pool = ["-u"] if is_personal() else ["-C", directory] if directory else []
-    return shlex.join(["ptaskd", *pool, *words])
+    return shlex.join(["ptaskd", *pool_option(), *words])
 
 
 def pool_paths(here: bool = False, repair_timeout: float = REPAIR_TIMEOUT) -> Paths:

@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 from contextlib import closing
+from functools import partial
 
 import pytest
 from harness import PTASKD, WAIT_LIMIT, Pool, is_alive, until
@@ -86,3 +87,18 @@ def test_a_unit_that_starts_later_takes_over_with_the_task_running(personal, gat
                 assert len(gate.pids()) == 1, f"task {task} ran again"
             finally:
                 unit.terminate()
+
+
+def test_advice_leads_to_the_pool_that_was_named(personal):
+    personal.q("start", "-n", 1)
+    personal.q("stop")
+    for option in (["-u"], ["-C", "../home/.local/state/ptaskd"]):
+        ptaskd = " ".join(["ptaskd", *option])
+        run = partial(personal.run, *option, cwd=personal.work)
+        assert f"run '{ptaskd} start'" in run("health", code=3).stdout
+        assert f"'{ptaskd} list --all'" in run("show", 9, code=2).stderr
+        assert f"{ptaskd} signal INT 9" in run("signal", 9, "INT", code=2).stderr
+        assert f"{ptaskd} send 9 ''" in run("send", 9, code=2).stderr
+    assert "'ptaskd -C ../run start', or" in personal.run("-C", "../run", "list", cwd=personal.work, code=3).stderr
+    personal.configure("workers = 0.5")
+    assert f"ptaskd: {personal.directory}/ptaskd.toml: " in personal.q("start", code=2).stderr

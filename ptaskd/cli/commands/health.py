@@ -7,7 +7,7 @@ import click
 
 from ptaskd.cli.help import Command
 from ptaskd.cli.options import json_option
-from ptaskd.cli.output import write_lines
+from ptaskd.cli.output import for_this_pool, write_lines
 from ptaskd.cli.pool import pool_paths
 from ptaskd.client.health import read_health
 from ptaskd.errors import NotRunning
@@ -34,6 +34,6 @@ def health(as_json: bool) -> None:
         found = read_health(pool_paths(repair_timeout=_SECONDS_TO_FIND_POOL))
     except NotRunning as error:
         found = Health(False, [Problem(Check.SUPERVISOR, str(error))])
-    sentences = [f"{check}: {printable(message)}" for check, message in found.problems]
+    sentences = [f"{check}: {printable(for_this_pool(message))}" for check, message in found.problems]
     write_lines([json.dumps(found.to_json())] if as_json else sentences or ["OK"])
     sys.exit(0 if found.ok else 1 if found.running else NotRunning.exit_code)

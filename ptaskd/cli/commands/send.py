@@ -4,7 +4,7 @@ import click
 
 from ptaskd.cli.help import Command
 from ptaskd.cli.options import complete
-from ptaskd.cli.pool import open_session
+from ptaskd.cli.pool import command_line, open_session
 from ptaskd.client.requests import send_line
 from ptaskd.client.selection import parse_selection, require_selection
 from ptaskd.errors import UsageError
@@ -25,7 +25,8 @@ def send(task: str, words: tuple[str, ...]) -> None:
     Enter is pressed after them. An empty TEXT presses only Enter.
     """
     if not words:
-        raise UsageError(f"give the line, as in 'ptaskd send {task} yes'; for Enter alone, use: ptaskd send {task} ''")
+        enter = command_line("send", str(task), "")
+        raise UsageError(f"give the line, as in 'ptaskd send {task} yes'; for Enter alone, use: {enter}")
     chosen = require_selection(parse_selection([task], {}), "send to")
     with open_session() as session:
         send_line(session, chosen, " ".join(words[1:] if words[0] == "--" and words[1:] else words))

@@ -1,13 +1,12 @@
 """ptaskd signal"""
 
-import shlex
 from typing import Any
 
 import click
 
 from ptaskd.cli.help import Command
 from ptaskd.cli.options import dry_run_option, pop_selection, selection_options
-from ptaskd.cli.pool import open_session
+from ptaskd.cli.pool import command_line, open_session
 from ptaskd.cli.tables import report_change
 from ptaskd.client.requests import SIGNALS, parse_signal
 from ptaskd.errors import UsageError
@@ -39,7 +38,7 @@ def signal(given: str, dry_run: bool, **flags: Any) -> None:
     """
     which = flags["which"]
     if which and _is_name(which[-1]) and not _is_name(given) and not given.startswith("-"):
-        raise UsageError(f"the signal comes first: ptaskd signal {shlex.join([which[-1], given, *which[:-1]])}")
+        raise UsageError(f"the signal comes first: {command_line('signal', which[-1], given, *which[:-1])}")
     number = parse_signal(given.removeprefix("-"))
     if (chosen := pop_selection(flags)) is None:
         meant = f"TERM {given}" if given.isdigit() else f"{given} 7"
