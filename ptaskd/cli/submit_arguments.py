@@ -87,9 +87,12 @@ def _not_a_program(options: list[str], command: list[str]) -> str:
         if (corrected := corrected_options("submit", rest)) != rest:
             return f"submit has no such option; try: {command_line('submit', *options, *corrected, word)}"
     line = " ".join([word if is_shell_text else _shell_word(word), *map(_shell_word, rest)])
+    quoted = command_line("submit", *options, line)
+    if is_shell_text or _ASSIGNMENT.match(word):
+        return f"{word!r:.80} is not a program, and a shell line is one word, so quote it; try: {quoted}"
     return (
-        f"{word!r:.80} is not a program, and a shell line is one word, so quote it; "
-        f"try: {command_line('submit', *options, line)}"
+        f"{word!r:.80} is not a program{'' if '/' in word else ' in PATH'}; check its name, and that it is installed. "
+        f"If you meant a line for the shell, quote it: {quoted}"
     )
 
 

@@ -45,6 +45,8 @@ def test_where_the_command_begins(line, command, name):
         ("A='b c' env", shlex.quote("A='b c' env")),
         ("'make all' --retires 3", "ptaskd submit --retries 3 'make all'"),
         ("--env PATH=/nowhere sleep 2", "not a program"),
+        ("rsnyc -a a b", "'rsnyc' is not a program in PATH; check its name, and that it is installed"),
+        ("./missing 1", "'./missing' is not a program; check its name"),
         ("tool 1", "ptaskd submit ./tool 1"),
         ("./data 1", "chmod +x ./data"),
     ],
