@@ -252,6 +252,14 @@ def test_a_terminal_is_told_that_it_is_being_read_and_gets_no_bar_meanwhile(batc
         terminal.expect("1 succeeded")
 
 
+def test_a_terminal_is_told_of_an_option_among_the_items(batch):
+    with closing(Terminal(batch)) as terminal:
+        terminal.type("ptaskd map echo ::: -5 -j 2", "Enter")
+        terminal.expect("took -j as an item")
+        terminal.expect("3 succeeded")
+    assert batch.run("map", "echo", ":::", "-j").stderr == ""
+
+
 def test_the_shell_completes_the_command_its_flags_and_file_names(batch):
     def offered(line):
         variables = {"_PTASKD_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}

@@ -184,6 +184,7 @@ def map_command(submit: bool, **flags: Any) -> None:
         end_on_interrupt()
     if submit and flags["pipe"]:
         raise UsageError("a pool cannot keep the blocks of --pipe; leave out --submit, or split the input into files")
+    _note_options_among_items(flags["words"])
     options = _pop_map_options(flags)
     given = given_flags({name: flags.pop(name) for name in OPTIONS})
     parsed = parse_keys(given, PARSERS, "--")
@@ -202,6 +203,14 @@ def map_command(submit: bool, **flags: Any) -> None:
         from ptaskd.cli.map_submission import submit_map
 
         submit_map(options, given)
+
+
+def _note_options_among_items(words: Sequence[str]) -> None:
+    """An item is data whatever it looks like, so an option that was typed at the end of the line only gets a note."""
+    if ":::" in words and os.isatty(2):
+        known = {flag for option in map_command.params if isinstance(option, click.Option) for flag in option.opts}
+        if misplaced := next((word for word in words[words.index(":::") :] if word in known), None):
+            say(f"took {misplaced} as an item; an option of map goes before the template")
 
 
 def _pop_map_options(flags: dict[str, Any]) -> "MapOptions":
