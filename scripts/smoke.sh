@@ -4,7 +4,8 @@
 #
 #   scripts/smoke.sh PTASKD [SQLITE]      With SQLITE, such as 3.34, that version must be the one that wrote the store.
 set -Eeuo pipefail
-program=$(realpath -s "$(command -v "${1:?usage: scripts/smoke.sh PTASKD [SQLITE]}")")
+program=$(command -v "${1:-}") || { echo "usage: scripts/smoke.sh PTASKD [SQLITE], where PTASKD is an installed ptaskd" >&2; exit 2; }
+program=$(realpath -s "$program")
 sqlite=${2:-}
 work=$(mktemp -d)
 dashboard=
