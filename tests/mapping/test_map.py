@@ -90,6 +90,8 @@ def test_tasks_start_before_stdin_ends_and_do_not_read_it(batch):
         for line in (b"first\n", b"second\n"):
             process.stdin.write(line)
             assert process.stdout.readline() == line
+        process.stdin.close()
+        assert process.stdout.read() == b""  # a reader that leaves sooner would end the batch with 141
     assert process.returncode == 0
 
 
