@@ -123,6 +123,22 @@ def submit_without_closing_the_list(real, self, *arguments, **named):
     return real(self, *arguments, **named)
 
 
+@sabotage("priority", "ptaskd.store.dispatch._place")
+def keep_the_list_ahead_of_every_task(real, found):
+    return 1, 0
+
+
+@sabotage("cancel", "ptaskd.model.reserving.list_length")
+def reserve_far_ahead(real, *arguments):
+    """A list of the usual length may be used up before a slow command has returned, which would hide the fault."""
+    return 300
+
+
+@sabotage("cancel", "ptaskd.model.reserving.has_waited_too_long")
+def never_give_the_list_back(real, *arguments):
+    return False
+
+
 @sabotage("charged", "ptaskd.store.reservations._release")
 def charge_an_attempt_for_a_reservation(real, transaction, ids):
     for task in ids:

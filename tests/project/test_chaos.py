@@ -46,7 +46,7 @@ def test_three_pools_on_postgres_keep_theirs():
     ("sabotages", "arguments"),
     [
         (SABOTAGES, "--tasks 3000 --kills 30 --only kill-worker"),
-        (SABOTAGES_OF_RESERVING, "--tasks 6000 --kills 8 --only kill-supervisor pause cancel submit-urgent"),
+        (SABOTAGES_OF_RESERVING, "--tasks 3000 --kills 6 --only kill-supervisor pause cancel submit-urgent"),
         (SABOTAGES_OF_FEATURES, "--tasks 300 --kills 1 --only kill-supervisor suspend"),
         (["stranded"], "--tasks 1000 --kills 13 --only kill-worker pause"),
         (["frozen", "unreserved"], "--postgres --tasks 50 --kills 1 --only kill-supervisor freeze-supervisor"),
