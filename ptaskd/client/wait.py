@@ -155,6 +155,7 @@ class Waiter:
                         everything = tracker.ended() if self._most_failures is None else []
                         unsuccessful = tracker.unsuccessful()
                         result = self._result(everything, unsuccessful, tracker.count_pruned(len(unsuccessful)))
+                        result = result._replace(has_expired_failure=tracker.has_expired_failure)
                         break
             except StoreAway:
                 self.sleep(0, max(left, 1))

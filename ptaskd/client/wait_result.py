@@ -20,6 +20,8 @@ class WaitResult(NamedTuple):
     tasks: list[Task]
     causes: Counter[str]
     pruned: int
+    has_expired_failure: bool = False
+    """The pool itself pruned a failure before any wait had seen it. Only the rest of `pruned` went during the wait."""
 
     @property
     def failed(self) -> int:
@@ -27,6 +29,11 @@ class WaitResult(NamedTuple):
 
     @property
     def pruned_message(self) -> str:
+        if self.has_expired_failure:
+            return (
+                "a task that did not succeed was pruned before any wait had reported it; "
+                "'ptaskd logs --pool' names the failures, and a larger keep_failed or max_disk keeps them"
+            )
         subject = "a task was" if self.pruned == 1 else f"{self.pruned:,} tasks were"
         return f"{subject} pruned during the wait, and not known to have succeeded; prune once the wait has returned"
 
@@ -76,6 +83,7 @@ class PoolTracker:
         self._mark_path = mark_path
         self._since = self._read_mark()
         self._totals = self._waits.totals()
+        self.has_expired_failure = store.pruning.has_failure_expired_since(self._since)
         self._failed_before = len(self.unsuccessful())
 
     def ended(self) -> list[int]:
@@ -88,7 +96,8 @@ class PoolTracker:
         """A failure that is missing was either retried or pruned. The totals say how many can have been pruned."""
         totals = self._waits.totals()
         missing = self._failed_before + totals.failures - self._totals.failures - still_failed
-        return max(0, min(missing, totals.pruned_failures - self._totals.pruned_failures))
+        during_the_wait = max(0, min(missing, totals.pruned_failures - self._totals.pruned_failures))
+        return during_the_wait + int(self.has_expired_failure)
 
     def save_mark(self, identity: str, endings: int) -> None:
         with suppress(OSError):

@@ -16,9 +16,9 @@ from ptaskd.store import Store
 _TASKS_PER_TRANSACTION = 250
 
 
-def discard(paths: Paths, store: Store, ids: Sequence[int]) -> list[int]:
+def discard(paths: Paths, store: Store, ids: Sequence[int], expired: bool = False) -> list[int]:
     """Delete tasks in one transaction, and return their ids. Open tasks and the parents of open tasks are kept."""
-    gone = store.pruning.delete(ids)
+    gone = store.pruning.delete(ids, expired)
     output.delete(paths, gone)
     return gone
 

@@ -5,6 +5,7 @@ It is kept in rows that the first release ignores. That release remembers nothin
 
 - An edge outlives its parent. If it needed success, `needs_success` then says how the parent ended.
 - Each run of consecutive ids that were pruned without success is a row of `cursors`.
+- A counter has the latest ending of a failure that the pool pruned by itself, so that the next `wait` reports it.
 """
 
 import time
@@ -27,6 +28,7 @@ TASKS_PER_LOOK = 250
 """The most that `Pruning.expired` returns at once."""
 _OLDEST = f"""SELECT ending, id, finished_at, substr(options, 1, {len(START_OF_CALL)}) FROM tasks
               WHERE state = '{{}}' AND {_PRUNABLE} ORDER BY ending, id LIMIT {TASKS_PER_LOOK}"""
+_EXPIRED_FAILURE = "ending of expired failure"
 _PARENT_SUCCEEDED, _PARENT_DID_NOT = 2, 3
 _MARK_EDGES = "UPDATE edges SET needs_success = {} WHERE parent IN {{ids}} AND needs_success = 1"
 _RUN_ENDING_AT = "pruned to {:019d}"
@@ -65,15 +67,22 @@ class Pruning:
             return due[:TASKS_PER_LOOK], 0.0
         return due, min((until - now for *_, until in kept_until if until > now), default=0.0 if due else None)
 
-    def delete(self, ids: Sequence[int]) -> list[int]:
-        """Delete those of `ids` that are still prunable, in one transaction, and return them."""
+    def delete(self, ids: Sequence[int], expired: bool = False) -> list[int]:
+        """Delete those of `ids` that are still prunable, in one transaction, and return them.
+
+        They have `expired` if a setting asks for this, and not a user.
+        """
         if not ids:
             return []
         with self._database.write() as transaction:
             began = time.monotonic()
-            self._delete(transaction, gone := transaction.ids_where(_PRUNABLE, ids))
+            self._delete(transaction, gone := transaction.ids_where(_PRUNABLE, ids), expired)
         self.rest = min(time.monotonic() - began, _LONGEST_REST)
         return gone
+
+    def has_failure_expired_since(self, ending: int) -> bool:
+        with self._database.read() as transaction:
+            return transaction.counter(POOL, _EXPIRED_FAILURE) > ending
 
     def deleted(self, ids: Sequence[int]) -> list[int]:
         """Those of `ids` that this store gave out, and no longer has."""
@@ -95,17 +104,20 @@ class Pruning:
         self.rest = min(time.monotonic() - began, _LONGEST_REST)
         return more
 
-    def _delete(self, transaction: Transaction, ids: Sequence[int]) -> None:
+    def _delete(self, transaction: Transaction, ids: Sequence[int], expired: bool) -> None:
         rows = transaction.rows_for_ids(
-            "SELECT id, queue, state, environment FROM tasks WHERE id IN {ids} ORDER BY id", ids
+            "SELECT id, queue, state, environment, ending FROM tasks WHERE id IN {ids} ORDER BY id", ids
         )
         transaction.run_for_ids("DELETE FROM tasks WHERE id IN {ids}", ids)
         transaction.run_for_ids("DELETE FROM attempts WHERE task IN {ids}", ids)
         transaction.run_for_ids("DELETE FROM edges WHERE child IN {ids}", ids)
-        _remember_pruned(transaction, {task: state for task, _, state, _ in rows})
-        for _, queue, state, _ in rows:
+        _remember_pruned(transaction, {task: state for task, _, state, *_ in rows})
+        if expired and (endings := [ending for _, _, state, _, ending in rows if state != State.SUCCEEDED]):
+            known = transaction.counter(POOL, _EXPIRED_FAILURE)
+            transaction.count(POOL, _EXPIRED_FAILURE, max(known, *endings) - known)
+        for _, queue, state, *_ in rows:
             transaction.count(queue, state, -1)
-        environments.forget_unused(transaction, {digest for _, _, _, digest in rows})
+        environments.forget_unused(transaction, {digest for _, _, _, digest, _ in rows})
 
 
 def _remember_pruned(transaction: Transaction, states: Mapping[int, str]) -> None:

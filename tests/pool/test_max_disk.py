@@ -63,6 +63,8 @@ def test_keep_failed_holds_after_a_reload(any_pool):
     configure(pool, 'keep_failed = "300ms"')
     pool.run("reload")
     until(lambda: ids(pool) == [1, 3])
+    assert "pruned before any wait had reported it" in pool.run("wait", code=1).stderr
+    pool.run("wait")
 
 
 @pytest.mark.parametrize("settings", [{"max_disk": 20}, {"max_disk": "lots"}, {"log_format": "xml"}])

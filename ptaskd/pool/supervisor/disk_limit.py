@@ -137,7 +137,7 @@ class DiskLimit:
             if (excess := excess - in_store.get(task, 0) - in_files[task]) <= 0:
                 break
         began = time.monotonic()
-        retention.discard(paths, store, sorted(chosen))
+        retention.discard(paths, store, sorted(chosen), expired=True)
         per_second = len(chosen) / (time.monotonic() - began)
         self._most_per_deletion = max(_FEWEST_PER_DELETION, int(per_second * _SECONDS_PER_DELETION))
         store.payloads.free(store.payloads.copies())

@@ -63,7 +63,7 @@ class Maintenance:
         if (now := time.monotonic()) < self._prune_at:
             return self._prune_at - now
         due, wait = self._store.pruning.expired(keep, keep_failed)
-        gone = retention.discard(self._pool.paths, self._store, sorted(due))
+        gone = retention.discard(self._pool.paths, self._store, sorted(due), expired=True)
         self._may_shrink |= bool(gone)
         self._sweep(now, _PRUNE_INTERVAL)
         if wait != 0 and self._may_shrink and self._sync_at is None:  # a busy pool would fill the space again
