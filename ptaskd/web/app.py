@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from ptaskd.config.paths import Paths
 from ptaskd.errors import NoSuchTask, PtaskdError, StoreAway, UsageError, describe
 from ptaskd.web import actions, monitoring, overview, results, tasks, timeline
-from ptaskd.web.guard import Guard
+from ptaskd.web.guard import PUBLIC, Guard
 from ptaskd.web.pages import MAX_SESSIONS, Dashboard, render
 
 
@@ -40,6 +40,8 @@ def create_app(paths: Paths, token: str, names: Collection[str], allow_changes: 
 async def _show_error(request: Request, error: Exception) -> Response:
     """A page for a browser that navigates, and one line of text for a script."""
     status, title, message = _explain(error)
+    if request.scope["path"] in PUBLIC:  # no token was given, and both the page and the message may name paths
+        return PlainTextResponse(f"{title}\n", status if isinstance(error, HTTPException) else 503)
     if "text/html" not in request.headers.get("accept", ""):
         return PlainTextResponse(f"{message}\n".encode(errors="backslashreplace"), status)
     return render(request, "error.html", {"status": status, "title": title, "message": _as_sentence(message)}, status)

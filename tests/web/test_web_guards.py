@@ -113,3 +113,13 @@ def test_no_page_shows_an_environment_and_no_probe_shows_a_task(pool, serve, mon
     probes = [site.get(f"{site.origin}/{path}") for path in ("metrics", "healthz")]
     assert [each.status for each in probes] == [200, 200]
     assert not re.search(f"own-|secret-of|{pool.directory}", "".join(each.text for each in probes))
+
+
+def test_no_error_of_a_probe_shows_a_path_or_a_setting(pool, serve):
+    site = serve(stopped_with_a_task(pool))
+    pool.configure('workers = "secret-of-the-file"')
+    for probe in (f"{site.origin}/metrics", f"{site.origin}/healthz"):
+        for headers in ({}, {"Accept": "text/html"}):
+            answers = [site.get(probe, headers), site.post(probe, headers)]
+            assert [each.text for each in answers if str(pool.directory) in each.text or "secret" in each.text] == []
+            assert [each.status for each in answers] == [503, 405]
