@@ -7,15 +7,21 @@ import re
 import shutil
 import tempfile
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from harness import Pool, until
 from stores import SUCCESS, add, claim_next, value
 
 from ptaskd.client import audit
-from ptaskd.errors import PtaskdError, UsageError
+from ptaskd.config.paths import Paths
+from ptaskd.config.settings import parse_settings
+from ptaskd.errors import PtaskdError, StoreBusy, UsageError
 from ptaskd.ipc.log import Log
-from ptaskd.store import retired_hosts
+from ptaskd.pool.supervisor.audit_relay import AuditRelay
+from ptaskd.store import Store, retired_hosts
+from ptaskd.store.audit import Change, directory_identity
+from ptaskd.system import flock
 
 USER = pwd.getpwuid(os.getuid()).pw_name
 
@@ -101,6 +107,21 @@ def test_root_is_named_when_it_becomes_the_owner():
             shutil.chown(path, "nobody")
         pool.run("-C", directory, "cancel", 1)
         assert pool.log().endswith(" user root (as nobody) cancelled task 1\n")
+
+
+def test_a_change_is_relayed_once_though_the_store_is_busy(tmp_path, capfd):
+    (paths := Paths(str(tmp_path))).create()
+    with Store(paths, parse_settings(paths, {}, {}), timeout=0.01) as store:
+        store.audit.mark_logged(0)
+        store.audit.add(Change("user ann cancelled task 1", {}, directory_identity(paths)))
+        relay = AuditRelay(SimpleNamespace(paths=paths, log=Log(paths.log, echo=True)), store)
+        with flock.acquire(paths.store_lock, 0):
+            for _ in range(3):
+                with pytest.raises(StoreBusy):
+                    relay.advance()
+        relay.advance()
+        assert store.audit.unlogged() == ([], None)
+    assert capfd.readouterr().err.count("cancelled task 1") == 1
 
 
 def test_hosts_log_each_others_changes_and_forget_a_stopped_one(host):

@@ -16,6 +16,8 @@ class AuditRelay:
         self._store = store
         self._look_at = 0.0
         self._is_due = True
+        self._unmarked: int | None = None
+        """How far the changes are logged, while the store does not know it."""
 
     def note_wakeup(self) -> None:
         """Each change wakes every supervisor."""
@@ -34,10 +36,15 @@ class AuditRelay:
         return _INTERVAL if self._look_at else None
 
     def _log_changes(self) -> None:
-        changes, position = self._store.audit.unlogged()
+        self._mark_logged()  # if that failed the last time, the same changes would come again
+        changes, self._unmarked = self._store.audit.unlogged()
         for message, fields, logged_in, made_at in changes:
             if time.time() > made_at + _LATE_AFTER:
                 message += time.strftime(" (at %Y-%m-%d %H:%M:%S %z)", time.localtime(made_at))
             self._pool.log.write(message, fields=fields, to_file=logged_in != directory_identity(self._pool.paths))
-        if position is not None:
-            self._store.audit.mark_logged(position)
+        self._mark_logged()
+
+    def _mark_logged(self) -> None:
+        if self._unmarked is not None:
+            self._store.audit.mark_logged(self._unmarked)
+            self._unmarked = None
