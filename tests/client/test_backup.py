@@ -237,6 +237,16 @@ def test_a_directory_keeps_its_pool_and_its_settings(pool, archive, file):
     assert len(states(pool)) == 2
 
 
+def test_a_copy_of_the_settings_that_names_the_original_s_fifo_is_reported(pool, copy, file, tmp_path):
+    for each in (pool, copy):
+        each.configure(settings := f'fifo = "{tmp_path}/shared.fifo"\n')
+    pool.client.submit("true")
+    pool.run("backup", file)
+    assert "kept the ptaskd.toml" in copy.run("restore", file).stderr
+    assert (copy / "ptaskd.toml").read_text() == settings
+    assert (copy / ".ptaskd/ptaskd.toml").read_text() == 'fifo = "queue.fifo"\n'
+
+
 def refusal(content, file, tmp_path):
     """Restoring `content` must be refused, and leave no trace."""
     file.write_bytes(content)

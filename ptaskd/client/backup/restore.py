@@ -89,11 +89,12 @@ def _install_settings(paths: Paths, relocation: Relocation | None, undo: ExitSta
     """A settings file that is there stays. If it differs, this returns where the backup's will be."""
     if not os.path.exists(unpacked := f"{paths.state}/{SETTINGS}"):
         return None
-    content = _read(unpacked)
+    content = relocation.in_text(_read(unpacked)) if relocation else _read(unpacked)
     if not os.path.lexists(paths.settings):
         undo.callback(remove, paths.settings)
-        write_file(paths.settings, relocation.in_text(content) if relocation else content)
+        write_file(paths.settings, content)
     elif _read(paths.settings) != content:
+        write_file(unpacked, content)
         return f"{paths.directory}/{STATE}/{SETTINGS}"
     remove(unpacked)
     return None
