@@ -23,7 +23,7 @@ def open_map(options: MapOptions, shell: str | None, cleanup: ExitStack) -> Open
         return OpenedInput(partial(_start_pipe, options.parse_template((), shell), options.block_size, options.null))
     inputs = options.open_inputs(cleanup)
     template = options.parse_template(inputs.names, shell)
-    for note in inputs.notes:
+    for note in (*inputs.notes, *template.notes):
         say(note)
     return OpenedInput(partial(MapSource, options, inputs, template))
 

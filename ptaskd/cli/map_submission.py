@@ -35,7 +35,7 @@ def submit_map(options: MapOptions, given: Mapping[str, Any]) -> None:
             _refuse_functions(template, "on PostgreSQL a task gets the environment of its host")
         if shared.options.get("clean_env"):
             _refuse_functions(template, "--clean-env keeps your environment from the tasks")
-        for note in inputs.notes:
+        for note in (*inputs.notes, *template.notes):
             say(note)
         gc.disable()  # the collector would scan all the drafts again and again, and find no garbage
         drafts = collect(_drafts(inputs, MapDrafter(options, template, inputs.names, shared.options, settings.workers)))

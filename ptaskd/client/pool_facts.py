@@ -29,6 +29,7 @@ def read_facts(paths: Paths, settings: Settings, store: Store, store_error: str 
         directory=paths.directory,
         store=stored,
         is_observer=store.is_shared and supervisor is None and not os.path.lexists(paths.launch),
+        is_batch=is_batch,
         workers=tuple(
             WorkerFacts(slot, activity_of(pid), not (slot in busy or slots.note(slot) or slots.order(slot)))
             for slot, pid in slots.workers().items()

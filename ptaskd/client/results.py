@@ -17,6 +17,11 @@ Warn = Callable[[str], object]
 
 def read_results(session: Session, ids: Sequence[int], sort: Sequence[str], warn: Warn) -> Results:
     """One row for each of `ids`. `warn` gets a sentence for each reason why something is left out."""
+    return read_sorted_results(session, ids, [(key.removeprefix("-"), key.startswith("-")) for key in sort], warn)
+
+
+def read_sorted_results(session: Session, ids: Sequence[int], sort: Sequence[tuple[str, bool]], warn: Warn) -> Results:
+    """As `read_results`, where each of `sort` is a column and whether its highest value comes first."""
     table = _Table()
     for task in read_summaries(session.store, ids):
         table.add(task, partial(_read_tail, session, task))
@@ -24,10 +29,9 @@ def read_results(session: Session, ids: Sequence[int], sort: Sequence[str], warn
         others = f" and {count - 1:,} more" if count > 1 else ""
         warn(f"the last line of task {table.first_with[problem]}{others} is left out, since it {problem}")
     columns, rows, aliases = table.finish()
-    for key in reversed(sort):
-        column = key.removeprefix("-")
+    for column, descending in reversed(sort):
         if column in aliases:
-            rows = results.sort_rows(rows, aliases[column], descending=key != column)
+            rows = results.sort_rows(rows, aliases[column], descending)
         elif any(row["state"] in OPEN for row in rows):
             warn(f"no task has a value for {column!r:.80} yet")
         elif rows:

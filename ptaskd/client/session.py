@@ -12,12 +12,13 @@ from ptaskd.client.selection import parse_one
 from ptaskd.client.submission import current_environment, relative_to
 from ptaskd.config.paths import REPAIR_TIMEOUT, Paths
 from ptaskd.config.settings import Launch, Settings, read_settings_file
-from ptaskd.errors import NoSuchTask, NotRunning, StoreError, UnknownName, UsageError
+from ptaskd.errors import NotRunning, StoreError, UnknownName, UsageError
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.model.requests import Action
 from ptaskd.model.status import Status
 from ptaskd.model.task import OPEN, UNSUCCESSFUL, Draft, Selection, State, Task
 from ptaskd.store import Store, names, stored_options
+from ptaskd.store.selection import missing
 
 _CANCEL_TIMEOUT = 10.0
 
@@ -144,7 +145,8 @@ class Session:
     def task(self, task: int) -> Task:
         if found := next(self.tasks([task]), None):
             return found
-        raise NoSuchTask(f"there is no task {task}; 'ptaskd list --all' shows the ids")
+        with self.store.snapshot() as transaction:
+            raise missing(transaction, task, task)
 
     def obstacles(self, task: Task) -> list[str]:
         """Why a queued task is not running."""

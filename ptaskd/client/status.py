@@ -10,7 +10,7 @@ from ptaskd.errors import StoreError
 from ptaskd.ipc.slots import OUT_OF_REACH, SUPERVISOR, Slots
 from ptaskd.model.status import Holder, ResourceStatus, Status, WorkerStatus
 from ptaskd.model.task import DEFAULT_QUEUE, Task
-from ptaskd.report.health import DOWN
+from ptaskd.report.health import BATCH_ENDED, DOWN
 from ptaskd.store import Store
 
 _SECONDS_FOR_STORE = 5.0
@@ -42,7 +42,7 @@ def read_status_with(
     workers = [WorkerStatus(index, pid or None, tasks.get(index)) for index, pid in slots.workers().items()]
     with store.within(_SECONDS_FOR_STORE):
         health = examine(paths, settings, store, store_error)
-    warnings = [message for _, message in health.problems if message != DOWN]
+    warnings = [message for _, message in health.problems if message not in (DOWN, BATCH_ENDED)]
     if note.get("stopping"):
         warnings.append("the pool is stopping")
     if supervisor == OUT_OF_REACH:

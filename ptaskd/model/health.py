@@ -119,6 +119,8 @@ class Facts(NamedTuple):
     has_supervisor: bool = False
     is_observer: bool = False
     """The store is shared, and no pool has ever started in this directory."""
+    is_batch: bool = False
+    """The directory is the record of a batch or of an Executor."""
     supervisor: Activity | None = None
     has_unread_wakeups: bool = False
     trouble: str | None = None

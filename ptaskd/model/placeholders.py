@@ -9,11 +9,14 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ptaskd.errors import UsageError
+from ptaskd.model.escaping import printable
 from ptaskd.model.handler import MODIFIERS
 
 _BRACES = re.compile(rb"\{\{([^{}]*)\}\}|\{([^{}]*)\}")
 _POSITION = re.compile(rb"\d{1,9}")
 _WORD = re.compile(r"\w+(?:[ .-]\w+)*")
+_LIKE_A_NAME = re.compile(r"(?<![${])\{(\w[\w ./-]*)\}")
+_MOST_NAMES_SHOWN = 20
 
 
 class Meaning(Enum):
@@ -60,6 +63,23 @@ class PlaceholderParser:
                 parts += [word[position : match.start()], part]
                 position = match.end()
         return [part for part in (*parts, word[position:]) if part]
+
+    def notes(self, words: Sequence[bytes], appends_items: bool) -> list[str]:
+        """A sentence about braces that stay text, if it seems that they were meant for a named input."""
+        texts = [os.fsdecode(word) for word in words]
+        for match in _LIKE_A_NAME.finditer(" ".join(texts) if self._columns else ""):
+            is_name = match[1].rstrip("/.").casefold() in self._folded_columns
+            if is_name and not any(match[0] in text for text in texts):
+                cause = f"it is split over several words; put it in quotes, as in '{match[0]}'"
+            elif appends_items:
+                names = [f"{{{name:.80}}}" for name in self._columns]
+                more = ", ..." * (len(names) > _MOST_NAMES_SHOWN)
+                cause = f"no input has that name; the names are {', '.join(names[:_MOST_NAMES_SHOWN])}{more}"
+            else:
+                continue
+            effect = ", and all items are added at the end of the command" if appends_items else ""
+            return [printable(f"{match[0]:.80} stays text{effect}, because {cause}")]
+        return []
 
     def _needs_escape(self, body: bytes) -> bool:
         """Whether `{body}` would be filled or refused. Other doubled braces, such as `{{.Id}}`, stay doubled."""

@@ -9,6 +9,7 @@ from datetime import datetime
 from enum import StrEnum
 from functools import lru_cache
 from itertools import groupby
+from signal import Signals
 from typing import Any, NamedTuple
 
 DEFAULT_QUEUE = "default"
@@ -183,7 +184,7 @@ class Task:
     finished_at: datetime | None
     params: dict[str, str] = field(default_factory=dict, hash=False)
     inputs: str | None = None
-    """The items that `ptaskd map` made it from, with spaces between them."""
+    """The items that `ptaskd map` made it from, with spaces between them, or the item that its handler gets."""
     grants: dict[str, int | list[str]] = field(default_factory=dict, hash=False)
     """What it holds of each resource, or last held: an amount, or named items."""
     suspended: bool = False
@@ -256,7 +257,7 @@ def decode_command(kind: str, command: bytes) -> str | list[str]:
 
 
 def join_inputs(items: Iterable[bytes]) -> str:
-    """The `inputs` option of a task that `map` makes from these items. It is only a label, so a long one is cut."""
+    """The `inputs` of a task that is made from these items. It is only a label, so a long one is cut."""
     joined = os.fsdecode(b" ".join(items))
     return joined if len(joined) <= MAX_INPUTS_TEXT else joined[: MAX_INPUTS_TEXT - 1] + "…"
 
@@ -266,7 +267,7 @@ def failure_cause(reason: str | None, exit_code: int | None, signal: int | None)
     if reason == Reason.EXIT:
         return f"exit {exit_code}"
     if reason == Reason.SIGNAL and signal:
-        return f"signal {signal}"
+        return next((each.name for each in Signals if each == signal), f"signal {signal}")
     return str(reason or State.CANCELLED)
 
 

@@ -95,6 +95,8 @@ class Template:
         if not appends_items and (text := next((each.text for each in placeholders if each.is_item), None)):
             raise UsageError(f"the template has {text}, but --pipe gives blocks on stdin; write {{{text}}} for text")
 
+        self.notes = parser.notes(words, appends_items and not placeholders)
+        """What the user should be told, though it is no error."""
         self.kind, self._pieces = _compile(parsed, functions, appends=appends_items and not placeholders)
         self.functions_called = _command_names(parsed).intersection(functions) if functions else set()
         self._separator = b"\0" if self.kind is Kind.ARGV else b" "

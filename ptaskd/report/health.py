@@ -17,6 +17,7 @@ HOOK_FAILURES = 3
 LEAST_FREE_BYTES = 1 << 20
 
 DOWN = "the pool is not running; run 'ptaskd start'"
+BATCH_ENDED = "this is the record of a batch that is no longer running; 'ptaskd list' shows its tasks"
 _READ_THE_LOG = "see 'ptaskd logs --pool'"
 _MOST_PIDS = 8
 
@@ -81,8 +82,9 @@ def _why_down(facts: Facts) -> str:
     if facts.is_observer:
         return "no host of this store is running; run 'ptaskd start' on one"
     if facts.workers:
-        return "the supervisor is gone, and these workers leave after their tasks; run 'ptaskd start'"
-    return DOWN
+        remedy = "then run the batch again" if facts.is_batch else "run 'ptaskd start'"
+        return f"the supervisor is gone, and these workers leave after their tasks; {remedy}"
+    return BATCH_ENDED if facts.is_batch else DOWN
 
 
 def _trouble(message: str) -> Problem:

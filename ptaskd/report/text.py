@@ -68,7 +68,7 @@ def cause_of(task: Task) -> str:
 
 def group_by_cause(causes: Counter[str]) -> str:
     """Counts of `cause_of`, with the most frequent first: "12 exit 1, 1 timeout"."""
-    ordered = sorted(causes, key=lambda cause: (-causes[cause], cause))
+    ordered = sorted(causes, key=lambda cause: (-causes[cause], cause.lower()))
     groups = [f"{causes[cause]:,} {cause}" for cause in ordered[:_MOST_CAUSES]]
     if others := sum(causes[cause] for cause in ordered[_MOST_CAUSES:]):
         groups.append(f"{others:,} other")

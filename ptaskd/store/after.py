@@ -135,8 +135,11 @@ class ParentFinder:
         if self._added:
             first_added, _ = self._added[0]
             found = found + self._added[max(0, first - first_added) : max(0, last - first_added + 1)]
+        ids = str(first) if first == last else f"{first}-{last}"
+        if not found and first > 0 and wanted in self._stored:
+            raise NoSuchTask(f"{key}: there is no task {ids} any more, since it was pruned; leave it out")
         if not found:
-            raise _missing(key, str(first) if first == last else f"{first}-{last}")
+            raise _missing(key, ids)
         if key == "after" and wanted in self._pruned_failures:
             raise NoSuchTask(
                 f"after: task {self._pruned_failures[wanted]} did not succeed and was pruned; "

@@ -21,6 +21,7 @@ from ptaskd.model.task import (
     Task,
     decode_command,
     failure_cause,
+    join_inputs,
     parse_json,
 )
 from ptaskd.store import dependencies, reasons, suspensions
@@ -208,6 +209,7 @@ def _ids(transaction: Transaction, statement: str, *parameters: object) -> list[
 
 def _task(row: _TaskRow, parents: list[int], directory: str) -> Task:
     options = parse_json(row.options)
+    is_item = row.kind == Kind.DATA and "function" not in options
     return Task(
         id=row.id,
         name=row.name,
@@ -229,7 +231,7 @@ def _task(row: _TaskRow, parents: list[int], directory: str) -> Task:
         started_at=_moment(row.started_at),
         finished_at=_moment(row.finished_at),
         params=dict(options.get("params", ())),
-        inputs=options.get("inputs"),
+        inputs=join_inputs([row.command]) if is_item else options.get("inputs"),
         grants=json.loads(row.grants) if row.grants else {},
         suspended=bool(row.suspended),
     )

@@ -8,7 +8,7 @@ from ptaskd.errors import NoSuchTask
 from ptaskd.model.task import MAX_ID, OPEN, Reason, Selection, State
 from ptaskd.store import reasons
 from ptaskd.store.schema import ENDING, NAME, STATE
-from ptaskd.store.transaction import Transaction, id_lists
+from ptaskd.store.transaction import POOL, Transaction, id_lists
 
 _LAST_CHARACTER = "\U0010ffff"
 WILDCARD = re.compile(r"\[.*\]|[*?\[]", re.DOTALL)
@@ -43,10 +43,20 @@ def select_ids(transaction: Transaction, selection: Selection, among: Sequence[i
 def _refuse_unknown(transaction: Transaction, selection: Selection) -> None:
     known = transaction.rows_for_ids("SELECT id FROM tasks WHERE id IN {ids} ORDER BY id", selection.ids)
     if unknown := set(selection.ids) - {task for (task,) in known}:
-        raise NoSuchTask(f"there is no task {min(unknown)}; 'ptaskd list --all' shows the ids")
+        raise missing(transaction, min(unknown), min(unknown))
     for (first, last), rows in transaction.rows_for_each(_FIRST_IN_RANGE, selection.ranges).items():
         if not rows:
-            raise NoSuchTask(f"there is no task from {first} to {last}; 'ptaskd list --all' shows the ids")
+            raise missing(transaction, first, last)
+
+
+def missing(transaction: Transaction, first: int, last: int) -> NoSuchTask:
+    """The error for a range of ids that has no task. Ids are given out in order, and only pruning deletes a task."""
+    last_given = min(last, transaction.counter(POOL, "ids"))
+    if 0 < first <= last_given:
+        cause = f"task {first} was pruned" if first == last_given else f"tasks {first} to {last_given} were pruned"
+        return NoSuchTask(f"{cause}; 'ptaskd list --all' shows the tasks that are left")
+    wanted = first if first == last else f"from {first} to {last}"
+    return NoSuchTask(f"there is no task {wanted}; 'ptaskd list --all' shows the ids")
 
 
 def _open_or_lately_ended(transaction: Transaction, states: Sequence[State], seconds: float) -> list[str]:

@@ -9,11 +9,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ptaskd.client.results import read_results
+from ptaskd.client.results import read_sorted_results
 from ptaskd.client.session import Session
 from ptaskd.model import options
 from ptaskd.model.escaping import printable
-from ptaskd.model.results import LAST_COLUMNS, Row, Value, as_number, sort_rows
+from ptaskd.model.results import LAST_COLUMNS, Row, Value, as_number
 from ptaskd.model.task import State
 from ptaskd.model.units import show_size
 from ptaskd.report.text import clip
@@ -54,10 +54,8 @@ def show_results(request: Request, session: Session) -> Response:
     with session.store.snapshot() as transaction:
         names = sweeps.find_sweeps(transaction)
         found = task_pages.find(session.store, wanted, MOST_ROWS, None, descending=True)
-        columns, rows = read_results(session, sorted(task for _, task in found.positions), (), notes.append)
-    if sort not in columns:
-        notes.append(f"no task has a value for {sort!r:.80}, so the rows are in the order of their ids")
-    rows = sort_rows(rows, sort, order == "descending")
+        ids = sorted(task for _, task in found.positions)
+        columns, rows = read_sorted_results(session, ids, [(sort, order == "descending")], notes.append)
     pages = max(1, math.ceil(len(rows) / PAGE_SIZE))
     page = min(given.get("page", 1), pages)
     shown = rows[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]

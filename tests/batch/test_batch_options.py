@@ -58,8 +58,21 @@ def test_a_streamed_line_that_another_task_breaks_gets_its_tag_again(batch, gate
         assert run.stdout.read() == b"1\twhole\n"
 
 
+def test_tag_labels_the_output_of_a_handler_with_its_item(batch):
+    printed = batch.run("run", "--tag", "-k", "--record", "record", "--handler", "echo got", input="a b\nc\n").stdout
+    assert printed == "a b\tgot a b\nc\tgot c\n"
+    assert batch.run("-C", "record", "logs", "--tag", "1-2").stdout == printed
+
+
 def test_tag_labels_the_calls_of_a_script_and_not_its_own_output(batch):
     assert run_script(batch, "run_task greet printf hi; wait; echo own", "--tag") == "greet\thi\nown\n"
+
+
+def test_health_does_not_advise_starting_the_record_of_a_batch(batch):
+    batch.run("run", "-", "--record", "record", input="true\n")
+    assert batch.run("-C", "record", "health", code=3).stdout == (
+        "supervisor: this is the record of a batch that is no longer running; 'ptaskd -C record list' shows its tasks\n"
+    )
 
 
 def test_fail_fast_now_ends_the_running_tasks(batch, gate):

@@ -164,8 +164,8 @@ def test_every_view_gives_the_reason_memory(pool):
     pool.start(workers=2)
     pool.client.submit(HUNGRY, max_memory="30M")
     pool.client.submit("kill -9 $$")
-    assert "1 memory, 1 signal 9" in pool.run("wait", code=1).stderr
-    assert column(pool.run("list").stdout, "REASON") == ["memory", "signal 9"]
+    assert "1 memory, 1 SIGKILL" in pool.run("wait", code=1).stderr
+    assert column(pool.run("list").stdout, "REASON") == ["memory", "SIGKILL"]
     assert [[task.id for task in pool.client.list(reason=each)] for each in ("memory", "signal")] == [[1], [2]]
     shown = json.loads(pool.run("show", 1, "--json").stdout)
     assert (shown["reason"], shown["history"][0]["reason"]) == ("memory", "memory")

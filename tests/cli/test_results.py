@@ -186,7 +186,7 @@ def test_failures_are_grouped_by_cause_and_selected_by_reason(any_pool):
     pool.client.submit_many(["exit 1"] * 22 + ["exit 2", "kill $$", "true"])
     pool.client.submit("sleep 60", timeout=0.1)
     pool.client.cancel(pool.client.submit("true", delay="1h"))
-    summary = "26 tasks did not succeed: 22 exit 1, 1 cancelled, 1 exit 2, 1 signal 15, 1 timeout\n"
+    summary = "26 tasks did not succeed: 22 exit 1, 1 cancelled, 1 exit 2, 1 SIGTERM, 1 timeout\n"
     assert pool.run("wait", code=1).stderr.endswith(summary)
     assert pool.run("wait", "--reason", "timeout", code=1).stderr.endswith("1 task did not succeed: 1 timeout\n")
     assert column(pool, "id", "--reason", "timeout,signal") == [24, 26]

@@ -39,6 +39,18 @@ def test_a_change_needs_a_selection_of_known_tasks(pool, command):
     assert [(task.state, task.priority) for task in pool.client.list()] == [("queued", 0)]
 
 
+def test_a_pruned_task_is_said_to_be_pruned(pool):
+    pool.configure("")
+    pool.client.submit_many(["true", "true"])
+    pool.client.cancel(1, 2)
+    pool.client.prune(1, 2)
+    for command in ("logs", "show", "retry"):
+        assert "task 1 was pruned" in pool.run(command, 1, code=2).stderr
+    assert "since it was pruned" in pool.run("submit", "--after", 1, "true", code=2).stderr
+    assert "tasks 1 to 2 were pruned" in pool.run("logs", "1-5", code=2).stderr
+    assert "there is no task 3" in pool.run("show", 3, code=2).stderr
+
+
 def test_retry_takes_succeeded_tasks_only_by_id(pool):
     pool.start()
     pool.finish("true", "false")

@@ -123,3 +123,17 @@ def test_no_task_runs_if_the_last_row_is_bad(batch):
     (batch / "s.csv").write_text("name,size\n" + "a,1\n" * 20_000 + "b\n")
     assert "s.csv, line 20002: " in batch.run("map", "--csv", "s.csv", "touch {name}", code=2).stderr
     assert not (batch / "a").exists()
+
+
+def test_a_note_says_when_what_looks_like_a_column_stays_text(batch):
+    def note(*template):
+        return batch.run("map", "--dry-run", "--csv", "s.csv", *template).stderr
+
+    (batch / "s.csv").write_text("Sample Name,dose\na,1\n")
+    assert note("echo {foo}") == (
+        "ptaskd: {foo} stays text, and all items are added at the end of the command, "
+        "because no input has that name; the names are {sample name}, {dose}\n"
+    )
+    for others in ([], ["{dose}"]):
+        assert "put it in quotes, as in '{Sample Name}'" in note("echo", "{Sample", "Name}", *others)
+    assert note("echo {Sample Name} {foo}") == note("echo ${HOME} {{dose}} {a,b}") == ""

@@ -191,6 +191,9 @@ def test_bad_address_gets_a_sentence(any_pool, serve):
         answer = site.get(path)
         assert (answer.status, sentence.lower() in html.unescape(answer.text).lower()) == (status, True), path
     assert '"problem">There is no task 2;' in site.get("tasks/2").text
+    any_pool.client.cancel(1)
+    answer = site.get("results?sort=nosuch")
+    assert (answer.status, "there is no column 'nosuch'" in html.unescape(answer.text)) == (400, True)
 
 
 def test_output_of_another_host_comes_from_the_store(host, gate, serve):

@@ -49,14 +49,14 @@ def test_the_overview_shows_a_busy_pool(any_pool, gate, serve, page):
     [schedule] = rows(page, "schedules")
     assert schedule.startswith("nightly every 1d12h")
     assert schedule.endswith(f"echo '{MARKUP}'")
-    expect(page.locator("#failures tbody th")).to_have_text(["exit 3", "signal 9"])
+    expect(page.locator("#failures tbody th")).to_have_text(["exit 3", "SIGKILL"])
     expect(page.locator("#failures tbody .number")).to_have_text(["2", "1"])
     expect(page.locator("#failures code").first).to_have_text(f"exit 3 # {MARKUP}")
     expect(page.locator("main img, main button")).to_have_count(0)
 
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-    page.get_by_role("link", name="signal 9").click()
+    page.get_by_role("link", name="SIGKILL").click()
     expect(page.locator("main tbody tr")).to_have_count(1)
     expect(page.locator("main tbody tr")).to_contain_text("kill -9")
 

@@ -54,8 +54,7 @@ from ptaskd.store.waits import Waits
 @click.option(
     "--tag",
     is_flag=True,
-    help="Begin each line with a label and a tab. The label is the task's inputs from 'ptaskd map', or else its "
-    "name, or else its id.",
+    help="Begin each line with a label and a tab. The label is the task's inputs, or else its name, or else its id.",
 )
 @json_option
 @click.option("--pool", "of_pool", is_flag=True, help="Print the pool's own log instead of the output of tasks.")
