@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from ptaskd.config.paths import Paths
-from ptaskd.errors import StoreError
+from ptaskd.errors import StoreAway, StoreBusy, StoreError
 from ptaskd.execution import output
 from ptaskd.store import Store
 
@@ -48,6 +48,8 @@ def _discard_in_steps(paths: Paths, store: Store, ids: Sequence[int]) -> Iterato
         chunk = ids[start : start + _TASKS_PER_TRANSACTION]
         try:
             yield discard(paths, store, chunk)
+        except (StoreBusy, StoreAway):
+            raise
         except StoreError:  # on a full disk even a deletion needs room, so the files go first
             output.delete(paths, store.pruning.prunable(ids[start:]))
             store.sync(idle=True)

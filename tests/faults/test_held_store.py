@@ -38,6 +38,15 @@ def test_ctrl_z_waits_for_the_commit(pool):
         assert pool.run("submit", "--wait", "echo goes on").stdout == "goes on\n"
 
 
+def test_a_prune_that_cannot_get_the_store_keeps_the_output(pool):
+    pool.start(workers=1)
+    pool.finish("head -c 100000 /dev/zero")
+    with large_submit(pool) as submit:
+        freeze(submit.pid)
+        pool.run("prune", "1", code=1)
+        assert len(pool.stdout(1)) == 100_000
+
+
 @pytest.mark.parametrize("stops", [False, True])
 def test_a_suspended_holder_is_named_and_no_result_is_lost(pool, gate, stops):
     pool.start(workers=1)
