@@ -272,7 +272,9 @@ def test_a_cut_or_damaged_archive_is_refused(archive, file, tmp_path):
     for size in [*range(2, len(archive), len(archive) // 20), *range(len(archive) - 9, len(archive))]:
         assert "cut short or damaged" in refusal(archive[:size], file, tmp_path)
     for place in range(len(archive) // 4, len(archive), len(archive) // 8):
-        refusal(archive[:place] + bytes([archive[place] ^ 1]) + archive[place + 1 :], file, tmp_path)
+        # One changed bit may only point to another copy of the same zeros, which damages nothing.
+        inverted = bytes(each ^ 0xFF for each in archive[place : place + 16])
+        refusal(archive[:place] + inverted + archive[place + len(inverted) :], file, tmp_path)
     assert "cut short" in refusal(repacked(archive, lambda members: members[:-1]), file, tmp_path)
 
 

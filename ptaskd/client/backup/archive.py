@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
-from typing import IO, BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple, cast
 
 from ptaskd import __version__
 from ptaskd.errors import UsageError
@@ -31,6 +31,7 @@ _NAMES = re.compile(
 _LONGEST_MANIFEST = 1 << 16
 _BLOCK = 1 << 20
 _FASTEST_COMPRESSION = 1
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 
 
@@ -62,14 +63,27 @@ class Writer:
         _forget_members(self._tar)
 
 
+class _Compressor:
+    """Writes gzip. A `GzipFile` whose write has failed, as on a full disk, prints a traceback when it is collected."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._stream = zlib.compressobj(_FASTEST_COMPRESSION, wbits=_GZIP_WINDOW)
+
+    def write(self, data: bytes) -> None:
+        self._file.write(self._stream.compress(data))
+
+    def finish(self) -> None:
+        self._file.write(self._stream.flush())
+
+
 @contextmanager
 def writing(file: BinaryIO, manifest: Manifest) -> Iterator[Writer]:
     """The block must add the store last."""
-    with (
-        gzip.GzipFile("", "wb", _FASTEST_COMPRESSION, file) as packed,
-        tarfile.open(fileobj=packed, mode="w") as tar,
-    ):
+    packed = _Compressor(file)
+    with tarfile.open(fileobj=cast(BinaryIO, packed), mode="w|") as tar:
         yield Writer(tar, manifest)
+    packed.finish()
 
 
 def extract(file: BinaryIO, directory: str) -> Manifest:
