@@ -4,7 +4,6 @@ A long text loses its middle. If that makes two of them equal, both keep the wor
 their ends, as in `python train.py --con…--seed 2…`.
 """
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -48,7 +47,7 @@ def shorten(texts: Iterable[str], width: int) -> dict[str, str]:
         if len(alike) == len(differences):
             break
         for group in (group for group in alike.values() if len(group) > 1):
-            position = len(os.path.commonprefix(group))  # noqa: RUF071 (these are not paths)
+            position = _first_difference(min(group), max(group))
             for text in group:
                 differences[text].append(position)
                 shown[text] = _around(text, differences[text], width) or shown[text]
@@ -79,6 +78,11 @@ def shorten_paths(paths: Iterable[str], width: int) -> dict[str, str]:
         kept[path] = next(fitting, own[-1] if own else path)
     shown = shorten(kept.values(), width)
     return {path: shown[end] for path, end in kept.items()}
+
+
+def _first_difference(first: str, last: str) -> int:
+    """Whatever sorts between the two shares their common start."""
+    return next((index for index, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), len(first))
 
 
 def _ends_of(path: str) -> list[str]:
