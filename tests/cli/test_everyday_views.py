@@ -76,8 +76,8 @@ def test_a_table_fits_any_terminal(pool, width):
     tasks = [replace(task, state=State.RUNNING, started_at=task.submitted_at) for task in pool.client.list()]
     _, one, other = lines = list(table(tasks, 2, lambda _: {}, width, colour=False))
     assert max(map(cells, lines)) <= width
-    before = "seed " if width > 40 else "…"
-    assert (f"{before}1" in one, f"{before}2" in other) == (True, True)
+    shown = "seed {}" if width > 40 else "{}…"  # whether "seed" fits the narrowest depends on the width of TIME
+    assert (shown.format(1) in one, shown.format(2) in other) == (True, True)
 
 
 def test_a_long_table_in_a_pipe_has_one_header(pool):

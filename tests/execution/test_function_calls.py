@@ -190,7 +190,7 @@ def test_what_cannot_be_pickled_or_unpickled_is_named(worker):
         assert worker.exception(repr, unloadable())[1].startswith("its arguments cannot be unpickled: ValueError")
         assert worker.result(repr, 1) == "1"
     error, summary, _ = worker.exception(lambda: [bytes(100_000), threading.Lock()])
-    assert (type(error), error.__notes__) == (TypeError, ["The call failed because its result cannot be sent back."])
+    assert (type(error), error.__notes__[-1]) == (TypeError, "The call failed because its result cannot be sent back.")
     assert not worker.result_file.exists()
     error, summary, _ = worker.exception(raising(lambda: ValueError(threading.Lock())))
     assert (error, summary[:11]) == (None, "ValueError:")

@@ -124,10 +124,10 @@ def test_where_locks_may_not_reach_another_machine_its_record_decides(pool, monk
     slots, record = Slots(Paths(pool.directory)), pool / ".ptaskd/machine.json"
     for name, script in ((os.uname().nodename, crash), ("elsewhere", "ptaskd start -n 1 && ptaskd stop")):
         assert on_machine(pool, name, script).returncode == 0
-        until(lambda: not pool.processes())
+        until(lambda: not pool.processes() and not slots.in_use())
         slots.refuse_other_machine()
     assert on_machine(pool, "elsewhere", crash).returncode == 0
-    until(lambda: not pool.processes())
+    until(lambda: not pool.processes() and not slots.in_use())
     assert json.loads(record.read_text())["name"] == "elsewhere"
     with pytest.raises(PtaskdError, match=f"machine elsewhere; .* if that machine is down, delete {record}"):
         slots.refuse_other_machine()
