@@ -6,7 +6,7 @@ import pytest
 from harness import MARK, Gate, Pool, until
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["quick_selection", "stores"]
+pytest_plugins = ["stores", "suite_sizes"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

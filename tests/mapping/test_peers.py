@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from harness import WAIT_LIMIT, require
 
+pytestmark = pytest.mark.long
+
 FILES = {
     "logs/a.log": "ok\nERROR one\n",
     "logs/b c.log": "ERROR two\nERROR three\n",

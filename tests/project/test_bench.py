@@ -9,6 +9,7 @@ import pytest
 from harness import WAIT_LIMIT, require, until
 
 SCRIPT = Path(__file__).parents[2] / "scripts/bench.py"
+pytestmark = pytest.mark.long
 
 
 def bench(pool, *arguments, **variables):
@@ -42,7 +43,7 @@ def test_measures_print_their_rows_and_leave_nothing(pool, measures, rows):
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     table = [line.split("|")[1:-1] for line in done.stdout.splitlines() if line.startswith("|")][2:]
     assert len(table) == rows
-    assert all(figure.strip()[0].isdigit() for _, figure, _, _, _ in table)
+    assert all(figure.strip().removeprefix("-")[0].isdigit() for _, figure, _, _, _ in table)
 
 
 @pytest.mark.usefixtures("server")  # it skips the test where PostgreSQL is not installed

@@ -41,6 +41,7 @@ def test_three_pools_on_postgres_keep_theirs():
     assert "1 restart-server" in done.stdout
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("sabotages", "arguments"),
