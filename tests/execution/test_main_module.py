@@ -76,5 +76,6 @@ nested True
 
 def test_a_script_without_a_guard_works_as_it_would_with_a_forked_pool(batch):
     (batch / "script.py").write_text(SCRIPT)
-    done = subprocess.run([sys.executable, "script.py"], env=batch.env, capture_output=True, text=True, timeout=100)
+    env = batch.env | {"TMPDIR": "/tmp"}  # a fork server's socket needs a short path
+    done = subprocess.run([sys.executable, "script.py"], env=env, capture_output=True, text=True, timeout=100)
     assert (done.stdout, done.stderr) == (EXPECTED, "")

@@ -66,7 +66,7 @@ def test_a_task_that_is_pruned_between_two_looks_counts_as_it_ended(pool, gate, 
         pool.reach(2, state)
         assert pool.client.prune(all=True) == [1, 2]
 
-    assert wait_with(pool, ids, end_and_prune) == ([], {}, pruned)
+    assert wait_with(pool, ids, end_and_prune) == ([], {}, pruned, False)
 
 
 def test_submit_wait_fails_if_a_task_fails_and_is_pruned(pool, gate):

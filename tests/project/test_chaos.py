@@ -32,6 +32,7 @@ def test_one_pool_keeps_its_promises():
     assert "4,000 tasks accepted" in done.stdout
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_three_pools_on_postgres_keep_theirs():
     require(find_programs(), "postgresql")

@@ -1,16 +1,16 @@
 """Three sizes of the suite: `--quick`, the default, and `--all`.
 
-The default has to fit the time of CI. It leaves out the tests that are marked `long`, which check the scripts that
-measure ptaskd, or compare it with other programs. In the folders of `THIN_LAYERS` it also leaves out the second run of
-a test that runs on both stores, since the tests of the store and of the pool cover what differs on PostgreSQL.
+The default has to fit the time of CI. It leaves out the tests that are marked `long`. Of a test that starts ptaskd and
+has several variants, it runs the first and the last, or in the folders of `FIRST_VARIANT_ONLY` the first. The examples
+of the manual all run.
 
 `--quick` also leaves out the slow folders and whatever needs PostgreSQL. Of the tests that start ptaskd it keeps the
 first few of each file, so a file should begin with its common case.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
-THIN_LAYERS = {"cli", "web"}
+FIRST_VARIANT_ONLY = {"cli", "faults", "pool"}
 SLOW_FOLDERS = {"compat", "faults", "project"}
 POOL_TESTS_PER_FILE = 1
 
@@ -25,15 +25,22 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    selected = items if config.getoption("all") else [item for item in items if not is_long(item)]
+    selected = items if config.getoption("all") else default_ones(items)
     if config.getoption("quick"):
         selected = list(quick_ones(selected))
     config.hook.pytest_deselected(items=list(set(items) - set(selected)))
     items[:] = selected
 
 
-def is_long(item):
-    return item.get_closest_marker("long") or (item.path.parent.name in THIN_LAYERS and is_postgres_variant(item))
+def default_ones(items):
+    variants = defaultdict(list)
+    for item in items:
+        if "make_pool" in item.fixturenames and item.path.parent.name != "project":
+            variants[item.path, item.originalname].append(item)
+    left_out = set()
+    for (path, _), each in variants.items():
+        left_out.update(each[1:] if path.parent.name in FIRST_VARIANT_ONLY else each[1:-1])
+    return [item for item in items if item not in left_out and not item.get_closest_marker("long")]
 
 
 def quick_ones(items):

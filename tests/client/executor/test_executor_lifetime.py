@@ -144,7 +144,8 @@ def test_future_never_gets_the_result_of_another_store(pool):
         future = executor.submit(abs, -1)
         assert future.task_id == 1
         with sqlite._IN_TRANSACTION:  # the executor's thread cannot look in between
-            shutil.rmtree(pool / ".ptaskd")
+            (pool / ".ptaskd").rename(pool / "old")  # in one step, since that thread may just be making a file in it
+            shutil.rmtree(pool / "old", ignore_errors=True)
             pool.client.submit("true")
             pool.client.cancel(1)
         with pytest.raises(BrokenProcessPool, match="replaced"):
