@@ -1,6 +1,5 @@
 """What becomes of futures when the script exits, forks or is interrupted, and when the pool or its store goes away."""
 
-import shutil
 import signal
 import subprocess
 import sys
@@ -144,8 +143,8 @@ def test_future_never_gets_the_result_of_another_store(pool):
         future = executor.submit(abs, -1)
         assert future.task_id == 1
         with sqlite._IN_TRANSACTION:  # the executor's thread cannot look in between
-            (pool / ".ptaskd").rename(pool / "old")  # in one step, since that thread may just be making a file in it
-            shutil.rmtree(pool / "old", ignore_errors=True)
+            for file in (pool / ".ptaskd").glob("tasks.db*"):  # it may just be using the other files
+                file.unlink()
             pool.client.submit("true")
             pool.client.cancel(1)
         with pytest.raises(BrokenProcessPool, match="replaced"):
