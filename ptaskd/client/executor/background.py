@@ -27,6 +27,7 @@ class Background:
 
     def __init__(self, connection: Connection, submitter: Submitter | None) -> None:
         self._is_private = connection.private is not None
+        self._printer = connection.private.printer if connection.private else None
         self._pid = os.getpid()
         self._inbox = Inbox()
         self._loop = Loop(self._inbox, connection, submitter)
@@ -62,6 +63,8 @@ class Background:
 
     def submit(self, future: TaskFuture[Any], pickled: Pickled) -> None:
         inbox = self._inbox
+        if self._printer:
+            self._printer.take_context()
         if inbox.calls.is_full() and not self._is_own_thread():
             self.flush()
         with inbox.lock:

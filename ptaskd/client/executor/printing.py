@@ -5,6 +5,7 @@ import io
 import sys
 from collections import defaultdict
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 
 _ENCODING = codecs.lookup(sys.getfilesystemencoding()).name
@@ -18,6 +19,11 @@ class Printer:
         self._decoders: dict[tuple[str, bytes], codecs.IncrementalDecoder] = defaultdict(new_decoder)
         """One for each stream of each worker, since a character may come in two parts."""
         self._unflushed: str | None = None
+        self._context = copy_context()
+
+    def take_context(self) -> None:
+        """Print in this thread's context from now on. A Jupyter kernel tells by it which cell the text belongs to."""
+        self._context = copy_context()
 
     def write(self, name: str, worker: bytes, data: bytes) -> None:
         """A plain file gets the very bytes. Any other stream, such as a notebook's, gets text."""
@@ -30,7 +36,7 @@ class Printer:
             if _takes_bytes(stream):
                 stream.buffer.write(data)
             else:
-                stream.write(self._decoders[name, worker].decode(data))
+                self._context.run(stream.write, self._decoders[name, worker].decode(data))
 
     def flush(self) -> None:
         name, self._unflushed = self._unflushed, None

@@ -60,7 +60,7 @@ class PrivatePool:
         self._temporary = record is None
         self._caller = os.getpid()
         self._paths: Paths | None = None
-        self._printer = Printer()
+        self.printer = Printer()
         self._lock = threading.RLock()
         self._closing = self._closed = self._has_cleaned_up = False
         given = {"caller": self._caller, "workers": self.workers, "gpus": ",".join(names) or None}
@@ -90,7 +90,7 @@ class PrivatePool:
                 if not (message := self._receive()):
                     break
                 self._handle(message[:1], message[1:])
-            self._printer.flush()
+            self.printer.flush()
             if self._pidfd in readable and not self._closing:
                 self._fail("its main process was killed" if self._paths else "it died as it started")
 
@@ -148,7 +148,7 @@ class PrivatePool:
 
     def _handle(self, kind: bytes, body: bytes) -> None:
         if kind in _STREAMS:
-            self._printer.write(_STREAMS[kind], body[-channel.WRITER.size :], body[: -channel.WRITER.size])
+            self.printer.write(_STREAMS[kind], body[-channel.WRITER.size :], body[: -channel.WRITER.size])
         elif kind == channel.READY:
             self._paths = Paths(os.fsdecode(body))
         elif kind == channel.DONE:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import cloudpickle
@@ -79,6 +80,20 @@ def test_output_is_there_once_when_the_result_is(executor):
         with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
             executor.submit(speak, number).result()
         assert (out.getvalue(), err.getvalue()) == (f"out {number}\n", f"err {number}")
+
+
+def test_output_goes_to_the_notebook_cell_that_submitted_last(executor):
+    cell, shown = ContextVar("cell", default=None), {}
+
+    class KernelStream(io.StringIO):
+        def write(self, text):
+            shown[cell.get()] = shown.get(cell.get(), "") + text
+
+    with redirect_stdout(KernelStream()):
+        for number in (1, 2):
+            cell.set(number)
+            executor.submit(print, number).result()
+    assert shown == {1: "1\n", 2: "2\n"}
 
 
 def test_large_output_keeps_its_characters_whole(executor, capsys):
