@@ -52,7 +52,7 @@ class TaskFuture(Future[T]):
                 raise self._exception
             return value
         finally:
-            del self  # the exception's traceback holds this frame
+            self = None  # type: ignore[assignment]  # the exception's traceback holds this frame
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         super().add_done_callback(partial(self._background.run_callback, fn) if self._background else fn)
