@@ -44,7 +44,7 @@ class Worker:
         self.default = self.executor()
 
     def executor(self, initializer=None, path=sys.path, **fields):
-        setup = marshal.dumps((path, initializer and cloudpickle.dumps((initializer, ())), os.urandom(8)))
+        setup = marshal.dumps((path, [""], initializer and cloudpickle.dumps((initializer, ())), os.urandom(8)))
         return {"python": sys.executable, "version": VERSION, "setup": self._put(setup), "max_calls": None} | fields
 
     def run(self, function, *args, on=None, timeout=None, grants=None, env=None):

@@ -13,7 +13,9 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import cloudpickle
 
 from ptaskd.client.executor.classes import ResultUnpickler
+from ptaskd.config.paths import working_directory
 from ptaskd.errors import PtaskdError, StoreError, UsageError
+from ptaskd.execution.runtime.caches import REDUCERS
 from ptaskd.model.calls import INLINE_LIMIT, MAX_PAYLOAD, digest_of
 
 Item = tuple[tuple[Any, ...], dict[str, Any]]
@@ -56,6 +58,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle drops the file's name, and so a traceback would show no source
             return marshal.loads, (marshal.dumps(value),)
+        if reducer := REDUCERS.get(type(value)):
+            return reducer(value)
         managers = sys.modules.get("multiprocessing.managers")
         if managers and issubclass(type(value), managers.BaseProxy):
             return _reduce_proxy(value, bytes(managers.process.current_process().authkey))
@@ -70,9 +74,17 @@ def _reduce_proxy(proxy: Any, key: bytes) -> tuple[object, ...]:
 
 def dump_setup(initializer: Callable[..., object] | None, initargs: Iterable[Any]) -> Payload:
     """The random part keeps executors from sharing a process, whose modules might be out of date."""
-    path = [str(entry) for entry in sys.path if isinstance(entry, str)]
+    path = [_absolute(str(entry)) for entry in sys.path if isinstance(entry, str)]
+    argv = list(map(str, sys.argv))
     pickled = None if initializer is None else dump((initializer, tuple(initargs)))
-    return Payload.of(marshal.dumps((path, pickled, os.urandom(8)), _MARSHAL_VERSION))
+    return Payload.of(marshal.dumps((path, argv, pickled, os.urandom(8)), _MARSHAL_VERSION))
+
+
+def _absolute(entry: str) -> str:
+    """A call may have another directory. An entry that is no file, such as an editable install's, stays as it is."""
+    if os.path.isabs(entry) or not os.path.exists(entry or "."):
+        return entry
+    return os.path.join(working_directory(), entry)
 
 
 def dump(value: object) -> bytes:

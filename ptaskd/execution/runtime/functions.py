@@ -6,6 +6,7 @@
   traceback)`. `I` takes the place of `E` if the initializer raised it. A large value goes to the result's file instead.
 """
 
+import copyreg
 import importlib
 import io
 import marshal
@@ -15,6 +16,7 @@ import sys
 from types import CoroutineType
 from typing import Any, NamedTuple
 
+from .caches import REDUCERS
 from .event_loop import shared_loop
 from .failures import LONGEST_ERROR, format_traceback, print_error, summary
 from .main_module import MainModule
@@ -47,6 +49,8 @@ class NoCloudpickle(Exception):
 class FunctionRunner(Runner):
     def __init__(self) -> None:
         os.set_inheritable(_POOL_DIRECTORY, False)
+        for kind, reducer in REDUCERS.items():  # a result may be an instance of a class that uses them
+            copyreg.pickle(kind, reducer)
         self.functions = {}
         self._sizes: dict[str, int] = {}
         self._definitions: dict[str, dict[str, object]] = {}
@@ -117,7 +121,7 @@ class FunctionRunner(Runner):
 
     def _set_up(self, setup_file: str) -> None:
         with open(setup_file, "rb") as file:
-            sys.path[:], initializer, *_ = marshal.load(file)
+            sys.path[:], sys.argv[:], initializer, _ = marshal.load(file)
         try:
             self._cloudpickle = importlib.import_module("cloudpickle")
         except ImportError as error:
