@@ -59,7 +59,7 @@ _TASK_SPOOLER_ACTIONS = {
     "-t": "logs -f --tail 10",
     "-w": "wait",
 }
-_DEFAULT_TASKS = {"-r": "last", "-w": "last", **dict.fromkeys(("-k", "-t", "follow"), "--state running")}
+_DEFAULT_TASKS = {"-r": "last", "-w": "last", **dict.fromkeys(("-k", "-t", "follow", "kill"), "--state running")}
 """What those commands act on when they are given no id."""
 _OTHER_OPTIONS: Mapping[str, Mapping[str, str]] = {
     "": {"-a": "--all", "-g": "--queue", "--group": "--queue", "-j": "--json", "--label": "--name"},

@@ -90,7 +90,7 @@ class _Plan:
         if task.reason == Reason.REJECTED and task.error != COMMAND_GIVEN:
             return f"it was rejected; give it a command first, with 'ptaskd edit {task.id} --command ...'"
         if objection := self._objections.get(task.id):
-            return f"{objection}; change its dependencies first, with \"ptaskd edit {task.id} --after ''\" for none"
+            return f"{objection}; change its dependencies first, with 'ptaskd edit {task.id} --no-after' for none"
         if parents := self._unsuccessful_parents.get(task.id):
             return f"{dependencies.parent_error(*min(parents.items()))}; retry that one"
         if task.unique_key in self._holders:

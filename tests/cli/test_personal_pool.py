@@ -102,3 +102,11 @@ def test_advice_leads_to_the_pool_that_was_named(personal):
     assert "'ptaskd -C ../run start', or" in personal.run("-C", "../run", "list", cwd=personal.work, code=3).stderr
     personal.configure("workers = 0.5")
     assert f"ptaskd: {personal.directory}/ptaskd.toml: " in personal.q("start", code=2).stderr
+
+
+def test_advice_after_a_pruned_dependency_leads_to_the_personal_pool(personal):
+    personal.q("start", "-n", 1)
+    parent = personal.client.submit("false")
+    child = personal.client.submit("true", after=parent, wait=True)
+    personal.client.prune(parent)
+    assert f"'ptaskd -u edit {child.id} --no-after'" in personal.q("retry", child.id, code=2).stderr

@@ -19,6 +19,7 @@ def refusal(line):
         ("add 'make > log'", "submit 'make > log'"),
         ("add -- ls -a", "submit -- ls -a"),
         ("kill 3", "cancel 3"),
+        ("kill", "cancel --state running"),
         ("kill -s INT 3", "signal INT 3"),
         ("kill -9 3", "signal 9 3"),
         ("log -l 5 3", "logs --tail 5 3"),

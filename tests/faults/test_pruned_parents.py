@@ -39,7 +39,9 @@ def test_retry_is_refused_until_the_dependencies_are_edited(store, prune, cancel
     prune(1)
     edit(store, 2, priority=1)
     for selection in (FAILED, only(2), Selection(ranges=((1, 3),))):
-        with pytest.raises(UsageError, match=r"task 2: it runs after task 1, which did not succeed .* edit 2 --after"):
+        with pytest.raises(
+            UsageError, match=r"task 2: it runs after task 1, which did not succeed .* edit 2 --no-after"
+        ):
             store.changes.retry(selection)
     with pytest.raises(UsageError, match="task 3: it runs after task 2, which failed"):
         store.changes.retry(only(3))
