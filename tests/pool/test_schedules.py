@@ -161,7 +161,7 @@ def test_neither_a_batch_nor_an_executor_runs_a_schedule(batch):
 
 @pytest.mark.parametrize(
     ("words", "advice"),
-    [("add job --cron x", "[schedules.backup]"), ("rm job", "delete the table"), ("ls", "meant: ptaskd schedules")],
+    [("add job --cron x", "shows an example"), ("rm job", "delete the table"), ("ls", "meant: ptaskd schedules")],
 )
 def test_a_verb_after_the_command_gets_advice(pool, words, advice):
     assert advice in pool.run("schedules", *words.split(), code=2).stderr

@@ -57,8 +57,10 @@ def _advice(words: Sequence[str]) -> str:
     """Schedules are settings, so the verbs that other programs have for them are all an edit and a reload."""
     cause, reload = f"schedules takes no {words[0]!r:.80}", command_line("reload")
     if words[0] in ("add", "create", "new", "set"):
-        table = '  [schedules.backup]\n  cron = "30 2 * * *"\n  command = "./backup.sh"'
-        return f"{cause}; to add a schedule, write a table like this in {SETTINGS}, and run '{reload}':\n{table}"
+        return (
+            f"{cause}; to add a schedule, write a table [schedules.NAME] in {SETTINGS}, and run '{reload}'; "
+            "'ptaskd schedules --help' shows an example"
+        )
     if words[0] in ("edit", "remove", "rm", "delete", "disable", "enable", "pause", "resume", "-e", "-r"):
         return f"{cause}; change or delete the table [schedules.NAME] in {SETTINGS}, and run '{reload}'"
     flags = ["--json"] if words[0].lstrip("-").startswith("j") and words[0].startswith("-") else []
