@@ -61,8 +61,7 @@ def change_limits(
     except UsageError as error:
         missed, cause = set(running), str(error)
     else:
-        limits = {key: value or 0 for key, value in changes.items()}  # an empty value removes a limit, as 0 does
-        failures = _carry_out(session, running, Action.LIMIT, limits)
+        failures = _carry_out(session, running, Action.LIMIT, list(changes))
         failures = {task: why for task, why in failures.items() if why != ENDED_FIRST}
         missed, cause = set(failures), _report(failures, len(running))
     note = f"the edit is stored for later attempts, but has not reached every running one: {cause}"
@@ -126,9 +125,9 @@ def _carry_out(session: "Session", ids: Sequence[int], action: Action, argument:
 
 
 def _report(failures: Mapping[int, str], asked: int) -> str:
-    lines = [f"task {task}: {why}" for task, why in sorted(failures.items())[:_MOST_LISTED]]
+    parts = [f"task {task}: {why}" for task, why in sorted(failures.items())[:_MOST_LISTED]]
     if asked > 1:
-        lines.insert(0, f"it took effect for {asked - len(failures)} of {asked} tasks")
+        parts.insert(0, f"it took effect for {asked - len(failures)} of {asked} tasks")
     if len(failures) > _MOST_LISTED:
-        lines.append(f"and {len(failures) - _MOST_LISTED} more")
-    return "\n  ".join(lines)
+        parts.append(f"and {len(failures) - _MOST_LISTED} more")
+    return "; ".join(parts)

@@ -7,7 +7,7 @@ until the answer has come back through the journal. A cancel is read and passed 
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ptaskd.errors import UsageError
 from ptaskd.model.requests import ENDED_FIRST, Action, AttemptRequest
@@ -27,7 +27,7 @@ PENDING = f"""{_CANCELS} UNION ALL
               SELECT number, {_WORKER}, token, action, argument FROM requests WHERE host = ? AND answer IS NULL"""
 """It takes the host's name twice. `parse_pending` reads its rows."""
 _TARGETS = f"""
-    SELECT id, token, host, (SELECT seen_at + lease FROM hosts WHERE name = tasks.host),
+    SELECT id, token, host, options, (SELECT seen_at + lease FROM hosts WHERE name = tasks.host),
            coalesce((SELECT supervisor FROM host_code WHERE host_code.host = tasks.host), 1) >= {schema.REQUESTS}
     FROM tasks WHERE id IN {{ids}} AND {schema.STATE} = 'running' ORDER BY id"""
 _ADD = "INSERT INTO requests (task, number, token, host, action, argument) VALUES (?, ?, ?, ?, ?, ?)"
@@ -40,6 +40,7 @@ class _Target(NamedTuple):
     id: int
     token: str
     host: str
+    options: str
     lease_ends: float | None
     takes_requests: bool
 
@@ -68,16 +69,21 @@ class Requests:
                 raise UsageError(f"task {task} is not running (its state is {state}); select only running tasks")
         return running
 
-    def add(self, ids: Sequence[int], action: Action, argument: object) -> int:
-        """Ask the running attempt of each task. Returns the number that all of these requests have."""
+    def add(self, ids: Sequence[int], action: Action, argument: Any) -> int:
+        """Ask the running attempt of each task. Returns the number that all of these requests have.
+
+        The argument of a LIMIT names the limits. Their values are those that the task has now, so the attempt ends up
+        with the stored ones, in whichever order two edits get here.
+        """
         with self._database.write(durable=True) as transaction:
             number = transaction.counter(POOL, "requests") + 1
             transaction.count(POOL, "requests")
             targets = [*map(_Target._make, transaction.rows_for_ids(_TARGETS, ids))]
-            encoded = json.dumps(argument)
-            transaction.run_many(
-                _ADD, [(each.id, number, each.token, each.host, str(action), encoded) for each in targets]
-            )
+            rows = [
+                (each.id, number, each.token, each.host, str(action), _encode(action, argument, each))
+                for each in targets
+            ]
+            transaction.run_many(_ADD, rows)
             refusals = [(self._refusal(transaction, each), each.id, number) for each in targets]
             transaction.run_many(ANSWER, [row for row in refusals if row[0]])
             transaction.wake_supervisor = True
@@ -126,6 +132,13 @@ class Requests:
         if not target.takes_requests:
             return f"host {target.host} runs an earlier release of ptaskd; upgrade it, and run 'ptaskd reload' there"
         return None
+
+
+def _encode(action: Action, argument: Any, target: _Target) -> str:
+    if action is Action.LIMIT:
+        stored = json.loads(target.options)
+        argument = {key: stored.get(key, 0) for key in argument}  # a limit that was removed is not stored
+    return json.dumps(argument)
 
 
 def parse_pending(rows: Iterable[Row]) -> list[AttemptRequest]:

@@ -16,7 +16,7 @@ from pool_processes import freeze, supervisor_of, workers_of
 from short_tasks import ShortTasks
 
 import ptaskd
-from ptaskd.client import requests
+from ptaskd.client import editing, requests
 from ptaskd.client.session import Session
 from ptaskd.config.paths import Paths
 from ptaskd.pool.delivery import deliver
@@ -131,6 +131,34 @@ def test_a_timeout_stands_still_and_can_be_edited(pool, gate):
     gate.open()
     pool.client.unsuspend(1)
     assert [task.state for task in pool.finish()] == ["succeeded", "failed", "succeeded", "failed"]
+
+
+def test_of_two_edits_at_once_the_attempt_gets_the_one_that_was_stored_last(any_pool, gate, monkeypatch):
+    pool = any_pool
+    pool.start(workers=1)
+    at_gate(pool, gate)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(editing, "change_limits", requests.change_limits)
+        pool.client.edit(1, timeout="1h")
+        return requests.change_limits(*arguments)
+
+    monkeypatch.setattr(editing, "change_limits", overtaken)
+    pool.client.edit(1, timeout=0.001)
+    gate.open()
+    assert [task.state for task in pool.finish()] == ["succeeded"]
+
+
+def test_a_request_that_fails_for_several_tasks_names_each_on_one_line(pool, gate):
+    pool.start(workers=3)
+    for _ in range(3):
+        at_gate(pool, gate)
+    pool.client.suspend(1, 3)
+    assert pool.run("signal", "CONT", "--all", code=1).stderr == (
+        "ptaskd: it took effect for 1 of 3 tasks; "
+        "task 1: it is suspended; to let it go on, use 'ptaskd unsuspend 1'; "
+        "task 3: it is suspended; to let it go on, use 'ptaskd unsuspend 3'\n"
+    )
 
 
 def test_a_lowered_memory_limit_ends_the_attempt(pool):
