@@ -21,7 +21,8 @@ POOL = {
     "workers": Description(
         "integer",
         "the number of usable CPUs",
-        "How many tasks run at once. `ptaskd scale` overrides it, until you change the key or start the pool afresh.",
+        "How many tasks run at once. `ptaskd scale` overrides it, until you change the key and reload, or stop the "
+        "pool and start it again. `restart` keeps the scale.",
     ),
     "shell": Description(
         "program",

@@ -69,7 +69,7 @@ def for_reload(paths: Paths, socket_activated: Sequence[int]) -> Plan:
             raise UsageError(f"{SETTINGS}: {key} cannot change while the pool runs; use 'ptaskd restart'")
     departed = {name: old.file["queues"][name] for name in before.queues.keys() - after.queues.keys()}
     file["queues"] = {**departed, **file.get("queues", {})}
-    launch = old._replace(file=file, scale=old.scale if before.workers == after.workers else None)
+    launch = old._replace(file=file, scale=old.scale if before.chosen_workers == after.chosen_workers else None)
     plan = _plan(paths, launch, parse_settings(paths, file, old.flags))
     plan.notices.extend(f"queue {name} is gone from {SETTINGS}; it stays until the pool restarts" for name in departed)
     settings = plan.launch.settings(paths)

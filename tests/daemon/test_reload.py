@@ -199,6 +199,15 @@ def test_scale_stays_until_the_settings_name_another_number(pool):
     assert len(pool.workers()) == 2
 
 
+def test_naming_the_default_number_of_workers_ends_a_scale(pool):
+    pool.start(workers=None)
+    default = len(pool.workers())
+    pool.client.scale(default + 1)
+    pool.configure(f"workers = {default}")
+    reload(pool)
+    assert len(pool.workers()) == default
+
+
 def test_more_workers_get_more_descriptors(pool):
     pool.configure("workers = 1")
     pool.shell("ulimit -Sn 64; ptaskd start")
