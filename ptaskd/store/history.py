@@ -11,6 +11,7 @@ from itertools import pairwise
 from ptaskd.model.history import Cause, Throughput, Window
 from ptaskd.model.task import ENDED, Reason, State
 from ptaskd.store import reasons
+from ptaskd.store.schema import DELAYED
 from ptaskd.store.transaction import POOL, Transaction
 
 _LAST_ENDING_BEFORE = """
@@ -31,6 +32,12 @@ _EARLIEST_START = f"""
     FROM (SELECT id, state, started_at, finished_at FROM tasks
           WHERE state = ? AND ending >= ? ORDER BY ending LIMIT 1000) AS earliest
     WHERE {_IS_WORK}"""
+_QUEUED_AGAIN = [
+    f"""SELECT started_at, finished_at FROM attempts WHERE task IN (
+        SELECT id FROM (SELECT id, attempts FROM tasks WHERE {tasks} LIMIT 1000) AS queued WHERE attempts > 0)"""
+    for tasks in ("state = 'queued' ORDER BY ending, id", f"{DELAYED} ORDER BY due_at")
+]
+"""The attempts of the first tasks that wait to run again, as after a stop or before a retry."""
 _FIRST_RUNNING = "SELECT min(started_at) FROM tasks WHERE state = 'running'"
 _CAUSES = f"""
     SELECT reason, exit_code, signal, count(*), max(id), max(finished_at) FROM (
@@ -67,10 +74,13 @@ def latest_work(transaction: Transaction, seconds: float) -> Window | None:
     """From the start of the attempts that ended in the last `seconds` of work, to its end. None if there was none."""
     running_since = transaction.value(_FIRST_RUNNING)
     ends = [transaction.now] if running_since else [transaction.value(_LATEST_END, state.value) for state in ENDED]
+    queued_again = [Window(*row) for query in _QUEUED_AGAIN for row in transaction.rows(query)]
+    ends += [attempt.end for attempt in queued_again]
     if (end := max(filter(None, ends), default=None)) is None:
         return None
     since = max(end - seconds, 0.0)
     starts = [end, running_since, transaction.value(_EARLIEST_START, since, State.RUNNING.value, 0)]
+    starts += [attempt.start for attempt in queued_again if attempt.end >= since]
     for state in ENDED:
         [before] = last_endings_before(transaction, state, [since])
         starts.append(transaction.value(_EARLIEST_START, since, state.value, before + 1))

@@ -106,6 +106,15 @@ def test_the_latest_work_includes_earlier_attempts(store):
     assert latest_work(store) == (9000, 9050)
 
 
+@pytest.mark.parametrize("outcome", [STOPPED, FAILURE], ids=["interrupted", "to be retried"])
+def test_the_latest_work_includes_attempts_of_tasks_that_are_queued_again(store, outcome):
+    ran(store, 0, 10)
+    add(store, retries=1)
+    attempt(store, 5000, 9000, outcome)
+    assert latest_work(store) == (5000, 9000)
+    assert latest_work(store, 10_000) == (0, 9000)
+
+
 def test_cancelling_a_queued_task_is_no_work(store):
     ran(store, 0, 10)
     store.changes.cancel(only(add(store)))
