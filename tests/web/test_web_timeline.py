@@ -72,6 +72,16 @@ def test_the_window_moves_and_says_when_it_is_empty(pool, serve, page):
     expect(page.locator("#no-attempts")).to_contain_text("2020-01-01 11:30:01 to 12:00:01")
 
 
+def test_the_form_follows_a_live_window_and_keeps_what_was_typed(pool, serve, page):
+    pool.configure("")
+    page.goto(serve(pool) / "timeline?range=15m")
+    length, until = page.get_by_label("Length"), page.get_by_label("Until")
+    length.fill("2h")
+    length.blur()
+    expect(until).not_to_have_value(until.input_value())
+    expect(length).to_have_value("2h")
+
+
 def test_many_short_attempts_become_bars_that_zoom_in(pool, serve, page):
     pool.start(workers=2)
     pool.finish(*["true"] * 1600)
