@@ -1,5 +1,6 @@
 """A page of tasks and what each waits for, in a time that grows neither with the store nor with a task's size."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
@@ -49,6 +50,11 @@ def read_page(
     if before:
         return TaskPage(tasks, found.rest, positions[-1] if positions else before, found.gave_up)
     return TaskPage(tasks, after and (positions[0] if positions else after), found.rest, found.gave_up)
+
+
+def read_excerpts(session: Session, ids: Iterable[int]) -> dict[int, Task]:
+    """By id, enough of each task to name it: its command may be cut, and `after` is empty."""
+    return {task.id: task for task in session.store.queries.excerpts(sorted(set(ids)), _LISTED_COMMAND, 0)}
 
 
 def read_listed(session: Session, ids: list[int], longest_command: int = _LISTED_COMMAND) -> list[ListedTask]:

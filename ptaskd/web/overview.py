@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from ptaskd.client.schedules import read_schedules
 from ptaskd.client.session import Session
+from ptaskd.client.task_pages import read_excerpts
 from ptaskd.errors import UsageError
 from ptaskd.model.history import Throughput, Window
 from ptaskd.model.status import Host, Status
@@ -40,7 +41,7 @@ def overview(request: Request, session: Session) -> Response:
         counts, queues = session.store.stats.counts(), session.store.stats.queues()
         chart = _chart(request, transaction)
         causes = history.causes(transaction, _FAILURES_READ)
-        examples = {task.id: task for task in session.tasks(cause.latest_task for cause in causes[:_MOST_CAUSES])}
+        examples = read_excerpts(session, (cause.latest_task for cause in causes[:_MOST_CAUSES]))
     status = session.status()
     hosts = (status.hosts or []) if session.store.is_shared else [_only_host(session, status)]
     context: dict[str, Any] = {

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ptaskd.client.session import Session
+from ptaskd.client.task_pages import read_excerpts
 from ptaskd.model.history import Span, Window
 from ptaskd.model.task import State
 from ptaskd.store import Transaction, history
@@ -56,7 +57,7 @@ def timeline(request: Request, session: Session) -> Response:
         single = [span for span in found.spans if span.attempts == 1]
         widest = heapq.nlargest(_MOST_LABELS, single, key=lambda span: span.busy)
         longest = [span for span in widest[:_MOST_LONGEST] if span.busy >= found.joined_below]
-        tasks = {task.id: task for task in session.tasks(span.task for span in widest)}
+        tasks = read_excerpts(session, (span.task for span in widest))
     drawn = Window(found.unread_before or window.start, min(window.end, now))
     context = {
         "window": window,
