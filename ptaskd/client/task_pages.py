@@ -1,5 +1,6 @@
 """A page of tasks and what each waits for, in a time that grows neither with the store nor with a task's size."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from ptaskd.client.obstacles import read_obstacles
 from ptaskd.client.session import Session
 from ptaskd.model.obstacles import NoFreeWorker
-from ptaskd.model.task import State, Task
+from ptaskd.model.task import Reason, State, Task
 from ptaskd.report.obstacles import describe_obstacle, name_obstacle
 from ptaskd.report.text import plural
 from ptaskd.store import task_pages
@@ -16,6 +17,7 @@ from ptaskd.store.task_pages import Position, TaskFilter
 
 _MOST_PARENTS = 100
 _LISTED_COMMAND = 1000
+_FROM_ENV_KEY = re.compile(r"""(["']env["'])\s*:.*""", re.DOTALL)
 
 
 class Wait(NamedTuple):
@@ -54,13 +56,13 @@ def read_page(
 
 def read_excerpts(session: Session, ids: Iterable[int]) -> dict[int, Task]:
     """By id, enough of each task to name it: its command may be cut, and `after` is empty."""
-    return {task.id: task for task in session.store.queries.excerpts(sorted(set(ids)), _LISTED_COMMAND, 0)}
+    return _read(session, sorted(set(ids)), _LISTED_COMMAND, most_parents=0)
 
 
 def read_listed(session: Session, ids: list[int], longest_command: int = _LISTED_COMMAND) -> list[ListedTask]:
     """Those of `ids` that exist, in the same order. Where a task has many parents, they are counted and not named."""
     with session.store.snapshot() as transaction:
-        tasks = {task.id: task for task in session.store.queries.excerpts(ids, longest_command, _MOST_PARENTS + 1)}
+        tasks = _read(session, ids, longest_command, _MOST_PARENTS + 1)
         wide = {task.id: replace(task, after=[]) for task in tasks.values() if len(task.after) > _MOST_PARENTS}
         open_parents = task_pages.count_open_parents(transaction, list(wide))
         obstacles = read_obstacles(session, (tasks | wide).values())
@@ -74,3 +76,15 @@ def read_listed(session: Session, ids: list[int], longest_command: int = _LISTED
         waits += [Wait(name_obstacle(each, now), describe_obstacle(each)) for each in own]
         listed.append(ListedTask(task, waits))
     return listed
+
+
+def _read(session: Session, ids: list[int], longest_command: int, most_parents: int) -> dict[int, Task]:
+    tasks = session.store.queries.excerpts(ids, longest_command, most_parents)
+    return {task.id: _without_environment(task) for task in tasks}
+
+
+def _without_environment(task: Task) -> Task:
+    """The command of a rejected JSON line is the whole line. It may not parse, so all after the key is left out."""
+    if task.reason is Reason.REJECTED and isinstance(task.command, str):
+        return replace(task, command=_FROM_ENV_KEY.sub(r"\1…", task.command))
+    return task
