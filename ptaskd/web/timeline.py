@@ -28,6 +28,8 @@ _SOLID = 0.6
 """The share of its time that a span must be busy to be drawn in full colour."""
 _LABELLED = 1 / 12
 """The share of the window that a bar must take to have its task written on it."""
+_THIN = 1 / 150
+"""The share of the window below which a bar on a phone is hardly wider than its outline."""
 _MOST_LABELS = 300
 """For how many of the widest bars the task is read, to name it."""
 _MOST_LONGEST = 5
@@ -73,6 +75,7 @@ def timeline(request: Request, session: Session) -> Response:
         "zoom": _zoom,
         "solid": _SOLID,
         "labelled": _LABELLED * window.seconds,
+        "thin": _THIN * window.seconds,
         "windows": windows,
     }
     return render(request, "timeline.html", context)

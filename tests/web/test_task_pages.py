@@ -142,6 +142,23 @@ def test_names_commands_and_output_stay_text(pool, serve, page):
     expect_ids(page, [2, 1])
 
 
+def test_environment_in_a_rejected_line_is_not_shown(pool, serve):
+    pool.start(workers=1)
+    [task] = pool.finish('{"command": "deploy", "env": {"KEY": "env-value"}, "retrys": 1}')
+    assert task.reason == "rejected"
+    site = serve(pool)
+    for path in ("", "tasks", "tasks/1"):
+        text = html.unescape(site.get(path).text)
+        assert '{"command": "deploy", "env"…' in text, path
+        assert "env-value" not in text, path
+
+
+def test_long_name_of_a_column_is_marked_as_cut_and_has_a_tooltip(pool, serve):
+    pool.configure("")
+    pool.client.submit("true", params={(name := "validation/" * 4 + "recall"): 1})
+    assert f'title="{name}">{name[:39]}…</a>' in serve(pool).get("results").text
+
+
 class LeavesFileWhenUnpickled:
     def __init__(self, path):
         self.path = path
