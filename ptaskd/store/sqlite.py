@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from math import inf
 from weakref import WeakSet
 
@@ -35,19 +35,24 @@ _LONGEST_PATH = 500
 
 # A connection must not cross a fork: the child would believe that it holds its parent's file locks.
 # So a fork waits for transactions in other threads, and every connection is closed first.
-_IN_TRANSACTION = threading.RLock()
+_FORK_LOCK = threading.RLock()
+_IN_TRANSACTION: AbstractContextManager[object] = _FORK_LOCK
 _CONNECTED: WeakSet["SQLite"] = WeakSet()
 
 
 def _before_fork() -> None:
-    _IN_TRANSACTION.acquire()
+    _FORK_LOCK.acquire()
     for database in list(_CONNECTED):
         database.close()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_IN_TRANSACTION.release, after_in_child=_IN_TRANSACTION.release
-)
+os.register_at_fork(before=_before_fork, after_in_parent=_FORK_LOCK.release, after_in_child=_FORK_LOCK.release)
+
+
+def allow_concurrent_transactions() -> None:
+    """For a process that never forks. Otherwise a thread that waits to write holds up the reads of all others."""
+    global _IN_TRANSACTION
+    _IN_TRANSACTION = nullcontext()
 
 
 class SQLite(Database):

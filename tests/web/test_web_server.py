@@ -1,5 +1,6 @@
 """`ptaskd web` as a command: its address, its end, the pools that it serves, and what monitors it."""
 
+import fcntl
 import json
 import re
 import shutil
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,6 +54,20 @@ def test_a_signal_ends_it_during_a_request_and_the_port_is_free_again(pool, serv
         site.process.send_signal(number)
         assert site.process.wait(WAIT_LIMIT) == code
         assert serve(pool, listen=str(site.port)).origin == site.origin
+
+
+def test_a_change_that_waits_for_the_store_holds_up_no_page_or_probe(pool, serve):
+    pool.configure("")
+    pool.client.submit("true")
+    site = serve(pool, "--allow-changes")
+    server = psutil.Process(site.process.pid)
+    with ThreadPoolExecutor() as threads, open(pool / ".ptaskd/store.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        change = threads.submit(site.post, "actions/pause")
+        until(lambda: any(file.path.endswith("/store.lock") for file in server.open_files()), "the change to wait")
+        assert [site.get(path).status for path in ("tasks", f"{site.origin}/metrics")] == [200, 200]
+        assert not change.done()
+    assert change.result().status == 200
 
 
 def test_a_bad_address_or_a_missing_pool_is_explained(pool):
