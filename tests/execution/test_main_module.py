@@ -136,3 +136,131 @@ def test_module_on_a_relative_path_is_found_and_sees_the_arguments_of_the_script
             print(pool.submit(flags.given).result(), pool.submit(lambda: sys.path[-1]).result())
     """
     assert output_of(batch, source, "--rate", "0.5") == "['--rate', '0.5'] mark of a path hook\n"
+
+
+def test_random_generators_and_environment_that_a_script_imports_are_those_of_the_call(batch):
+    source = """
+        import random, numpy, ptaskd
+        from os import environ
+        from random import gauss, random as uniform
+        from numpy.random import rand
+
+        def draw():
+            return uniform(), gauss(), rand()
+
+        def seeded(seed):
+            random.seed(seed)
+            numpy.random.seed(seed)
+            return draw()
+
+        with ptaskd.Executor(1, env={"COLOUR": "red"}) as pool:
+            draws = pool.map(lambda function: function(), [draw] * 3)
+            print([len(set(column)) for column in zip(*draws)], pool.submit(seeded, 1).result() == seeded(1))
+            print(pool.submit(lambda: environ.get("COLOUR")).result())
+    """
+    assert output_of(batch, source) == "[3, 3, 3] True\nred\n"
+
+
+def test_classes_keep_their_slots_and_enums_the_attributes_of_their_members(batch):
+    source = """
+        import dataclasses, enum, typing, ptaskd
+
+        class Pair(typing.NamedTuple):
+            sample: object
+            hidden: object
+
+        class Planet(enum.Enum):
+            EARTH = 6, 1
+
+            def __init__(self, mass, moons):
+                self.mass, self.moons = mass, moons
+
+        @dataclasses.dataclass(slots=True)
+        class Sample:
+            mass: int
+
+        class Hidden:
+            __slots__ = ("__mass", "__weakref__")
+
+            def __init__(self, mass):
+                self.__mass = mass
+
+            def mass(self):
+                return self.__mass
+
+        def weigh(planet, hidden):
+            return planet, Pair(Sample(planet.mass), Hidden(hidden.mass() + 1))
+
+        with ptaskd.Executor(1) as pool:
+            for planet, (sample, hidden) in pool.map(weigh, [Planet.EARTH] * 2, [Hidden(1), Hidden(2)]):
+                print(planet is Planet.EARTH, sample == Sample(6), hidden.mass())
+    """
+    assert output_of(batch, source) == "True True 2\nTrue True 3\n"
+
+
+def test_calls_see_what_the_initializer_has_stored_in_a_class(batch):
+    source = """
+        import ptaskd
+
+        class Worker:
+            model, tables, rate = None, {}, 1
+
+            @classmethod
+            def load(cls):
+                cls.model, cls.tables["words"] = "large", 3
+
+            def run(self):
+                return self.model, self.tables, self.rate
+
+        with ptaskd.Executor(1, initializer=Worker.load) as pool:
+            print(*pool.submit(Worker().run).result())
+            Worker.rate = 2
+            print(*pool.submit(Worker.run, Worker()).result())
+    """
+    assert output_of(batch, source) == "large {'words': 3} 1\nlarge {'words': 3} 2\n"
+
+
+def test_error_names_the_global_that_cannot_be_pickled(batch):
+    source = """
+        import functools, sqlite3, ptaskd
+
+        database = sqlite3.connect(":memory:")
+
+        def query():
+            return database.execute("select 1")
+
+        def work(*_):
+            return query()
+
+        with ptaskd.Executor(1) as pool:
+            for call in [work], [functools.partial(work)], [print, work], [print, database, work]:
+                print(*getattr(pool.submit(*call).exception(), "__notes__", ["no note"]))
+    """
+    note = (
+        "query() uses the global 'database', which cannot be copied to another process. "
+        "Create it in the Executor's initializer instead, or move it and the function to a module that you import.\n"
+    )
+    assert output_of(batch, source) == note * 3 + "no note\n"
+
+
+def test_result_from_a_record_has_the_nested_classes_of_this_run(batch):
+    source = """
+        import enum, ptaskd
+
+        class Model:
+            class Kind(enum.Enum):
+                LINEAR = 1
+
+            class Score:
+                pass
+
+        def fit():
+            print("fitting")
+            return Model.Kind.LINEAR, Model.Score()
+
+        with ptaskd.Executor(1, record="record") as pool:
+            future = pool.submit(fit)
+        kind, score = future.result()
+        print(kind is Model.Kind.LINEAR, type(score) is Model.Score)
+    """
+    assert [output_of(batch, source) for _ in range(2)] == ["fitting\nTrue True\n", "True True\n"]

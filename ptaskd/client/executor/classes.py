@@ -37,11 +37,27 @@ def _make_enum(own: list[type], make: Any, *arguments: Any) -> Any:
 def _own_class(own: list[type], module: str | None, name: str, tracking_id: str) -> type | None:
     found = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(tracking_id)
     if found is None and module == "__main__":
-        found = getattr(sys.modules[module], name, None)
+        found = getattr(sys.modules[module], name, None) or _nested_class(name)
     if not isinstance(found, type) or found.__module__ != module:
         return None
     own.append(found)
     return found
+
+
+def _nested_class(name: str) -> type | None:
+    """The one class of that name inside a class of `__main__`. A pickle has the qualified name only of an enum."""
+    found = {
+        inner
+        for outer in _classes_in(sys.modules["__main__"])
+        for inner in _classes_in(outer)
+        if name in (inner.__name__, inner.__qualname__)
+    }
+    return found.pop() if len(found) == 1 else None
+
+
+def _classes_in(owner: object) -> list[type]:
+    members = list(vars(owner).values())
+    return [each for each in members if issubclass(type(each), type) and each.__module__ == "__main__"]
 
 
 def _fill_class(own: list[type], fill: Any, made: type, state: object) -> None:

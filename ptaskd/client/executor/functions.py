@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from ptaskd.client.executor import pickling
@@ -55,8 +54,8 @@ class _Snapshot:
 
     def __init__(self, function: FunctionType, key: bytes) -> None:
         self.key = key
-        pickler = _NotingPickler(output := io.BytesIO(), pickling.PROTOCOL)
-        pickler.dump(function)
+        pickler = pickling.Pickler(output := io.BytesIO(), pickling.PROTOCOL)
+        pickler.dump_or_explain(function)
         self.pickled = Payload.of(output.getvalue())
         self._own_names = _names(function) if function in pickler.copied else None
         self._others = [(each, _names(each)) for each in pickler.copied if each is not function]
@@ -75,20 +74,6 @@ class _Snapshot:
         for owner, names in self._others:
             bound += _bindings(owner, names)
         return bound
-
-
-class _NotingPickler(pickling.Pickler):
-    """Notes the functions and classes that it copies. Those that can be imported are only named in a pickle."""
-
-    def __init__(self, file: io.BytesIO, protocol: int) -> None:
-        super().__init__(file, protocol)
-        self.copied: list[FunctionType | type] = []
-
-    def reducer_override(self, value: object) -> Any:
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and isinstance(value, FunctionType | type):
-            self.copied.append(value)
-        return reduced
 
 
 def _names(owner: FunctionType | type) -> tuple[str, ...]:

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from io import BytesIO
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, BinaryIO, NamedTuple, Self
 
 import cloudpickle
 
 from ptaskd.client.executor.classes import ResultUnpickler
+from ptaskd.client.executor.reducers import complete_class, reduce_process_state
 from ptaskd.config.paths import working_directory
 from ptaskd.errors import PtaskdError, StoreError, UsageError
 from ptaskd.execution.runtime.caches import REDUCERS
@@ -55,6 +56,12 @@ class Pickled(NamedTuple):
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: object, protocol: int) -> None:
+        super().__init__(file, protocol)
+        self.copied: list[FunctionType | type] = []
+        """The functions and classes that it has copied. Those that can be imported are only named in a pickle."""
+        self._globals: list[tuple[FunctionType, dict[str, object]]] = []
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle drops the file's name, and so a traceback would show no source
             return marshal.loads, (marshal.dumps(value),)
@@ -63,7 +70,40 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         managers = sys.modules.get("multiprocessing.managers")
         if managers and issubclass(type(value), managers.BaseProxy):
             return _reduce_proxy(value, bytes(managers.process.current_process().authkey))
-        return super().reducer_override(value)
+        reduced = reduce_process_state(value) or super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, FunctionType | type):
+            self.copied.append(value)
+            if isinstance(value, FunctionType):
+                _, _, (_, attributes), *_ = reduced
+                self._globals.append((value, attributes["__globals__"]))
+            elif reduced[-1] is cloudpickle.cloudpickle._class_setstate:
+                complete_class(value, reduced)
+        return reduced
+
+    def dump_or_explain(self, value: object) -> None:
+        """If a global is to blame for an error, a note names it. Pickle names only the type of some part of it."""
+        try:
+            self.dump(value)
+        except Exception as error:
+            for function, used in reversed(self._globals):
+                for name, each in used.items():
+                    if not isinstance(each, FunctionType | type) and _fails_with(each, error):
+                        error.add_note(
+                            f"{function.__qualname__}() uses the global {name!r}, which cannot be copied to another "
+                            "process. Create it in the Executor's initializer instead, or move it and the function "
+                            "to a module that you import."
+                        )
+                        raise
+            raise
+
+
+def _fails_with(value: object, error: Exception) -> bool:
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            Pickler(nowhere, PROTOCOL).dump(value)
+    except Exception as other:
+        return repr(other) == repr(error)
+    return False
 
 
 def _reduce_proxy(proxy: Any, key: bytes) -> tuple[object, ...]:
@@ -88,7 +128,7 @@ def _absolute(entry: str) -> str:
 
 
 def dump(value: object) -> bytes:
-    Pickler(output := BytesIO(), PROTOCOL).dump(value)
+    Pickler(output := BytesIO(), PROTOCOL).dump_or_explain(value)
     return output.getvalue()
 
 

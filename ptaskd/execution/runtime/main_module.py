@@ -3,7 +3,7 @@
 Functions and classes of `__main__` come by value, and each pickle gives its functions globals of their own. Two
 habits of code written for ProcessPoolExecutor would break on that, and are kept working here:
 
-- An initializer sets a global, which the functions read.
+- An initializer sets a global or an attribute of a class, which the functions read.
 - A function passes a helper or an instance of its script to `pickle` or `multiprocessing`, which go by its name.
 """
 
@@ -23,6 +23,8 @@ class MainModule:
     def __init__(self) -> None:
         self._initialized: dict[str, Namespace] = {}
         """The globals of the initializer and its helpers, by the name of their module."""
+        self._class_attributes: list[tuple[type, str, object]] = []
+        """What the initializer has stored in classes. Each pickle of a class sets its attributes anew."""
         self._has_definitions = False
 
     def unpickle(self, file: BinaryIO) -> tuple[Any, Namespace]:
@@ -30,6 +32,9 @@ class MainModule:
         value, namespaces, definitions = _unpickle(file)
         for namespace in namespaces:
             namespace.update(self._initialized.get(namespace["__name__"], ()))
+        for cls, name, attribute in self._class_attributes:
+            if vars(cls).get(name) is not attribute and definitions.get(cls.__qualname__) is cls:
+                setattr(cls, name, attribute)
         return value, definitions
 
     @contextmanager
@@ -37,7 +42,15 @@ class MainModule:
         """Gives the pickle's object. Later pickles get its globals, as they are at the end of the block."""
         value, namespaces, definitions = _unpickle(file)
         self.define(definitions)
+        classes = [each for each in definitions.values() if isinstance(each, type)]
+        before = {cls: _attributes(cls) for cls in classes}
         yield value
+        self._class_attributes = [
+            (cls, name, attribute)
+            for cls in classes
+            for name, attribute in _attributes(cls).items()
+            if name not in before[cls] or before[cls][name] is not attribute
+        ]
         self._initialized = {namespace["__name__"]: namespace for namespace in namespaces}
 
     def define(self, definitions: Namespace) -> None:
@@ -62,6 +75,11 @@ def _unpickle(file: BinaryIO) -> tuple[Any, list[Namespace], Namespace]:
         if _is_of_main(each):
             definitions[each.__qualname__] = each
     return value, list(namespaces.values()), definitions
+
+
+def _attributes(cls: type) -> Namespace:
+    """Empty containers are left out, so one that the initializer fills counts as new."""
+    return {name: value for name, value in vars(cls).items() if not isinstance(value, dict | list | set) or value}
 
 
 def _has_own_globals(function: FunctionType) -> bool:
