@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from fcntl import LOCK_SH, flock
 
 from ptaskd.config.paths import Paths
+from ptaskd.system.files import remove
 from ptaskd.system.flock import has_shared_holder
 
 
@@ -32,6 +33,17 @@ def set_aside(paths: Paths, path: str) -> bool:
             os.rename(path, _aside(paths, path))
             return True
     return False
+
+
+def delete_abandoned(paths: Paths) -> None:
+    """Delete what was set aside for a backup that was killed. One that begins after the listing needs none of it."""
+    with suppress(OSError):
+        if (names := os.listdir(paths.pruned_files)) and not has_shared_holder(paths.pruned_files):
+            for path in (f"{paths.pruned_files}/{name}" for name in names):
+                if os.path.isdir(path):
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    remove(path)
 
 
 def open_anywhere(paths: Paths, path: str) -> int | None:

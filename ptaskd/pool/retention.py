@@ -11,6 +11,7 @@ from contextlib import suppress
 from ptaskd.config.paths import Paths
 from ptaskd.errors import StoreAway, StoreBusy, StoreError
 from ptaskd.execution import output
+from ptaskd.ipc import pruned_files
 from ptaskd.store import Store
 
 _TASKS_PER_TRANSACTION = 250
@@ -27,6 +28,7 @@ def prune(
     paths: Paths, store: Store, ids: Sequence[int], report: Callable[[list[int]], None] = lambda _: None
 ) -> list[int]:
     """Discard any number of tasks and free their space. `report` gets those that have gone, even after Ctrl-C."""
+    pruned_files.delete_abandoned(paths)
     pruned: list[int] = []
     try:
         for gone in _discard_in_steps(paths, store, ids):

@@ -1,6 +1,7 @@
 """A copy of a SQLite store: which files belong with it, and making a pool's own store of it."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from ptaskd.ipc.journal import Decline
 from ptaskd.model.task import Reason
 from ptaskd.store import Store, schema
 from ptaskd.store.sqlite import SQLite
-from ptaskd.store.transaction import Transaction
+from ptaskd.store.transaction import POOL, Transaction
 
 _ROWS_PER_QUERY = 1000
 _STREAM_IN_FILES = "(stdout IS NULL OR stderr IS NULL)"
@@ -44,6 +45,14 @@ class Reopened(NamedTuple):
 
     unrepeatable: list[int]
     pending_hooks: int
+
+
+def has_had_tasks(paths: Paths) -> bool:
+    """Whether there is a store that has ever given out an id."""
+    if not os.path.lexists(paths.database):
+        return False
+    with closing(SQLite(paths, None, create=False, durable=False)) as database, database.read() as transaction:
+        return transaction.counter(POOL, "ids") > 0
 
 
 def copy_store(original: Paths, copy: Paths) -> None:

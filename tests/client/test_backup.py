@@ -338,6 +338,60 @@ def test_a_backup_that_is_ended_spares_the_earlier_one(pool, archive, file):
     assert (os.listdir(pool / ".ptaskd/pruned"), file.read_bytes()) == ([], archive)
 
 
+def test_what_was_set_aside_for_a_killed_backup_is_deleted(pool, file):
+    pool.start(workers=1)
+    pool.finish("seq 20000", "seq 20000")
+    pool.run("stop")
+
+    def prune_during_a_killed_backup(task):
+        with backup_held_after_copying_the_store(pool, file) as backup:
+            pool.client.prune(task)
+            kill(backup.pid)
+        assert len(os.listdir(pool / ".ptaskd/pruned")) == 1
+
+    prune_during_a_killed_backup(1)
+    assert (pool.client.prune(all=True, older_than="1d"), os.listdir(pool / ".ptaskd/pruned")) == ([], [])
+    prune_during_a_killed_backup(2)
+    pool.configure('max_disk = "1G"')
+    pool.start(workers=1)
+    until(lambda: not os.listdir(pool / ".ptaskd/pruned"))
+
+
+def test_a_lost_pool_does_not_replace_its_backup_and_can_be_restored(pool, archive, file):
+    file.write_bytes(archive)
+    pool.run("restore", file)
+    for lost in (".ptaskd/tasks.db", ".ptaskd"):
+        pool.shell(f"rm -r {lost}")
+        assert "nothing to back up" in pool.run("backup", file, code=3).stderr
+    assert pool.client.health()["state"] == "down"  # beside a settings file, any command makes an empty store
+    pool.run("backup", file, code=3)
+    assert file.read_bytes() == archive
+    pool.run("restore", file)
+    assert pool.stdout(1) == LARGE
+
+
+def test_a_restore_replaces_the_empty_store_of_a_probe_but_no_task(pool, archive):
+    class Archive(io.BytesIO):
+        name = "archive"
+
+        def read(self, size):
+            if not self.tell():
+                self.meanwhile()
+            return super().read(size)
+
+    def restore_while(meanwhile):
+        (file := Archive(archive)).meanwhile = meanwhile
+        restore(Paths(pool.directory), file)
+
+    pool.configure("workers = 1\n")
+    with pytest.raises(UsageError, match="has a pool already"):
+        restore_while(lambda: pool.client.submit("echo new"))
+    assert [task.command for task in pool.client.list()] == ["echo new"]
+    pool.shell("rm -r .ptaskd")
+    restore_while(pool.client.health)
+    assert (pool.stdout(1), sorted(os.listdir(pool.directory))) == (LARGE, [".ptaskd", "ptaskd.toml"])
+
+
 def test_a_damaged_pool_does_not_replace_a_good_backup(pool, archive, file):
     file.write_bytes(archive)
     pool.run("restore", file)

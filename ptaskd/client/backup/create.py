@@ -18,12 +18,12 @@ from ptaskd.client.backup import archive
 from ptaskd.client.session import Session
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch
-from ptaskd.errors import PtaskdError, UsageError, describe
+from ptaskd.errors import NotRunning, PtaskdError, UsageError, describe
 from ptaskd.intake.spool import Spool, size_of_whole_lines
 from ptaskd.ipc import pruned_files
 from ptaskd.model.task import State
 from ptaskd.store import Store
-from ptaskd.store.backup import attempts_with_files, blobs_in_use, copy_store
+from ptaskd.store.backup import attempts_with_files, blobs_in_use, copy_store, has_had_tasks
 from ptaskd.system import flock
 from ptaskd.system.files import open_private, sync_file
 
@@ -143,6 +143,11 @@ def _check_pool(session: Session) -> None:
         raise UsageError(
             f"{session.paths.directory} is the record of a batch or an Executor, not a pool; "
             "copy the directory while nothing runs in it"
+        )
+    if not os.path.lexists(session.paths.database) or not (launch or has_had_tasks(session.paths)):
+        raise NotRunning(  # an empty archive would take the place of the one that is needed now
+            f"there is nothing to back up, since the pool in {session.paths.directory} is new or has lost its store; "
+            "run 'ptaskd start', or restore an earlier backup"
         )
 
 

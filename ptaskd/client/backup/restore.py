@@ -15,9 +15,11 @@ from ptaskd.errors import PtaskdError, UsageError, describe
 from ptaskd.model.task import State
 from ptaskd.pool.ingest import ingest_all
 from ptaskd.store import Store
-from ptaskd.store.backup import Reopened, reopen
+from ptaskd.store.backup import Reopened, has_had_tasks, reopen
 from ptaskd.system import libc
 from ptaskd.system.files import remove, sync_file, write_file
+
+_FIRST_FILES = {".gitignore", "store.lock", "tasks.db"}
 
 
 class Restored(NamedTuple):
@@ -33,11 +35,7 @@ class Restored(NamedTuple):
 
 def restore(paths: Paths, file: BinaryIO) -> Restored:
     """If this raises, the directory is as it was."""
-    if os.path.lexists(paths.state):
-        raise UsageError(
-            f"{paths.directory} has a pool already; restore into another directory with -C, "
-            f"or stop that pool and move its {STATE} away"
-        )
+    _refuse_pool(paths)
     if "store" in read_settings_file(paths):
         raise UsageError(f"{paths.settings} names a PostgreSQL store; restore into another directory with -C")
     try:
@@ -47,6 +45,8 @@ def restore(paths: Paths, file: BinaryIO) -> Restored:
             undo.callback(shutil.rmtree, scratch, ignore_errors=True)
             restored = _build(Paths(paths.directory, state=os.path.basename(scratch)), file, undo)
             _sync_filesystem(scratch)
+            _refuse_pool(paths)
+            shutil.rmtree(paths.state, ignore_errors=True)
             os.rename(scratch, paths.state)
             undo.pop_all()
     except OSError as error:
@@ -56,6 +56,29 @@ def restore(paths: Paths, file: BinaryIO) -> Restored:
         ) from None
     sync_file(paths.directory)
     return restored
+
+
+def _refuse_pool(paths: Paths) -> None:
+    if os.path.lexists(paths.state) and not _is_unused(paths):
+        raise UsageError(
+            f"{paths.directory} has a pool already; restore into another directory with -C, "
+            f"or stop that pool and move its {STATE} away"
+        )
+
+
+def _is_unused(paths: Paths) -> bool:
+    """Beside a settings file even `health` makes an empty store, and a probe may do so at any time.
+
+    The files are listed again after the store is read, since a process that has it open shows by its -wal file.
+    """
+
+    def has_only_first_files() -> bool:
+        return all(_FIRST_FILES.issuperset(names) for _, _, names in os.walk(paths.state))
+
+    with suppress(PtaskdError):
+        paths.check()
+        return has_only_first_files() and not has_had_tasks(paths) and has_only_first_files()
+    return False
 
 
 def _build(paths: Paths, file: BinaryIO, undo: ExitStack) -> Restored:

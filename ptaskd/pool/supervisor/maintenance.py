@@ -3,6 +3,7 @@
 import time
 
 from ptaskd.intake import Intake
+from ptaskd.ipc import pruned_files
 from ptaskd.pool import ingest, retention
 from ptaskd.pool.dispatcher import Dispatcher
 from ptaskd.pool.pool import Pool
@@ -50,6 +51,7 @@ class Maintenance:
         if self._sync_at is not None and (now := time.monotonic()) >= self._sync_at:
             idle = now > self._active_at + 2 * ACTIVITY_INTERVAL
             self._pool.log.rotate()
+            pruned_files.delete_abandoned(self._pool.paths)
             ingest.checkpoint(self._intake, self._store, idle)
             self._sync_at = None if idle else now + SYNC_INTERVAL
         return None if self._sync_at is None else self._sync_at - time.monotonic()
