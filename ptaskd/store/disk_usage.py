@@ -69,6 +69,13 @@ class DiskUsage:
         while suspects and self._find_pruned(suspects):
             yield
 
+    def has_changed(self) -> bool:
+        """Whether a shared store has had new or ended tasks since `refresh`. Other hosts do not tell of their work."""
+        if not self._database.shared:
+            return False
+        with self._database.read() as transaction:
+            return _progress(transaction) != (self._last_id, self._last_ending)
+
     def size(self) -> StoreSize:
         with self._database.read() as transaction:
             blobs = transaction.value(_BLOBS) or 0
@@ -105,7 +112,7 @@ class DiskUsage:
         return bool(self._changed)
 
     def _note_changes(self, transaction: Transaction) -> None:
-        last_id, last_ending = transaction.counter(POOL, "ids"), transaction.counter(POOL, "endings")
+        last_id, last_ending = _progress(transaction)
         if first_new := transaction.value("SELECT min(id) FROM tasks WHERE id > ?", self._last_id):
             self._changed.update(range(first_new // 1000, last_id // 1000 + 1))
         if self._last_id and last_ending > self._last_ending:
@@ -137,3 +144,8 @@ class DiskUsage:
 
     def _bounds(self, number: int) -> tuple[int, int]:
         return number * 1000, min(number * 1000 + 1000, self._last_id + 1)
+
+
+def _progress(transaction: Transaction) -> tuple[int, int]:
+    """The latest id and the latest ending."""
+    return transaction.counter(POOL, "ids"), transaction.counter(POOL, "endings")

@@ -87,6 +87,14 @@ def test_the_oldest_go_first_but_no_parent_and_no_hook(any_pool):
     until(lambda: set((pool / "hooked").read_text().split()) == {str(task) for task in (1, *range(3, 23))})
 
 
+def test_an_idle_host_prunes_what_other_hosts_have_added(host):
+    host("strict", 'max_disk = "1M"', lease=1)
+    other = host("other", workers=0)
+    for _ in range(2):  # the first lot may be seen by the measurement at the start
+        other.client.cancel(other.client.submit_many([f": {'x' * 8000}"] * 200, delay="1h"))
+        until(lambda: len(ids(other)) < 130, "the strict host to prune")
+
+
 def test_the_gate_is_closed_while_the_pool_outgrows_its_pruning(store):
     paths, limit = store._paths, 2 * MEGABYTE
     settings = parse_settings(paths, {"max_disk": limit}, {})

@@ -65,7 +65,7 @@ class DiskLimit:
     def enforce(self, active_at: float) -> float | None:
         """A duty of the supervisor. `active_at` is when a process last told of a commit."""
         now = time.monotonic()
-        if self._look_at is None and active_at < self._began_at:
+        if self._look_at is None and active_at < self._began_at and not self._store.disk_usage.has_changed():
             return None
         if self._look_at is not None and now < self._look_at:
             return self._look_at - now
