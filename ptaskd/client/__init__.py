@@ -12,10 +12,11 @@ from ptaskd.client.selection import Filters, Which, parse_id, parse_one, parse_s
 from ptaskd.client.session import Session
 from ptaskd.client.submission import collect, make_drafter
 from ptaskd.config.paths import Paths, find_pool, working_directory
-from ptaskd.errors import NoSuchTask, UsageError
+from ptaskd.errors import NoSuchTask, NotRunning, UsageError
 from ptaskd.model import options, units
 from ptaskd.model.options import Duration, TaskOptions
 from ptaskd.model.requests import Action
+from ptaskd.model.status import Status
 from ptaskd.model.task import Attempt, Draft, Logs, Selection, State, Task
 
 if TYPE_CHECKING:
@@ -278,8 +279,11 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         """The workers, the counts and the warnings, as `ptaskd status --json` prints them."""
-        with Session(self._paths) as session:
-            return session.status().to_json()
+        try:
+            with Session(self._paths) as session:
+                return session.status().to_json()
+        except NotRunning as error:
+            return Status.without_pool(str(error)).to_json()
 
     def health(self) -> dict[str, Any]:
         """Whether the pool can do its work, as `ptaskd health --json` prints it. Trouble is a result, not an error."""

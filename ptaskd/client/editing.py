@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ptaskd.client import audit
 from ptaskd.client.requests import change_limits
 from ptaskd.client.submission import current_environment
 from ptaskd.errors import UsageError
@@ -30,8 +31,10 @@ def edit(
     if (change := _prepare(session, given)) is None:
         raise UsageError("there is nothing to change; give a command or an option, such as a priority")
     ids = session.store.changes.edit(selection, change.options, change.redraft, dry_run)
-    if not dry_run and (note := change_limits(session, ids, change.options, selection.ids)):
-        warn(note)
+    if not dry_run:
+        audit.log_tasks(session, "edited", ids)  # the edit stands even if it then misses a running attempt
+        if note := change_limits(session, ids, change.options, selection.ids):
+            warn(note)
     return ids
 
 

@@ -195,7 +195,7 @@ class Session:
     ) -> list[int]:
         from ptaskd.client import editing
 
-        return self._log_change("edited", editing.edit(self, self.resolve(selection), given, dry_run, warn), dry_run)
+        return editing.edit(self, self.resolve(selection), given, dry_run, warn)
 
     def set_paused(self, queue: str | None, paused: bool) -> None:
         verb = "pause" if paused else "resume"

@@ -83,6 +83,7 @@ def impatient(monkeypatch):
 
 def test_a_pool_that_is_missing_stopped_or_well(pool):
     assert "there is no pool" in pool.run("health", code=3).stdout
+    assert pool.client.status() == json.loads(pool.run("-C", pool.directory, "status", "--json", code=3).stdout)
     pool.start()
     assert pool.run("health").stdout == "OK\n"
     assert pool.client.health() == {"ok": True, "state": "ok", "problems": []}

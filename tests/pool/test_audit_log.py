@@ -10,7 +10,7 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from harness import Pool, until
+from harness import Pool, kill, until
 from stores import SUCCESS, add, claim_next, value
 
 from ptaskd.client import audit
@@ -96,6 +96,17 @@ def test_changes_to_a_stopped_pool_name_their_user(pool, monkeypatch):
         f"user {USER} through the dashboard retried task 2",
         f"user eve\\nforged (as {USER}) pruned task 1",
     ]
+
+
+def test_an_edit_is_logged_though_it_misses_the_running_attempt(pool, gate):
+    pool.start(workers=1)
+    pool.write(gate.command)
+    gate.wait_until_reached()
+    pool.reach(1, "running")
+    kill(*(process.pid for process in pool.processes()))
+    with pytest.raises(PtaskdError, match="the edit is stored"):
+        pool.client.edit(1, timeout="1h")
+    assert f"user {USER} edited task 1" in pool.log()
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can act as another user")
