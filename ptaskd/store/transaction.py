@@ -155,7 +155,9 @@ class Transaction(ABC):
         """End the transaction, whatever state it is in. This never fails."""
 
     def _run_commit_callbacks(self) -> None:
-        for callback in self._commit_callbacks:
+        """A callback may refer to this transaction. If it were kept, that cycle would hold on to all that was read."""
+        callbacks, self._commit_callbacks = self._commit_callbacks, []
+        for callback in callbacks:
             callback()
 
 

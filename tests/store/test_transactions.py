@@ -1,6 +1,8 @@
 """Nested blocks and commit callbacks, on both engines."""
 
 import time
+import weakref
+from functools import partial
 
 import pytest
 from stores import add, counts
@@ -35,6 +37,14 @@ def test_a_callback_runs_after_the_outermost_commit(store):
             inner.on_commit(lambda: seen.append(counts(other)))
         add(store)
     assert seen == [{"queued": 1}]
+
+
+def test_a_callback_does_not_keep_its_transaction_alive(store):
+    with store.transaction() as transaction:
+        transaction.on_commit(partial(id, transaction))
+    reference = weakref.ref(transaction)
+    del transaction
+    assert reference() is None
 
 
 def test_a_callback_does_not_run_after_a_rollback(store):
