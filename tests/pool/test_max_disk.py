@@ -14,6 +14,7 @@ from stores import FAILURE, SUCCESS, add, draft, only, run_next
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import parse_settings
 from ptaskd.errors import UsageError
+from ptaskd.ipc.log import Log
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 from ptaskd.pool.gates import is_pruning_behind
 from ptaskd.pool.output_usage import OutputUsage
@@ -93,6 +94,21 @@ def test_an_idle_host_prunes_what_other_hosts_have_added(host):
     for _ in range(2):  # the first lot may be seen by the measurement at the start
         other.client.cancel(other.client.submit_many([f": {'x' * 8000}"] * 200, delay="1h"))
         until(lambda: len(ids(other)) < 130, "the strict host to prune")
+
+
+def test_a_warning_that_has_to_wait_does_not_put_off_pruning(store):
+    paths = store._paths
+    disk_limit = DiskLimit(SimpleNamespace(paths=paths, log=Log(paths.log)), store, MEGABYTE)
+
+    def is_over_the_limit():
+        disk_limit.enforce(active_at=time.monotonic())
+        return disk_limit.problem
+
+    for _ in range(2):  # the second warning is held back for a minute
+        ids = store.enqueue.submit([draft(b"x" * 10_000)] * 150, durable=False)
+        until(is_over_the_limit)
+        store.changes.cancel(only(*ids))
+        until(lambda: not is_over_the_limit(), "the pool to get under its limit")
 
 
 def test_the_gate_is_closed_while_the_pool_outgrows_its_pruning(store):

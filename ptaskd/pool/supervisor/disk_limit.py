@@ -121,7 +121,8 @@ class DiskLimit:
         seconds_to_warn = self._report(used, store.used, _OPEN_TASKS if seconds_to_wait is None else _UNREAD_RESULTS)
         is_working = self._store.stats.counts()[State.RUNNING] or self._store.scoreboard.has_entries()
         if not is_working:  # a running task prints without any commit
-            return seconds_to_warn if seconds_to_wait is None else min(seconds_to_wait, _INTERVAL)
+            seconds = seconds_to_warn if seconds_to_wait is None else seconds_to_wait
+            return None if seconds is None else min(seconds, _INTERVAL)  # no activity is looked at before then
         if used < self._limit - 2 * _LARGEST_MARGIN:
             return _INTERVAL
         return min(max(_INTERVAL_NEAR_LIMIT, _REST_PER_SECOND_MEASURED * self._seconds_measuring), _INTERVAL)
