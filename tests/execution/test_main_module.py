@@ -234,7 +234,8 @@ def test_error_names_the_global_that_cannot_be_pickled(batch):
 
         with ptaskd.Executor(1) as pool:
             for call in [work], [functools.partial(work)], [print, work], [print, database, work]:
-                print(*getattr(pool.submit(*call).exception(), "__notes__", ["no note"]))
+                notes = getattr(pool.submit(*call).exception(), "__notes__", [])  # newer Pythons add their own
+                print(*[note for note in notes if "global '" in note] or ["no note"])
     """
     note = (
         "query() uses the global 'database', which cannot be copied to another process. "
