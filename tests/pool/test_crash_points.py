@@ -196,6 +196,7 @@ def test_supervisor_dies_as_it_stops(stage):
     stage.at_each_step(scene, "pidfd_send_signal", "link", "rename")
 
 
+@pytest.mark.long
 def test_supervisor_dies_as_it_starts_after_a_crash(stage):
     def scene(step):
         stage.occupy()
@@ -238,6 +239,7 @@ def test_supervisor_dies_as_it_adds_to_the_ready_list(reserving_stage):
     assert stage.entries_checked
 
 
+@pytest.mark.long
 def test_supervisor_dies_as_it_settles_after_a_dead_worker(reserving_stage):
     stage = reserving_stage
 

@@ -150,6 +150,7 @@ def test_a_scoreboard_that_is_deleted_under_a_running_pool_costs_nothing(short):
     assert_only_these_crashed(short, set())
 
 
+@pytest.mark.long
 def test_cancel_holds_tasks_back_while_the_scoreboard_is_deleted(short, pool):
     short.submit(["nap"] * 40_000)  # cancel takes about 10 s here, and they must outlast that
     with short.caught():

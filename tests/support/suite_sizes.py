@@ -10,7 +10,7 @@ first few of each file, so a file should begin with its common case.
 
 from collections import Counter, defaultdict
 
-FIRST_VARIANT_ONLY = {"cli", "faults", "pool"}
+FIRST_VARIANT_ONLY = {"batch", "cli", "compat", "daemon", "execution", "faults", "mapping", "pool"}
 SLOW_FOLDERS = {"compat", "faults", "project"}
 POOL_TESTS_PER_FILE = 1
 
