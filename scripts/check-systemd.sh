@@ -5,6 +5,7 @@
 #   sudo scripts/check-systemd.sh [CACHE]      CACHE keeps the base system for the next run
 #
 # It needs root on Debian for amd64, and: apt-get install debootstrap qemu-system-x86 e2fsprogs git python3-venv
+# Use a quiet machine: one check needs tasks that end within 0.1 s, even under emulation.
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/..")
 work=$(mktemp -d)
