@@ -88,15 +88,19 @@ def _check_held_back(journal: Journal, ran: Mapping[str, Span]) -> Iterator[Viol
 
 
 def _check_priorities(journal: Journal, ran: Mapping[str, Span]) -> Iterator[Violation]:
-    """An urgent task is next on the host that it was submitted on, unless another host has chosen it."""
+    """An urgent task is next on the host that it was submitted on, unless another host has chosen it.
+
+    A cancel is noted only after it has taken effect, so a task that was cancelled before its turn is left out.
+    """
     urgent = {task for note in journal.notes if note.event == "submitted" for task in note.tasks}
+    urgent -= _cancelled_before_their_turn(journal)
     next_on: dict[int, str] = {}
     chosen_by: dict[int, set[str]] = {task: set() for task in urgent}
     started = set()
     for note in journal.notes:
         if isinstance(note, Action):
             if note.event == "submitted":
-                next_on |= dict.fromkeys(note.tasks - started, note.host)
+                next_on |= dict.fromkeys((note.tasks & urgent) - started, note.host)
         elif note.task in urgent:
             chosen_by[note.task].add(note.host)
             if note.event in _HAND_OUTS:
@@ -106,3 +110,14 @@ def _check_priorities(journal: Journal, ran: Mapping[str, Span]) -> Iterator[Vio
             for task, host in next_on.items():
                 if host == note.host and chosen_by[task] <= {host}:
                     yield Violation("priority", f"{ran[note.token]} was {note.event} before the urgent task {task}")
+
+
+def _cancelled_before_their_turn(journal: Journal) -> set[int]:
+    handed_out, cancelled = set[int](), set[int]()
+    for note in journal.notes:
+        if isinstance(note, Action):
+            if note.event == "cancelled":
+                cancelled |= note.tasks - handed_out
+        elif note.event in _HAND_OUTS:
+            handed_out.add(note.task)
+    return cancelled
