@@ -5,6 +5,8 @@ import pkgutil
 import sys
 from typing import Any
 
+from ptaskd.execution.runtime.caches import DeferredCall
+
 _ONE_PER_PROCESS = {
     "Random": ("random", "_inst"),
     "RandomState": ("numpy.random.mtrand", "_rand"),
@@ -30,7 +32,7 @@ def complete_class(cls: type, reduced: Any) -> None:
     _, arguments, (_, unused_state), *_ = reduced
     if issubclass(cls, enum.Enum):
         unused_state["members"] = [
-            _Assignment(member, name, value)
+            DeferredCall(setattr, member, name, value)
             for member in cls
             for name, value in vars(member).items()
             if not (name.startswith("_") and name.endswith("_"))
@@ -44,13 +46,3 @@ def _has_slots(cls: type) -> bool:
     """A class that cloudpickle has made may have `__slots__` that were set too late to have any effect."""
     own = vars(cls)
     return "__slots__" in own and ("__dict__" not in own or "__dict__" in own["__slots__"])
-
-
-class _Assignment:
-    """Unpickling it sets an attribute."""
-
-    def __init__(self, owner: object, name: str, value: object) -> None:
-        self._arguments = owner, name, value
-
-    def __reduce__(self) -> Any:
-        return setattr, self._arguments

@@ -11,14 +11,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 
-class _Decorator:
-    """It is unpickled as `lru_cache(maxsize, typed)`."""
+class DeferredCall:
+    """Unpickling it calls `function`, and gives what that returns."""
 
-    def __init__(self, maxsize: int | None, typed: bool) -> None:
-        self._parameters = maxsize, typed
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._call = function, arguments
 
     def __reduce__(self) -> Any:
-        return functools.lru_cache, self._parameters
+        return self._call
 
 
 def _reduce_function(cached: Any) -> Any:
@@ -30,7 +30,9 @@ def _reduce_function(cached: Any) -> Any:
     if found is cached and cached.__module__ != "__main__":
         return name
     attributes = {key: value for key, value in vars(cached).items() if key != "cache_parameters"}
-    return operator.call, (_Decorator(**cached.cache_parameters()), cached.__wrapped__), attributes
+    parameters = cached.cache_parameters()
+    decorator = DeferredCall(functools.lru_cache, parameters["maxsize"], parameters["typed"])
+    return operator.call, (decorator, cached.__wrapped__), attributes
 
 
 def _reduce_property(cached: Any) -> Any:
