@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 import psycopg
 import pytest
 from harness import kill, until
-from pool_processes import freeze, holder, supervisor_of, until_asleep, workers_of
+from pool_processes import freeze, holder, supervisor_of, until_asleep, until_idle, workers_of
 
 from ptaskd.config.paths import REPAIR_TIMEOUT
 from ptaskd.model.health import Activity, Facts, Startable, StoreFacts, WorkerFacts
@@ -41,12 +41,6 @@ def sql(pool, statement):
     """Change the store behind the pool's back, so that nothing wakes."""
     with closing(sqlite3.connect(pool / ".ptaskd/tasks.db", isolation_level=None)) as connection:
         connection.execute(statement)
-
-
-def settle(pool):
-    """Wait until an idle pool has made its last sync, after which no timer wakes it."""
-    until(lambda: (pool / ".ptaskd/tasks.db-wal").stat().st_size == 0, "the last sync")
-    until_asleep([supervisor_of(pool), *workers_of(pool)])
 
 
 @contextmanager
@@ -120,7 +114,7 @@ def test_a_ready_task_beside_idle_workers(pool):
     pool.start()
     pool.client.pause()
     pool.client.submit("echo secret")
-    settle(pool)
+    until_idle(pool)
     sql(pool, "UPDATE tasks SET submitted_at = submitted_at - 600")
     assert problems(pool) == {}
     sql(pool, "UPDATE queues SET paused = 0")
@@ -135,7 +129,7 @@ def test_a_frozen_supervisor_and_the_lines_that_wait_for_it(pool, gate, impatien
     pool.start(workers=1)
     pool.write(gate.command)
     gate.wait_until_reached()
-    settle(pool)
+    until_idle(pool)
     with frozen(supervisor := supervisor_of(pool)):
         assert problems(pool) == {
             "supervisor": f"the supervisor, process {supervisor}, is suspended; run 'kill -CONT {supervisor}'"
@@ -179,7 +173,7 @@ def test_a_supervisor_that_is_blocked_on_its_stderr(pool, impatient):
 
 def test_a_worker_that_cannot_be_replaced(pool):
     pool.start()
-    settle(pool)
+    until_idle(pool)
     with frozen(supervisor_of(pool)):
         kill(holder(pool, 2))
         assert "the pool has 1 of its 2 workers" in problems(pool)["workers"]
@@ -206,7 +200,7 @@ def test_another_program_in_a_write_transaction(pool):
 
 def test_a_lost_fifo_and_a_damaged_store(pool):
     pool.start(workers=1)
-    settle(pool)
+    until_idle(pool)
     with frozen(supervisor_of(pool)):
         pool.fifo.rename(pool / "moved")
         assert "was deleted or replaced" in problems(pool)["intake"]
@@ -223,7 +217,7 @@ def test_a_full_disk_shows_before_the_pool_runs_into_it(make_pool, tmp_path):
     try:
         with closing(pool := make_pool("disk")):
             pool.start(workers=1)
-            settle(pool)
+            until_idle(pool)
             assert problems(pool) == {}
             subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
             assert f"the disk of {disk} is full" in problems(pool)["disk"]

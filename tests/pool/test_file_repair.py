@@ -1,12 +1,12 @@
 """What a supervisor does when files that were deleted under it cannot simply be put back."""
 
-import fcntl
 import os
 import shutil
 import signal
 from contextlib import contextmanager
 
 from harness import is_alive, until
+from pool_processes import until_idle
 
 
 @contextmanager
@@ -18,12 +18,6 @@ def suspended(pid):
         os.kill(pid, signal.SIGCONT)
 
 
-def is_idle(pool):
-    """An idle supervisor empties SQLite's log, and after that it takes no step and holds no lock."""
-    log = pool / ".ptaskd/tasks.db-wal"
-    return log.exists() and log.stat().st_size == 0
-
-
 def files_of(pool):
     statuses = {path: path.lstat() for path in pool.directory.rglob("*") if not path.name.endswith("-shm")}
     return {path: (each.st_ino, each.st_size, each.st_mtime_ns) for path, each in statuses.items()}
@@ -33,17 +27,15 @@ def test_displaced_pool_stops_without_touching_the_new_pool(pool, gate):
     pool.start()
     pool.write(gate.command)
     old = [pool.supervisor(), *pool.workers(), *gate.wait_until_reached()]
-    until(lambda: is_idle(pool))
+    until_idle(pool)
     with suspended(old[0]):
         shutil.rmtree(pool / ".ptaskd")
         pool.fifo.unlink()
         pool.start()
         pool.finish("true")
         new = [pool.supervisor(), *pool.workers()]
-        until(lambda: is_idle(pool))
-        with open(pool / ".ptaskd/store.lock") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # the log's size is 0 before its truncation has ended
-            before = files_of(pool)
+        until_idle(pool)
+        before = files_of(pool)
     until(lambda: not any(map(is_alive, old)), "the old pool and its task to end")
     assert files_of(pool) == before
     assert [pool.supervisor(), *pool.workers()] == new

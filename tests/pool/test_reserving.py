@@ -2,11 +2,10 @@
 
 import os
 import signal
-import time
 
 import pytest
 from harness import until
-from pool_processes import context_switches, freeze, supervisor_of, until_asleep, workers_of
+from pool_processes import freeze, supervisor_of, until_idle
 from short_tasks import CALL, ShortTasks
 
 
@@ -159,12 +158,4 @@ def test_a_pool_that_has_reserved_stops_waking_when_it_is_idle(short, pool):
     short.submit(["quick"] * 1000)
     short.finish()
     assert short.ever_reserved()
-    processes = [supervisor_of(pool), *workers_of(pool)]
-
-    def sleeps_for_a_second():
-        until_asleep(processes)
-        before = context_switches(processes)
-        time.sleep(1.2)
-        return context_switches(processes) == before
-
-    until(sleeps_for_a_second, seconds=10)
+    until_idle(pool)

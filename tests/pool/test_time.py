@@ -4,7 +4,7 @@ import time
 
 import pytest
 from harness import is_alive, kill, until
-from pool_processes import context_switches, holder, supervisor_of, workers_of
+from pool_processes import holder, until_idle, workers_of
 
 LONGER_THAN_ANY_POLL = 2.5
 
@@ -49,10 +49,4 @@ def test_pool_with_nothing_to_do_does_not_wake(pool, gate):
     with open(pool / "held.fifo", "wb", buffering=0) as writer:
         writer.write(b"half a line")
         until(lambda: len(workers_of(pool)) == 3)
-        members, seen = [supervisor_of(pool), *workers_of(pool)], {}
-
-        def has_slept_through():
-            now = time.monotonic()
-            return now - seen.setdefault(tuple(context_switches(members)), now) > LONGER_THAN_ANY_POLL
-
-        until(has_slept_through, "the pool to stay asleep")
+        until_idle(pool, LONGER_THAN_ANY_POLL)

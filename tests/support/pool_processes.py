@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -57,3 +58,15 @@ def until_asleep(pids):
         return states == {psutil.STATUS_SLEEPING} and context_switches(pids) == before
 
     until(asleep, "processes to sleep")
+
+
+def until_idle(pool, seconds=1.2):
+    """Wait until the pool has slept for longer than its timers of a second. From then on, only an event wakes it."""
+    first_seen = {}
+
+    def has_slept_through():
+        until_asleep(pids := [supervisor_of(pool), *workers_of(pool)])
+        now = time.monotonic()
+        return now - first_seen.setdefault(tuple(context_switches(pids)), now) > seconds
+
+    until(has_slept_through, "the pool to stay asleep")

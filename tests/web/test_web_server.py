@@ -98,7 +98,7 @@ def test_it_listens_on_ipv6(pool, serve):
 
 
 def test_it_serves_the_record_of_a_batch_during_the_batch_and_after_it(pool, gate, serve):
-    with pool.spawn("map", "--record", "run1", f"{gate.command}; exit {{}}", ":::", "3"):
+    with pool.spawn("map", "--record", "run1", f"{gate.command}; exit {{}}", ":::", "3") as batch:
         try:
             gate.wait_until_reached()
             site = serve(pool, "--allow-changes", directory="run1")
@@ -106,6 +106,7 @@ def test_it_serves_the_record_of_a_batch_during_the_batch_and_after_it(pool, gat
             assert "/tasks/1" in site.get("tasks?state=running").text
         finally:
             gate.open()
+        batch.communicate(timeout=WAIT_LIMIT)  # to close its stdout now would stop it
     assert [site.get(path).status for path in PAGES] == [200] * len(PAGES)
     assert "/tasks/1" in site.get("tasks?state=failed").text
     assert "--resume" in site.post("actions/retry?task=1").text
