@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import xml.etree.ElementTree as ElementTree
+from contextlib import suppress
 
+import psutil
 import pytest
 from harness import WAIT_LIMIT, is_alive, kill, require, until
 
@@ -196,13 +198,19 @@ def test_a_batch_whose_supervisor_is_killed_ends_its_tasks(batch, gate, kind, vi
     assert (run.returncode, batch.processes(), (batch / "trapped").exists()) == (1, [], kind == "script")
 
 
+def is_going(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_STOPPED
+    return False
+
+
 @pytest.mark.parametrize(("kind", "action"), [("lines", "fg"), ("script", "fg"), ("script", "kill")])
 def test_ctrl_z_suspends_the_tasks_too(batch, gate, kind, action):
     (batch / "list").write_text(holding(gate, kind))
     with batch.spawn("run", "list", "-n", 1, "--grace", "1h", process_group=0) as run:
         gate.wait_until_reached()
         run.send_signal(signal.SIGTSTP)
-        until(lambda: [each.status() == "stopped" for each in batch.processes()].count(False) == 1, "all but one")
+        until(lambda: sum(map(is_going, batch.processes())) == 1, "all but one")
         if action == "fg":
             run.send_signal(signal.SIGCONT)
             gate.open()

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from harness import WAIT_LIMIT, kill, until
 
+import ptaskd
+
 LINE = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\] (START|END  ) (.*)\n")
 PLAIN = 'run_task() { shift; ( "$@" ); }; source ./tasks.sh; register_tasks'
 
@@ -149,7 +151,8 @@ def test_a_script_has_the_effects_that_it_has_under_bash(batch, tmp_path, name):
 
 
 def test_at_most_n_tasks_run_at_once(batch):
-    script = """work() { echo 1 >> events; sleep 0.0$((RANDOM % 3)); echo -1 >> events; }
+    script = """meet() { touch "met$PTASKD_TASK_ID"; until [ -e met4 ]; do sleep 0.01; done; }
+        work() { echo 1 >> events; ((PTASKD_TASK_ID > 4)) || meet; sleep 0.0$((RANDOM % 3)); echo -1 >> events; }
         register_tasks() { for n in {1..200}; do run_task "task $n" work; done; }"""
     lines = said(run(batch, script, "-n", 4).stdout)
     assert sorted(lines) == sorted(f"{word} task {n}" for word in ("START", "END  ") for n in range(1, 201))
@@ -161,22 +164,23 @@ def test_each_end_line_says_what_happened(batch):
     script = """strict() { set -e; false; echo unreachable; }
         register_tasks() {
             run_task exits exit 3; run_task execs exec false; run_task strict strict
-            run_task killed eval 'kill -9 $BASHPID'; run_task group kill 0; run_task slow sleep 600
+            run_task killed eval 'kill -9 $BASHPID'; run_task group kill 0
             run_task missing no-such-program; run_task empty; run_task fine printf 'no newline'
         }"""
-    done = run(batch, script, "-n", 1, "--timeout", 2, code=1)
+    done = run(batch, script, "-n", 1, code=1)
     assert [line for line in said(done.stdout) if not line.startswith("START")] == [
         "END   exits failed: it exited with code 3",
         "END   execs failed: it exited with code 1",
         "END   strict failed: it exited with code 1",
         "END   killed failed: it was killed by SIGKILL (status 137)",
         "END   group failed: it was killed by SIGTERM (status 143)",
-        "END   slow failed: it ran past its timeout of 2s",
         "END   missing failed: it exited with code 127",
         "no newline",
         "END   fine",
     ]
     assert "(empty) failed: the call has no command" in done.stderr
+    done = run(batch, "register_tasks() { run_task slow sleep 600; }", "--timeout", 0.1, code=1)
+    assert said(done.stdout) == ["START slow", "END   slow failed: it ran past its timeout of 100ms"]
 
 
 def test_call_gets_the_standard_task_environment(batch):
@@ -221,12 +225,25 @@ def test_registered_tasks_finish_and_the_exit_trap_comes_last(batch, ending, sta
     assert (f"the task script failed: it exited with code {status}" in done.stderr) == bool(status)
 
 
-def test_each_attempt_starts_from_the_call(batch):
-    script = """n=0; flaky() { n=$((n + 1)); echo "n=$n"; [ "$PTASKD_ATTEMPT" = 2 ] || sleep 600; }
-        register_tasks() { run_task a flaky; n=7; }"""
-    assert said(run(batch, script, "--retries", 1, "--retry-delay", 0, "--timeout", 1).stdout) == [
+def test_each_attempt_starts_from_the_call(batch, gate):
+    """Only the first attempt has a timeout, and only once it has changed the variable."""
+    (batch / "tasks.sh").write_text(f"""n=0; flaky() {{ n=$((n + 1)); echo "n=$n"; {gate.command}; }}
+        register_tasks() {{ run_task a flaky; n=7; }}""")
+    with batch.spawn("run", "tasks.sh", "--retries", 1, "--retry-delay", "1h", "--record", "record") as process:
+        try:
+            gate.wait_until_reached()
+            client = ptaskd.Client(batch / "record")
+            client.edit(1, timeout=0.001)
+            until(lambda: client.show(1).state == "queued")
+            gate.open()
+            client.edit(1, timeout=0, delay=0)
+            out, _ = process.communicate(timeout=WAIT_LIMIT)
+        finally:
+            process.kill()
+    assert process.returncode == 0
+    assert said(out.decode()) == [
         "START a",
-        "END   a failed: it ran past its timeout of 1s; it will be retried",
+        "END   a failed: it ran past its timeout of 1ms; it will be retried",
         "START a (attempt 2)",
         "n=1",
         "END   a",

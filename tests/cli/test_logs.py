@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from harness import WAIT_LIMIT, on_terminal
+from harness import WAIT_LIMIT, on_terminal, until
 
 
 def test_logs_keeps_streams_bytes_and_order(pool):
@@ -14,6 +14,7 @@ def test_logs_keeps_streams_bytes_and_order(pool):
     assert done.stderr == b"e1\ne2\n"
     assert pool.run("logs", 2, 4, "--tail", 2).stdout == "99999\n100000\nz\n"
     assert "no attempt 2" in pool.run("logs", 1, "--attempt", 2, code=2).stderr
+    until(lambda: "task 4 attempt 1 starts on worker" in pool.log())  # a worker may write it after the task's end
     assert "task 4 attempt 1 starts on worker" in pool.run("logs", "--pool").stdout
     assert pool.shell("ptaskd logs 2 2>&1 | head -1") == "1\n"
 

@@ -43,7 +43,7 @@ def test_metrics_match_the_pool(pool, gate):
     pool.start(workers=2)
     pool.finish("true", "false", "sleep 0.2")
     kill(pool.workers()[0])
-    until(lambda: scrape(pool)["worker_respawns_total"] == 1)
+    until(lambda: scrape(pool).items() >= {"worker_respawns_total": 1, "workers_live": 2}.items())
     pool.client.pause("other")
     pool.client.submit("true", queue="other")
     pool.write(gate.command)

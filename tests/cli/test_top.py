@@ -38,6 +38,7 @@ def test_a_frame_shows_workers_queues_failures_and_time_left(pool, terminal, gat
     pool.start(workers=3)
     pool.finish("exit 7")
     pool.client.submit(gate.command, name="held")
+    gate.wait_until_reached()
     pool.client.submit_many(["true"] * 500, queue="slow")
     terminal.type(TOP, "Enter")
     screen = terminal.expect("OK: 3/3", "held", "exit 7", "▇", " left")

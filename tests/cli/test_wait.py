@@ -1,6 +1,11 @@
 """ptaskd wait"""
 
-from harness import WAIT_LIMIT, on_terminal
+import os
+from contextlib import contextmanager
+
+from harness import WAIT_LIMIT, until
+
+from ptaskd.system.descriptors import close_all, is_readable
 
 
 def test_wait_without_selection_reports_each_failure_once(pool):
@@ -39,13 +44,45 @@ def test_a_task_may_wait_for_others_but_not_for_itself(pool):
     assert [task.exit_code for task in tasks] == [0, 0, 2, 2]
 
 
-def test_wait_and_run_draw_a_bar_on_a_terminal(pool):
-    (pool / "list").write_text("sleep 0.1\n" * 8 + "false\n")
-    drawn = on_terminal(pool, "run", "list", "-n", 1)
-    assert all(words in drawn for words in ("━", "/9", "/s", "left", "sleep 0.1", "8 succeeded, 1 failed"))
-    (pool / "script").write_text("register_tasks() { for n in {1..4}; do run_task nap sleep 0.2; done; }")
-    assert " left" in on_terminal(pool, "run", "script", "-n", 1)
+@contextmanager
+def drawing(pool, *arguments, code=0):
+    """Runs a command on a terminal. Yields a function that waits until the command has drawn all of its arguments."""
+    (ours, theirs), drawn = os.openpty(), bytearray()
+
+    def has_drawn(wanted):
+        while is_readable(ours, 0):
+            drawn.extend(os.read(ours, 1 << 16))
+        return all(words.encode() in drawn for words in wanted)
+
+    with pool.spawn(*arguments, stdout=theirs, stderr=theirs, env={"TERM": "xterm"}) as process:
+        try:
+            yield lambda *wanted: until(lambda: has_drawn(wanted), wanted)
+            assert process.wait(WAIT_LIMIT) == code
+        finally:
+            process.kill()
+            close_all((ours, theirs))
+
+
+def test_wait_and_run_draw_a_bar_on_a_terminal(pool, gate):
+    """The time left needs a look before some tasks end and one after. With 50, the rate stays above one a second."""
+    tasks = [gate.command, *["true"] * 50, f": held; {gate.command}"]
+    (pool / "list").write_text("\n".join([*tasks, "false"]))
+    with drawing(pool, "run", "list", "-n", 1, code=1) as expect:
+        expect(" 0/53")
+        gate.let_through()
+        expect("━", "51/53", "/s", "left", ": held")
+        gate.let_through()
+        expect("52 succeeded, 1 failed")
+    (pool / "script").write_text(f"hold() {gate.command}\nregister_tasks() {{ run_task a hold; run_task b hold; }}")
+    with drawing(pool, "run", "script", "-n", 1) as expect:
+        expect(" 0/2")
+        gate.let_through()
+        expect(" left")
+        gate.let_through()
     pool.start(workers=1)
-    pool.client.submit_many(["sleep 0.1"] * 9, after=pool.client.submit("until [ -e go ]; do sleep 0.05; done"))
-    drawn = on_terminal(pool, "wait", once_drawn=(pool / "go").touch)
-    assert all(words in drawn for words in ("━", "/10", "/s", "left"))
+    pool.client.submit_many(tasks)
+    with drawing(pool, "wait") as expect:
+        expect(" 0/52")
+        gate.let_through()
+        expect("━", "51/52", "/s", "left")
+        gate.let_through()

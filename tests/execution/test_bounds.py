@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from harness import WAIT_LIMIT, until
@@ -18,7 +19,12 @@ MIB = 1 << 20
 
 
 def bytes_under(directory):
-    return sum(path.stat().st_size for path in Path(directory).rglob("*") if path.is_file())
+    """A file that the pool deletes or renames during the listing is left out."""
+    total = 0
+    for path in Path(directory).rglob("*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
 
 
 def peak_memory(pid):

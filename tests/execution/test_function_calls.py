@@ -14,6 +14,7 @@ import time
 from contextlib import closing
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import cloudpickle
 import numpy
@@ -245,13 +246,22 @@ def test_the_initializer_runs_once_and_what_it_sets_lasts(worker, tmp_path):
         assert worker.result(os.getenv, "RUNS") is None
 
 
-def test_the_timeout_leaves_out_the_initializer_and_the_first_unpickling(worker):
+def test_the_timeout_leaves_out_the_initializer_and_the_first_unpickling(worker, tmp_path, monkeypatch):
+    (skipped := tmp_path / "skipped").touch()
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped.stat().st_size)
+    monkeypatch.setattr("ptaskd.execution.attempt.time", clock)
+
+    def take_two_minutes():
+        os.truncate(skipped, skipped.stat().st_size + 120)
+        time.sleep(0.1)  # the attempt looks at its clock meanwhile
+
     class Slow:
         def __reduce__(self):
-            return time.sleep, (0.4,)
+            return take_two_minutes, ()
 
-    executor = worker.executor(lambda: time.sleep(0.4))
-    assert worker.result(repr, Slow(), on=executor, timeout=0.35) == "None"
+    executor = worker.executor(take_two_minutes)
+    assert worker.result(repr, Slow(), on=executor, timeout=60) == "None"
+    assert skipped.stat().st_size == 240
     outcome = worker.run(time.sleep, 600, on=executor, timeout=0.05)
     assert (outcome.reason, outcome.value, outcome.stderr) == ("timeout", None, b"")
 

@@ -215,8 +215,12 @@ def test_a_niceness_without_the_right_is_explained(pool):
 
 
 def test_idle_timeout_counts_from_the_last_output(pool):
+    """A busy machine may silence the task before its last line, so the task prints the time of each."""
     pool.start()
-    line = "for n in $(seq 12); do echo $n >&2; sleep 0.1; done; echo quiet; sleep 600"
+    line = "for n in $(seq 13); do date +%s.%N >&2; sleep 0.1; done; sleep 600"
     task = pool.reach(pool.submit("--idle-timeout", 1, line), "failed")
     assert (task.reason, task.error) == ("timeout", "it printed nothing for its idle timeout of 1s")
-    assert pool.stdout(task.id) == "quiet\n"
+    began, ended = task.started_at.timestamp(), task.finished_at.timestamp()
+    times = [began, began, *map(float, pool.client.logs(task.id).stderr.split()), ended]
+    # A line is printed somewhere between its own time and the next, so a silence lies within two steps.
+    assert max(later - earlier for earlier, later in zip(times, times[2:], strict=False)) >= 1

@@ -243,7 +243,7 @@ def test_a_report_has_a_case_for_each_input(batch):
 
 def test_a_terminal_is_told_that_it_is_being_read_and_gets_no_bar_meanwhile(batch):
     with closing(Terminal(batch)) as terminal:
-        transcript = batch / "transcript"
+        (transcript := batch / "transcript").touch()
         terminal.tmux("pipe-pane", f"cat > {shlex.quote(str(transcript))}")
         terminal.type("ptaskd map 'sleep 0.5; echo {} | tr a-z A-Z'", "Enter")  # long enough for a bar to be due
         terminal.expect("until Ctrl-D")
