@@ -11,7 +11,8 @@ LONG_OUTPUT = "".join(f"{number}\n" for number in range(1, 50_001))
 
 
 def spooled(pool):
-    return b"".join(path.read_bytes() for path in (pool / ".ptaskd/spool").rglob("*") if path.is_file())
+    """It leaves out the temporary file that replaces a spool, which may vanish."""
+    return b"".join(path.read_bytes() for path in (pool / ".ptaskd/spool").glob("*.[ab]"))
 
 
 def test_a_store_opens_whole_after_a_crash_of_the_release(installed, gate):

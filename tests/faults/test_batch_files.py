@@ -60,8 +60,9 @@ def test_deleted_store_ends_the_batch_with_an_error(batch, gate, recorded, victi
 
 def test_deleted_lock_and_flags_are_put_back(batch, gate):
     with held_at_gate(batch, gate, True) as (process, directory):
-        batch.shell("rm record/.ptaskd/batch.lock record/.ptaskd/launch.json")
-        until(lambda: "batch.lock was deleted" in (directory / ".ptaskd/ptaskd.log").read_text())
+        batch.shell("rm record/.ptaskd/launch.json record/.ptaskd/batch.lock")
+        log = directory / ".ptaskd/ptaskd.log"  # its first line comes after the task has begun
+        until(lambda: log.exists() and "batch.lock was deleted" in log.read_text())
         assert "another batch" in batch.run("run", "list", "--record", "record", code=2).stderr
         assert_completes(process, gate)
     assert "2 succeeded before" in batch.run("run", "list", "--record", "record", "--resume").stderr

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import WAIT_LIMIT, until
+from pool_processes import until_asleep
 
 DEFINITION = b"register_tasks() { run_task a echo ran $word; }\n"
 SIGNALS = pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -97,6 +98,7 @@ def test_a_signal_ends_the_wait_for_a_writer(batch, number):
 def test_a_signal_ends_the_wait_for_more_input(batch, number, sent):
     with fed(batch) as (process, pipe):
         pipe.write(sent)
+        until_asleep([process.pid])  # Python sleeps through a signal that comes just as it enters the wait
         ends_quietly(process, number)
 
 

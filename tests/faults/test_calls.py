@@ -81,6 +81,14 @@ def hanging_pids(pool):
     return [int(pid) for pid in (pool / "pids").read_text().split()]
 
 
+def time_out_once_it_has_printed(pool, item):
+    """A timeout that is given with the task could come before the function has begun."""
+    task = pool.client.submit(item)
+    until(lambda: pool.stdout(task))
+    pool.client.edit(task, timeout="1ms")
+    return pool.reach(task, "failed")
+
+
 def test_all_calls_share_one_event_loop(pool, start):
     start("contend")
     assert [task.error for task in pool.finish("a", "b", "c")] == [None] * 3
@@ -104,7 +112,7 @@ def test_the_asyncio_tasks_that_a_call_leaves_are_cancelled_with_it(pool, start)
 def test_finally_runs_on_timeout_cancel_and_stop(pool, start, function):
     pool.configure('grace = "10m"')
     start(function)
-    late = pool.client.submit("late", timeout=0.5, wait=True)
+    late = time_out_once_it_has_printed(pool, "late")
     assert (late.reason, late.signal, pool.stdout(late)) == ("timeout", signal.SIGTERM, "began late\ncleaned late\n")
     for name, end in (("cancelled", pool.client.cancel), ("stopped", lambda _: pool.run("stop"))):
         task = pool.client.submit(name)
@@ -116,8 +124,7 @@ def test_finally_runs_on_timeout_cancel_and_stop(pool, start, function):
 def test_kill_follows_the_grace_for_a_function_that_will_not_end(pool, start):
     pool.configure('grace = "0.2s"')
     start()
-    code = "try: time.sleep(600)|except BaseException: time.sleep(600)"
-    task = pool.client.submit(code, timeout=0.5, wait=True)
+    task = time_out_once_it_has_printed(pool, "try: print(1); time.sleep(600)|except BaseException: time.sleep(600)")
     assert (task.reason, task.signal) == ("timeout", signal.SIGKILL)
 
 

@@ -85,9 +85,9 @@ def test_a_new_container_recovers_the_tasks_of_one_that_has_ended(pool):
 
 
 def test_stop_from_outside_ends_the_task_that_a_dead_pool_left_in_a_container(pool, gate):
-    script = "ptaskd start -n 1 && read -r _"
+    script = "ptaskd start -n 1 && : > started && read -r _"
     with subprocess.Popen([*CONTAINER, "bash", "-c", script], env=pool.env, stdin=subprocess.PIPE) as container:
-        until(pool.supervisor)
+        until((pool / "started").exists)
         pool.write(f"{gate.command}; true")
         gate.wait_until_reached()
         kill(pool.supervisor(), *pool.workers())

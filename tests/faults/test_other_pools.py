@@ -10,13 +10,20 @@ import psutil
 import pytest
 from harness import is_alive, kill, until
 
+from ptaskd.config.paths import Paths
+from ptaskd.system.flock import Flock
+
 
 def copy_directory(source, target):
+    """The locks keep a live pool from emptying its store's log, or replacing a spool, in the middle of the copy."""
+
     def special(directory, names):
         paths = {name: os.path.join(directory, name) for name in names}
         return [name for name, path in paths.items() if not (os.path.isfile(path) or os.path.isdir(path))]
 
-    shutil.copytree(source.directory, target.directory, ignore=special, dirs_exist_ok=True)
+    paths = Paths(source.directory)
+    with closing(Flock(paths.store_lock)) as store, closing(Flock(paths.queue_lock)) as queue, store, queue:
+        shutil.copytree(source.directory, target.directory, ignore=special, dirs_exist_ok=True)
 
 
 def copy_store(source, target):
@@ -130,7 +137,7 @@ def test_a_batch_on_a_copied_record_leaves_the_original_alone(batch, gate):
     (batch / "lines").write_text(f"[ -e copy ] || {gate.command}\n")
     with batch.spawn("run", "lines", "--record", "record") as original:
         [shell] = gate.wait_until_reached()
-        batch.shell("cp -a record copy")
+        batch.shell("flock record/.ptaskd/store.lock cp -a record copy")
         batch.run("run", "lines", "--record", "copy", "--resume")
         assert is_alive(shell)
         gate.open()

@@ -3,6 +3,7 @@
 import os
 import pwd
 import shutil
+import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -16,6 +17,11 @@ from postgres_server import SOCKET, USER
 from stores import add, counts, value
 
 from ptaskd.errors import StoreAway, StoreError
+
+
+def is_listening(path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
 
 
 @pytest.fixture
@@ -38,7 +44,7 @@ def pgbouncer(server):
             command = [program, "--quiet", directory / "pgbouncer.ini"]
             process = cleanup.enter_context(subprocess.Popen(command, env={}, cwd=directory, **owner))
             cleanup.callback(process.kill)
-            until((directory / SOCKET).exists)
+            until(lambda: is_listening(directory / SOCKET), "PgBouncer to listen")
             return url.replace(quote(str(server.directory), safe=""), quote(str(directory), safe=""))
 
         yield start
@@ -105,7 +111,7 @@ def test_transaction_mode_is_named_when_a_prepared_statement_vanishes(open_store
 
 def test_a_pooler_with_no_free_connection_is_named(pgbouncer, open_store, url):
     pooled = pgbouncer(url, default_pool_size=1)
-    first, second = (open_store(name, store=pooled, lease=1) for name in ("first", "second"))
+    first, second = open_store("first", store=pooled, lease=3600), open_store("second", store=pooled, lease=1)
     add(first)
     with pytest.raises(StoreAway, match="pool_size"):
         add(second)

@@ -138,6 +138,7 @@ def test_recording_and_refilling_a_ready_list_takes_four_round_trips(open_store,
     for _ in range(reserved - 1):
         entry = far.scoreboard.report_and_take(2, None, close=False, take=True)
         far.scoreboard.report_and_take(2, journal.encode_end(entry.id, entry.token, SUCCESS), close=False, take=False)
+    far.scoreboard.note_dispatch(boot_time() + 3600, rate=MANY, duration=3600)  # as if no time had passed
     before = relay.round_trips
     result = dispatch(far, for_host=True, may_reserve=True)
     assert min(len(result.recording.ended), result.reserved) >= MANY

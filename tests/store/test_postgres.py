@@ -5,24 +5,45 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from threading import Barrier
 
+import psutil
 import pytest
-from harness import until
+from harness import WAIT_LIMIT, until
 from stores import SUCCESS, add, advance, claim_next, counts, dispatch, draft, only, run_next, show, value
 
 from ptaskd.errors import CommitInDoubt, StoreAway, StoreError, UsageError
 from ptaskd.ipc import journal
 
 COMMAND = b"a command to look for"
+SHORT_LEASE = pytest.mark.parametrize("lease", [1])
 
 
 @pytest.fixture
-def near(open_store, url):
-    return open_store("near", store=url, host="near", lease=1)
+def lease():
+    """It also sets how soon either end gives the other up, so it is long unless a test waits for that."""
+    return 3600
 
 
 @pytest.fixture
-def far(open_store, url, relay):
-    return open_store("far", store=relay.reroute(url), host="far", lease=1)
+def near(open_store, url, lease):
+    return open_store("near", store=url, host="near", lease=lease)
+
+
+@pytest.fixture
+def far(open_store, url, relay, lease):
+    return open_store("far", store=relay.reroute(url), host="far", lease=lease)
+
+
+def end_leases(server, url):
+    server.sql("UPDATE hosts SET seen_at = seen_at - lease - 1", url)
+
+
+def has_backend(server, user):
+    """Unlike pg_stat_activity, this sees one that was refused. That counts towards a limit until it has exited."""
+    for child in psutil.Process(server.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if user in " ".join(child.cmdline()):
+                return True
+    return False
 
 
 def test_many_hosts_make_the_schema_at_once(open_store, server):
@@ -61,17 +82,20 @@ def test_submit_tells_the_truth_about_a_broken_commit(near, far, relay, fault, m
     ids = []
     with suppress(StoreAway):
         ids = far.enqueue.submit([draft(COMMAND)])
-    assert relay.triggered.wait(10)
+    assert relay.triggered.wait(WAIT_LIMIT)
     assert len(ids) == sum(counts(near).values()) == made
 
 
+@SHORT_LEASE
 def test_submit_says_so_when_it_cannot_learn_the_truth(near, far, relay):
     relay.trap(COMMAND, "cut")
     with pytest.raises(CommitInDoubt, match="ptaskd list"):
         far.enqueue.submit([draft(COMMAND)])
+    assert relay.triggered.wait(WAIT_LIMIT)
     assert counts(near) == {"queued": 1}
 
 
+@SHORT_LEASE
 @pytest.mark.parametrize("fault", ["freeze", "freeze midway"])
 def test_a_host_that_freezes_in_a_transaction_loses_the_lock(near, far, relay, fault):
     relay.trap(COMMAND, fault)
@@ -84,27 +108,30 @@ def test_a_host_that_freezes_in_a_transaction_loses_the_lock(near, far, relay, f
     assert add(far) == 2
 
 
+@SHORT_LEASE
 def test_a_slow_statement_is_not_taken_for_a_dead_server(near):
     assert value(near, "SELECT 7 FROM pg_sleep(1.3)") == 7
 
 
-def test_a_lease_is_renewed_while_another_writer_has_the_lock(near, far):
+def test_a_lease_is_renewed_while_another_writer_has_the_lock(near, far, server, url):
     far.hosts.join()
     add(far)
     claim_next(far, 1)
-    until(near.hosts.silent)
+    end_leases(server, url)
+    assert near.hosts.silent()
     with near.transaction():
         add(near)
         far.hosts.renew()
     assert near.hosts.silent() == []
 
 
-def test_a_pool_whose_name_was_taken_while_it_was_away_is_told(near, open_store, url):
+def test_a_pool_whose_name_was_taken_while_it_was_away_is_told(near, open_store, server, url):
     near.hosts.join()
     usurper = open_store("usurper", store=url, host="near")
     with pytest.raises(UsageError, match="different 'host'"):
         usurper.hosts.join()
-    until(lambda: not near.hosts.all()[0].alive)
+    end_leases(server, url)
+    assert not near.hosts.all()[0].alive
     usurper.hosts.join()
     with pytest.raises(UsageError, match="different 'host'"):
         near.hosts.renew()
@@ -171,10 +198,11 @@ def test_a_server_with_no_connection_to_spare_is_away_for_now(open_store, server
     url = server.new_database("OWNER rationed").replace("//ptaskd@", "//rationed:open@")
     first, second = open_store(store=url), open_store(store=url)
     add(first)
+    assert has_backend(server, "rationed")
     with pytest.raises(StoreAway, match="too many connections"):
         add(second)
     first.close()
-    until(lambda: not server.sql("SELECT 1 FROM pg_stat_activity WHERE usename = 'rationed'"))
+    until(lambda: not has_backend(server, "rationed"))
     assert add(second) == 2
 
 

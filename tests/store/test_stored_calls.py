@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from harness import WAIT_LIMIT, until
 from stored_calls import drafts, finish_next, leftovers, submit
 from stores import FAILURE, add, claim_next, dispatch, only, show, steps, value
 
@@ -183,17 +184,20 @@ def test_a_look_costs_the_same_however_many_calls_are_open_or_done(open_store):
 
 def test_every_listener_is_woken_by_each_ending(store):
     submit(store, b"x", b"y")
-    listeners = [store.again()._database for _ in range(2)]
-    for _ in range(2):
-        descriptors = []
+    listeners = [store.again() for _ in range(2)]
+
+    def wakes_all(change, *arguments):
         for listener in listeners:
-            while (descriptor := listener.listen_for_calls()) is None:
-                time.sleep(0.02)
-            descriptors.append(descriptor)
+            value(listener, "SELECT 1")  # a server sends every earlier notification before the end of this reply
+        descriptors = [until(listener._database.listen_for_calls) for listener in listeners]
         assert not select.select(descriptors, [], [], 0)[0]
-        claim = claim_next(store, 1)
-        store.attempts.finish(claim, FAILURE)
-        assert all(select.select([descriptor], [], [], 10)[0] for descriptor in descriptors)
+        result = change(*arguments)
+        assert all(select.select([descriptor], [], [], WAIT_LIMIT)[0] for descriptor in descriptors)
+        return result
+
+    for _ in range(2):
+        claim = wakes_all(claim_next, store, 1)
+        wakes_all(store.attempts.finish, claim, FAILURE)
 
 
 @pytest.fixture
@@ -202,7 +206,8 @@ def reserving(open_store):
     (store := open_store()).join()
     store.reservations.take_over(is_in_use=False)
     submit(store, *[b"x"] * 500)
-    store.scoreboard.note_dispatch(time.clock_gettime(time.CLOCK_BOOTTIME), 2000.0, 0.0)
+    later = time.clock_gettime(time.CLOCK_BOOTTIME) + 3600  # so that the rate does not decay before the dispatch
+    store.scoreboard.note_dispatch(later, 2000.0, 0.0)
     assert dispatch(store, own_worker=1, may_reserve=True).reserved
     return store
 
