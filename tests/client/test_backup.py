@@ -95,6 +95,7 @@ def test_ended_tasks_come_back_with_their_output_and_open_ones_queued(pool, copy
     assert copy.client.status()["paused"] == ["default", "other"]
     copy.client.resume()
     gate.wait_until_reached(2)
+    copy.reach(5, "succeeded")
     copy.run("stop", "--grace", "0")
     assert is_alive(running)
     gate.open()
@@ -121,7 +122,7 @@ def test_calls_come_back_with_their_arguments_and_results(pool, copy, file):
 
 def test_a_killed_pool_loses_no_journalled_result_and_no_spooled_line(pool, copy, file):
     (short := ShortTasks(pool)).start(workers=2)
-    short.submit(["nap"] * 400)
+    short.submit(["nap"] * 5000)  # they must not run out before the pool is caught
     with short.caught() as moment:
         kill(*(process.pid for process in pool.processes()))
     with open(pool / ".ptaskd/spool/default.a", "ab") as spool:
@@ -133,15 +134,23 @@ def test_a_killed_pool_loses_no_journalled_result_and_no_spooled_line(pool, copy
     assert {restored[task] for task in moment.journalled} == {"succeeded"}
     assert {restored[task] for task in moment.running | moment.untaken} == {"queued"}
     again = ShortTasks(copy)
-    assert go_on(copy)[-1].command == "quick"
-    assert sorted(again.started()) == [task for task in range(1, 402) if restored[task] == "queued"]
-    assert again.charged() == {}
+    surplus = range(max(moment.running | moment.untaken) + 10, 5001)
+    copy.start()
+    copy.client.resume()
+    copy.client.wait(range(1, surplus.start), timeout=WAIT_LIMIT)
+    copy.client.cancel(surplus)
+    assert [task.command for task in copy.client.wait(5001, timeout=WAIT_LIMIT)] == ["quick"]
+    assert list(restored) == list(range(1, 5002))
+    queued = [task for task, state in restored.items() if state == "queued" and task not in surplus]
+    assert sorted(task for task in again.started() if task not in surplus) == queued
+    assert again.charged().keys() <= set(surplus)
 
 
 def test_a_busy_pool_gives_backups_in_which_every_task_is_ended_or_can_run(pool, copy, file):
     (short := ShortTasks(pool)).start(workers=2)
     short.submit(["quick"] * 200 + ["sh seq 20000"] * 5 + ["nap"] * 10_000)
     until(lambda: len(short.started()) > 300)
+    pool.client.wait(range(201, 206), timeout=WAIT_LIMIT)
     pool.run("backup", file)
     pool.run("stop")
     copy.run("restore", file)

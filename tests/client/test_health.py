@@ -12,10 +12,10 @@ from contextlib import closing, contextmanager
 
 import psycopg
 import pytest
-from harness import kill, until
+from harness import WAIT_LIMIT, kill, until
 from pool_processes import freeze, holder, supervisor_of, until_asleep, until_idle, workers_of
 
-from ptaskd.config.paths import REPAIR_TIMEOUT
+from ptaskd.config.paths import REPAIR_TIMEOUT, Paths
 from ptaskd.model.health import Activity, Facts, Startable, StoreFacts, WorkerFacts
 from ptaskd.report import health
 from ptaskd.store.postgres.session import lock_key
@@ -70,6 +70,21 @@ def program(pool, source):
 def impatient(monkeypatch):
     """Any wait is too long, so that a test need not let seconds pass."""
     monkeypatch.setattr(health, "LONGEST_WAIT", 0)
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """A pool or a server that gets no CPU for a moment is not at fault. The watch still ends as soon as all moves."""
+    monkeypatch.setattr("ptaskd.client.health._SECONDS_FOR_STORE", WAIT_LIMIT)
+    monkeypatch.setattr("ptaskd.client.health._SECONDS_TO_WATCH", 5)
+
+
+@pytest.fixture
+def impatient_with_work(monkeypatch, unhurried):
+    """Like `impatient`, but a session keeps its usual time, since each is idle between two of its statements."""
+    usual, idle_session = health.LONGEST_WAIT, health._idle_session
+    monkeypatch.setattr(health, "LONGEST_WAIT", 0)
+    monkeypatch.setattr(health, "_idle_session", lambda store: idle_session(store._replace(now=store.now - usual)))
 
 
 # The command
@@ -144,13 +159,19 @@ def test_a_frozen_supervisor_and_the_lines_that_wait_for_it(pool, gate, impatien
     until_well(pool)
 
 
-def test_it_does_not_wait_for_a_frozen_supervisor_to_restore_a_file(pool):
+def test_it_does_not_wait_for_a_frozen_supervisor_to_restore_a_file(pool, monkeypatch):
     pool.start(workers=1)
+    waits, wait_for_repair = [], Paths.wait_for_repair
+
+    def noted_wait(paths, timeout=REPAIR_TIMEOUT):
+        waits.append(timeout)
+        wait_for_repair(paths, timeout)
+
     with frozen(supervisor_of(pool)):
         (pool / ".ptaskd/control.sock").unlink()
-        began = time.monotonic()
+        monkeypatch.setattr(Paths, "wait_for_repair", noted_wait)
         assert "is suspended" in problems(pool)["supervisor"]
-        assert time.monotonic() - began < REPAIR_TIMEOUT, "it waited as long as other commands do"
+        assert 0 < sum(waits) < REPAIR_TIMEOUT, "it waited as long as other commands do"
     until_well(pool)
 
 
@@ -279,7 +300,7 @@ def test_every_view_has_the_same_finding_for_a_server_that_is_away(host, relay):
     relay.heal()
 
 
-def test_a_directory_with_no_pool_speaks_for_the_hosts_of_its_store(host, relay):
+def test_a_directory_with_no_pool_speaks_for_the_hosts_of_its_store(host, relay, unhurried):
     observer = host("observer", workers=0, relayed=True)
     until(lambda: observer.client.health()["state"] == "down")
     assert "no host of this store is running" in problems(observer)["supervisor"]
@@ -292,7 +313,7 @@ def test_a_directory_with_no_pool_speaks_for_the_hosts_of_its_store(host, relay)
     assert (observer.client.health()["state"], list(problems(observer))) == ("failing", ["store"])
 
 
-def test_a_session_that_keeps_the_lock_of_the_store(host, url, impatient):
+def test_a_session_that_keeps_the_lock_of_the_store(host, url, impatient, unhurried):
     pool = host("a")
     with psycopg.connect(url, autocommit=True) as session:
         [(schema,)] = session.execute("SELECT current_schema()")
@@ -304,7 +325,7 @@ def test_a_session_that_keeps_the_lock_of_the_store(host, url, impatient):
 # No false alarm
 
 
-def test_tasks_that_wait_for_a_reason(any_pool, gate, impatient):
+def test_tasks_that_wait_for_a_reason(any_pool, gate, impatient_with_work):
     pool = any_pool
     with open(pool / "ptaskd.toml", "a") as settings:
         settings.write('[queues.paused]\n[queues.one]\nlimit = 1\n[queues.slow]\nrate = "1/h"\n')
@@ -333,7 +354,7 @@ def test_a_closed_load_gate(pool, impatient):
     assert pool.state(1) == "queued"
 
 
-def test_a_reload_and_a_drain(pool, gate):
+def test_a_reload_and_a_drain(pool, gate, unhurried):
     pool.start(workers=3)
     pool.write(gate.command)
     gate.wait_until_reached()
@@ -361,7 +382,7 @@ def test_a_burst_of_a_million_lines(pool):
     kill(supervisor_of(pool), *workers_of(pool))  # a stop would take in all the rest
 
 
-def test_a_busy_pool_of_short_tasks(any_pool, impatient):
+def test_a_busy_pool_of_short_tasks(any_pool, impatient_with_work):
     pool = any_pool
     pool.start()
     pool.client.submit_many(["true"] * 20_000)

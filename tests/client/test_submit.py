@@ -1,7 +1,6 @@
 """submit, and the options that decide when a task runs."""
 
 import json
-import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -106,13 +105,17 @@ def test_a_delayed_task_waits_for_its_time_and_holds_up_no_other(pool):
 
 
 def test_a_time_of_day_is_the_next_such_time(stopped):
-    stopped.submit("--at", time.strftime("%H:%M", time.localtime(time.time() - 1800)), "true")
-    assert f"until {datetime.now() + timedelta(hours=23.5):%Y-%m-%d}" in stopped.client.obstacles(1)[0]
+    past = datetime.now() - timedelta(minutes=30)
+    stopped.submit("--at", f"{past:%H:%M}", "true")
+    assert f"until {past + timedelta(days=1):%Y-%m-%d}" in stopped.client.obstacles(1)[0]
 
 
-def test_a_timeout_is_per_attempt_and_retries_back_off(pool):
+def test_a_timeout_is_per_attempt_and_retries_back_off(pool, gate):
     pool.start()
-    task = pool.client.submit("echo $PTASKD_ATTEMPT; sleep 600", timeout=0.2, retries=2, retry_delay=0.1, wait=True)
+    task = pool.client.submit(f"echo $PTASKD_ATTEMPT; {gate.command}", timeout="1h", retries=2, retry_delay=0.1)
+    gate.wait_until_reached()  # a short timeout could end the first attempt before it has printed
+    pool.client.edit(task, timeout=0.2)
+    [task] = pool.client.wait(task, timeout=WAIT_LIMIT)
     assert (task.state, task.reason, task.attempts) == ("failed", "timeout", 3)
     first, second, third = pool.client.attempts(task)
     assert (second.started_at - first.finished_at).total_seconds() >= 0.1

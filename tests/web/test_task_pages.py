@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shlex
+from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -19,6 +20,15 @@ def expect_ids(page, ids):
 
 def click(page, link):
     page.get_by_role("link", name=link, exact=True).click()
+
+
+@contextmanager
+def no_updates(page):
+    """Doing one last update makes the page drop any that is under way."""
+    page.get_by_role("button", name="Live").click()
+    page.evaluate("import(document.querySelector('script[src$=\"/live.js\"]').src).then(live => live.refresh())")
+    yield
+    page.get_by_role("button", name="Live").click()
 
 
 def test_list_is_filtered_and_paged_through_its_url(pool, serve, page):
@@ -103,8 +113,9 @@ def test_long_output_is_followed_held_paged_and_downloaded(pool, gate, serve, pa
     expect(text).to_contain_text("30000")
     assert text.evaluate("text => text.scrollTop > 0 && text.scrollHeight - text.scrollTop - text.clientHeight < 2")
 
-    text.press("Home")
-    expect(page.locator("#stdout-held")).to_be_visible()
+    with no_updates(page):  # one that came before the first scroll event would go back to the end
+        text.press("Home")
+        expect(page.locator("#stdout-held")).to_be_visible()
     gate.let_through()
     expect(page.locator("#stderr pre")).to_have_text("more")
     assert text.text_content().endswith("\n30000\n")

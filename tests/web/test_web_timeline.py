@@ -88,7 +88,8 @@ def test_many_short_attempts_become_bars_that_zoom_in(pool, serve, page):
     page.goto(serve(pool) / "timeline")
     expect(page.locator("#timeline h2")).to_contain_text("1,600 attempts")
     assert page.locator("a.bar").count() < 800
-    page.locator("a.bar.many").first.press("Enter")
+    with page.expect_navigation():  # a page that is still loading has no bars of either kind
+        page.locator("a.bar.many").first.press("Enter")
     expect(page.locator("a.bar.many")).to_have_count(0)
     assert page.locator("a.bar.succeeded").count() > 1
 

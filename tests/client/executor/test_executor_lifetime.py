@@ -3,14 +3,16 @@
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 
 import pytest
 from harness import WAIT_LIMIT, until
+from pool_processes import until_asleep
 
 import ptaskd
-from ptaskd.store import sqlite
+from ptaskd.client.executor.loop import Loop
 
 
 @contextmanager
@@ -77,6 +79,7 @@ work = lambda: [executor.submit(lambda: print("running", flush=True) or time.sle
 """
     with script(batch, source) as process:
         assert process.stdout.readline() == "running\n"
+        until_asleep([process.pid])  # Python misses a signal that comes just before it begins to wait
         process.send_signal(signal.SIGINT)
         assert process.wait(WAIT_LIMIT) == -signal.SIGINT
 
@@ -137,12 +140,25 @@ def test_futures_wait_while_the_store_is_away(host, relay, caplog):
         assert future.result(WAIT_LIMIT) == 2
 
 
-def test_future_never_gets_the_result_of_another_store(pool):
+@pytest.fixture
+def between_looks(monkeypatch):
+    """While this lock is held, the thread of an executor cannot look at the store."""
+    lock, step = threading.Lock(), Loop._step
+
+    def locked_step(loop):
+        with lock:
+            return step(loop)
+
+    monkeypatch.setattr(Loop, "_step", locked_step)
+    return lock
+
+
+def test_future_never_gets_the_result_of_another_store(pool, between_looks):
     pool.configure("")
     with pool.client.executor() as executor:
         future = executor.submit(abs, -1)
         assert future.task_id == 1
-        with sqlite._IN_TRANSACTION:  # the executor's thread cannot look in between
+        with between_looks:
             for file in (pool / ".ptaskd").glob("tasks.db*"):  # it may just be using the other files
                 file.unlink()
             pool.client.submit("true")
@@ -151,12 +167,12 @@ def test_future_never_gets_the_result_of_another_store(pool):
             future.result(WAIT_LIMIT)
 
 
-def test_future_of_a_pruned_task_raises(pool):
+def test_future_of_a_pruned_task_raises(pool, between_looks):
     pool.configure("")
     with pool.client.executor() as executor:
         future = executor.submit(abs, -1)
         task = future.task_id
-        with sqlite._IN_TRANSACTION:  # the executor's thread cannot look in between
+        with between_looks:
             pool.client.cancel(task)
             pool.client.prune(task)
         with pytest.raises(ptaskd.NoSuchTask, match="pruned"):

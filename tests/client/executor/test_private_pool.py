@@ -14,6 +14,7 @@ import cloudpickle
 import psutil
 import pytest
 from harness import WAIT_LIMIT, is_alive, kill, until
+from pool_processes import until_asleep
 
 import ptaskd
 from ptaskd.config.paths import Paths
@@ -53,6 +54,7 @@ def output_of(batch, source):
 def staying_call(process):
     """The PID of a call of `stay`, and the directory of its pool."""
     pid, directory = process.stdout.readline().split()
+    until_asleep([process.pid])  # Python misses a signal that comes just before it begins to wait
     return int(pid), Path(directory)
 
 
@@ -125,12 +127,14 @@ def test_traceback_of_a_failed_call_is_not_printed(executor, capfd):
 
 def test_call_that_floods_a_blocked_stream_still_times_out(batch):
     source = """
-        def flood():
+        def note_pid():  # no timeout runs during an initializer
             os.write(os.open("pid", os.O_WRONLY | os.O_CREAT), b"%d" % os.getpid())
+
+        def flood():
             while True:
                 print("y" * 100)
 
-        with ptaskd.Executor(1, timeout=0.3) as pool:
+        with ptaskd.Executor(1, initializer=note_pid, timeout=0.3) as pool:
             print(pool.submit(flood).exception().task.reason)
     """
     with script(batch, source) as process:
@@ -243,10 +247,10 @@ def test_nothing_outlasts_the_caller(batch, send, number):
     source = """
         with ptaskd.Executor(2) as pool:
             pool.submit(int).result()
-            if os.fork() == 0:  # it holds all of the caller's descriptors
-                os.setsid()
+            if (child := os.fork()) == 0:  # it holds all of the caller's descriptors
                 os.read(0, 1)
                 os._exit(0)
+            os.setpgid(child, child)  # the child itself might not get to this before the signal
             pool.submit(stay).result()
     """
     with script(batch, source) as process:
@@ -341,7 +345,8 @@ def test_result_that_is_only_in_the_journal_is_kept(batch):
         with Flock(paths.store_lock):
             (batch / "fifo").write_text("once")
             until(lambda: b"once" in Path(paths.scoreboard).read_bytes(), "the result to be in the journal")
-            kill(*(each.pid for each in batch.processes()))
+            with Flock(paths.scoreboard_lock):  # the worker has then finished its record
+                kill(*(each.pid for each in batch.processes()))
     assert output_of(batch, source) == "once\n"
 
 
