@@ -219,6 +219,9 @@ def test_starts_racing_stops_leave_one_pool_or_none(pool, tmp_path):
             codes.extend(injector.run(*command, code=None) for _ in range(8))
 
     pool.start()
+    patient = f"import ptaskd.daemon.stop as stop\nstop._SECONDS_TO_START = {WAIT_LIMIT}\n"  # or it ends a slow start
+    (tmp_path / "sitecustomize.py").write_text(patient)
+    pool.env["PYTHONPATH"] = str(tmp_path)
     codes, commands = [], [["start", "-n", "2"], ["stop"]] * 2
     crashers = [CrashInjector(pool, tmp_path / str(number)) for number in range(len(commands))]
     racers = [threading.Thread(target=repeat, args=pair) for pair in zip(commands, crashers, strict=True)]

@@ -46,6 +46,7 @@ def test_every_line_is_json_in_the_file_and_the_journal(pool, gate):
                 until(lambda: "started with" in (pool / "journal").read_text())
                 pool.client.submit(['no\n{"level": "forged"}'])
                 pool.client.cancel(pool.client.submit(gate.command))
+                pool.reach(1, "failed")
                 until(lambda: "cancelled task 2" in (pool / "journal").read_text() and "next try" in pool.log())
             finally:
                 pool.run("stop", "--grace", "0")
@@ -71,7 +72,7 @@ def test_any_text_makes_one_line_of_json_that_the_journal_keeps_whole(tmp_path, 
 def test_a_busy_worker_follows_a_reload_to_json(pool, gate):
     pool.start(workers=1)
     pool.write(f"{gate.command}; false")
-    gate.wait_until_reached()
+    until(lambda: "starts on worker" in pool.log())
     pool.configure('log_format = "json"')
     pool.run("reload")
     gate.open()

@@ -13,6 +13,7 @@ import ptaskd
 from ptaskd.config.paths import Paths
 from ptaskd.execution.capture import Capture
 from ptaskd.execution.output import Reader, gap_note
+from ptaskd.ipc import control
 from ptaskd.ipc.scoreboard import Scoreboard
 from ptaskd.ipc.slots import SUPERVISOR, Slots
 
@@ -84,6 +85,7 @@ def pool(disk):
 def at_rest(pool):
     """From now on a commit needs room."""
     until(lambda: not (pool / ".ptaskd/tasks.db-wal").stat().st_size, "the WAL to be given back")
+    control.ask(Paths(pool.directory), {"do": "sync"})  # the same step may go on to write a spool anew
 
 
 def wait_for_reported_error(pool):

@@ -172,7 +172,7 @@ def test_broken_commit_makes_no_double_task_and_no_double_attempt(host, relay, f
     for marker, line in [(b"line-one", "echo line-one >> ran"), (b"line-two", "echo line-'two' | tee -a ran")]:
         relay.trap(marker, fault)
         tasks = a.finish(line)
-        assert relay.triggered.is_set()
+        assert relay.triggered.wait(WAIT_LIMIT)
     assert [(task.state, task.attempts) for task in tasks] == [("succeeded", 1)] * 2
     assert (a / "ran").read_text() == "line-one\nline-two\n"
 

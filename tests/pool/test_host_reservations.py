@@ -6,18 +6,19 @@ import select
 import signal
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
+import psutil
 import psycopg
 import pytest
 from harness import WAIT_LIMIT, is_alive, kill, until
-from pool_processes import freeze, supervisor_of, workers_of
+from pool_processes import freeze, supervisor_of, until_asleep, workers_of
 from stores import STOPPED
 
 from ptaskd.config.paths import Paths
 from ptaskd.ipc import journal
 from ptaskd.ipc.scoreboard import Scoreboard
-from ptaskd.system.flock import holder_of
+from ptaskd.system.flock import Flock
 
 LEASE = 6
 MANY = 6000
@@ -63,10 +64,9 @@ def freeze_when(pool, pids, condition):
     """Freeze `pids` at a moment when none is changing the scoreboard and `condition` holds. Returns its value."""
 
     def try_once():
-        freeze(*pids)
-        if holder_of(Paths(pool.directory).scoreboard_lock).pid not in pids and (value := condition()):
-            return value
-        return thaw(*pids)
+        with closing(Flock(Paths(pool.directory).scoreboard_lock)) as lock, lock:
+            freeze(*pids)
+        return condition() or thaw(*pids)
 
     return until(try_once, "the moment to freeze")
 
@@ -103,6 +103,16 @@ def is_unlocked(sql):
     return not sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'")
 
 
+def is_between_transactions(sql):
+    """Whether the frozen clients have no transaction open. The server first has to read all that they have sent."""
+    others = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+    with suppress(psutil.NoSuchProcess):
+        if backends := [pid for (pid,) in sql(f"SELECT pid {others}")]:
+            until_asleep(backends)
+            return sql(f"SELECT DISTINCT state {others}") == [("idle",)]
+    return False
+
+
 def let_each_host_run_a_task(*pools):
     """A host that has run a task of a new queue has made several dispatches."""
     for pool in pools:
@@ -120,7 +130,7 @@ def test_no_task_starts_on_any_host_once_a_change_has_returned(host, reserved, s
     assert not reserved(a) | reserved(b)
     let_each_host_run_a_task(a, b)
     until(lambda: not desk.client.list(state="running"))
-    assert set(ran(a)) <= before == {task for task in started(sql) if task <= MANY}
+    assert set(ran(a)) == {task for task in started(sql) if task <= MANY} <= before  # a claim may have been taken back
     assert len(before) < MANY
 
 
@@ -139,7 +149,7 @@ def test_change_waits_for_a_silent_host_whose_old_reservations_never_start(host,
 def test_pause_holds_on_other_hosts_while_it_waits_and_resume_does_not_wait(host, reserved, sql):
     a, desk = host("a", workers=4, lease=3600), host("desk", workers=0)
     fill(desk, reserved, a)
-    with frozen_when(a, processes_of(a), lambda: is_unlocked(sql) and reserved(a)):
+    with frozen_when(a, processes_of(a), lambda: is_between_transactions(sql) and reserved(a)):
         with desk.spawn("pause") as pause:
             assert b"waiting for host a" in pause.stderr.readline()
             assert sql("SELECT paused FROM queues") == [(1,)]
@@ -155,6 +165,7 @@ def test_thawed_host_starts_none_of_its_old_reservations(host, reserved, sql):
         until(lambda: listed <= set(ran(b)), "host b to run what host a had reserved")
         b.client.pause("default")
     let_each_host_run_a_task(a)
+    until(lambda: not b.client.list(state="running"))
     assert sorted(task for task in ran(a) if task in listed) == sorted(listed)
     assert sql("SELECT host, number FROM attempts WHERE task = ANY(%s)", list(listed)) == [("b", 1)] * len(listed)
 
@@ -195,14 +206,16 @@ def test_journalled_end_never_runs_again_if_its_host_is_back_within_the_lease(ho
     fill(a, reserved)
 
     def unrecorded_ends():
+        if not is_unlocked(sql):  # this comes first, since a commit that is on its way would record them
+            return None
         records, listed = look_at_scoreboard(a)
         ended = {record.task for record in records if type(record) is journal.End} - started(sql)
-        return is_unlocked(sql) and ended and listed and (ended, listed)
+        return ended and listed and (ended, listed)
 
     pids = processes_of(a)
     ended, listed = freeze_when(a, pids, unrecorded_ends)
     kill(*pids)
-    b.reach(max(listed) + 50, "succeeded")
+    b.reach(max(listed | reserved(a)) + 50, "succeeded")  # it may have reserved more than it has listed
     assert ended | listed <= reserved(a)
     a.start(workers=2)
     until(lambda: listed <= set(ran(a)))
@@ -252,14 +265,26 @@ def test_attempt_that_another_host_took_under_a_fresh_lease_is_ended(host, gate,
 def test_pool_that_has_lost_its_name_starts_nothing(host, make_pool, reserved, sql):
     first, second = host("a", lease=LEASE), make_pool("second")
     second.configure((first / "ptaskd.toml").read_text())
-    with frozen_when(first, processes_of(first), lambda: is_unlocked(sql)):
+    with frozen_when(first, processes_of(first), lambda: is_between_transactions(sql)):
         until(lambda: sql("SELECT 1 FROM hosts WHERE seen_at + lease < extract(epoch FROM now())"))
         second.start(workers=4)
     until(lambda: "another pool uses this store" in first.log())
-    first.write(*["echo $PTASKD_DIR >> ../ran"] * 300)
-    until(lambda: reserved(first))
-    until(lambda: not sql("SELECT 1 FROM tasks WHERE state <> 'succeeded'"))
-    assert (first / "../ran").read_text().split() == [str(second.directory)] * 300
+    written = 0
+
+    def have_all_succeeded():
+        return sql("SELECT count(*) FROM tasks WHERE state = 'succeeded'") == [(written,)]
+
+    def is_reserving():
+        """The lines may all have run between two looks, so this writes more."""
+        nonlocal written
+        if have_all_succeeded():
+            first.write(*["echo $PTASKD_DIR >> ../ran"] * 300)
+            written += 300
+        return reserved(first)
+
+    until(is_reserving)
+    until(have_all_succeeded)
+    assert (first / "../ran").read_text().split() == [str(second.directory)] * written
 
 
 def test_no_host_reserves_while_a_host_of_the_release_is_live(host, reserved, sql):

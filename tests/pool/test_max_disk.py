@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from harness import until
+from pool_processes import until_asleep, workers_of
 from stores import FAILURE, SUCCESS, add, draft, only, run_next
 
 from ptaskd.config.paths import Paths
@@ -77,6 +78,7 @@ def test_bad_values_are_refused(tmp_path, settings):
 def test_the_oldest_go_first_but_no_parent_and_no_hook(any_pool):
     pool = any_pool
     configure(pool, 'max_disk = "12M"\non_finish = "echo $PTASKD_TASK_ID >> hooked"')
+    (pool / "hooked").touch()
     pool.start(workers=1)
     with_child = pool.client.submit(NOISY)
     pool.client.submit("true", after=with_child.id, delay="1h")
@@ -120,7 +122,8 @@ def test_the_gate_is_closed_while_the_pool_outgrows_its_pruning(store):
         disk_limit.enforce(active_at=time.monotonic())
         return not is_pruning_behind(paths, settings)
 
-    assert is_open_after_a_step()
+    until(lambda: disk_limit.enforce(active_at=0) is None)  # the first measurement may take several steps
+    assert not is_pruning_behind(paths, settings)
     store.enqueue.submit([draft(b"x" * 10_000)] * 300, durable=False)
     store.changes.cancel(only(*range(1, 301)))
     until(lambda: not is_open_after_a_step())
@@ -146,9 +149,12 @@ def test_open_tasks_do_not_keep_the_gate_closed_while_others_keep_ending(store):
 
 def test_no_task_starts_behind_the_gate_and_a_new_supervisor_opens_it(pool):
     pool.configure('max_disk = "1G"')
+    (paths := Paths(pool.directory)).create()
+    (mark := Path(paths.pruning_mark)).touch()  # so the first task runs only after the supervisor's first look
     pool.start(workers=1)
     pool.reach(pool.client.submit("true").id, "succeeded")
-    Path(Paths(pool.directory).pruning_mark).touch()
+    mark.touch()
+    until_asleep(workers_of(pool))
     task = pool.client.submit("true")
     assert "being pruned" in pool.run("show", task.id).stdout
     assert " pruning " in pool.run("list").stdout

@@ -1,9 +1,13 @@
 """A power cut keeps what was synced. So syncs must come in the right order, and either file may lag the other."""
 
 import os
+from contextlib import closing
 
 from harness import kill, until
-from pool_processes import freeze, supervisor_of, until_asleep, workers_of
+from pool_processes import freeze, supervisor_of, workers_of
+
+from ptaskd.config.paths import Paths
+from ptaskd.system.flock import Flock
 
 TRACER = """
 import os
@@ -48,8 +52,9 @@ def test_spool_that_lags_the_store_swallows_no_later_line(pool):
     pool.start(workers=1)
     spool = pool / ".ptaskd/spool/default.a"
     empty = spool.stat().st_size
-    until_asleep([supervisor_of(pool), *workers_of(pool)])
-    freeze(supervisor_of(pool))
+    paths = Paths(pool.directory)
+    with closing(Flock(paths.store_lock)) as store, closing(Flock(paths.queue_lock)) as queue, store, queue:
+        freeze(supervisor_of(pool))  # a timer may wake it at any moment, and it must not keep a lock
     pool.write("true, and longer than the next line")
     pool.reach(1, "failed")
     kill(supervisor_of(pool), *workers_of(pool))

@@ -1,12 +1,14 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
-from harness import WAIT_LIMIT, until
+from harness import until
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch
+from ptaskd.pool import retention
 from ptaskd.store import Store
 from ptaskd.system.flock import Flock
 
@@ -98,20 +100,24 @@ def test_prune_gives_the_space_back_and_leaves_no_row_or_secret(pool, monkeypatc
             assert database.execute(f"SELECT count(*) FROM {table}").fetchone() == (0,)
 
 
-def test_workers_go_on_during_a_long_prune(pool):
-
+def test_workers_go_on_during_a_long_prune(pool, monkeypatch):
+    """Each pause of the prune lasts until a new task has run."""
     pool.start(workers=1)
     pool.client.pause()
-    pool.write(*["true"] * 10_000)
+    pool.write(*["true"] * 2000)
     pool.client.cancel(all=True)
     pool.client.resume()
     seen = set()
-    with pool.spawn("prune", "--state", "cancelled") as prune, closing(sqlite3.connect(".ptaskd/tasks.db")) as database:
-        while prune.poll() is None:
-            pool.reach(pool.client.submit("true").id, "succeeded")
+
+    def pause(seconds):
+        assert seconds > 0
+        pool.reach(pool.client.submit("true").id, "succeeded")
+        with closing(sqlite3.connect(".ptaskd/tasks.db")) as database:
             seen.add(database.execute("SELECT count(*) FROM tasks WHERE state = 'cancelled'").fetchone()[0])
-        assert prune.wait(WAIT_LIMIT) == 0
-    assert seen - {0, 10_000}
+
+    monkeypatch.setattr(retention, "time", SimpleNamespace(sleep=pause))
+    assert len(pool.client.prune(state="cancelled")) == 2000
+    assert seen - {0, 2000}
 
 
 @pytest.mark.parametrize("by", ["prune", "keep"])
@@ -152,7 +158,7 @@ def test_keep_wakes_an_idle_pool_and_gives_the_space_back(pool):
     pool.write(*[f": {'x' * 8000}"] * 300)
     until(lambda: size(pool, "tasks.db*") > 2 * MEGABYTE)
     until(lambda: size(pool, "tasks.db*") + size(pool, "spool/*") < MEGABYTE / 4)
-    assert ids(pool) == []
+    until(lambda: ids(pool) == [])  # a few that ended late fit into that size
 
 
 def test_keep_deletes_the_output_on_every_host_of_a_shared_store(make_pool, url, gate):

@@ -85,7 +85,9 @@ def test_wakeup_goes_to_the_idle_worker(pool, gate):
     gate.wait_until_reached()
     busy = holder(pool, slot := pool.client.show(1).worker)
     until_asleep(others := [supervisor_of(pool), holder(pool, 3 - slot)])
-    freeze(*others)
+    with open(pool / ".ptaskd/store.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # a timer may wake the supervisor at any moment
+        freeze(*others)
     pool.client.submit("true")
     before = context_switches([busy])
     os.kill(busy, ORDER_SIGNAL)

@@ -93,7 +93,7 @@ def test_a_task_in_a_resumed_queue_goes_ahead_of_the_list(short, pool):
     pool.client.pause("other")
     urgent = pool.client.submit("quick", priority=1, queue="other").id
     short.submit(["nap"] * 3000)
-    until(short.reserved)
+    until_reserved(short)
     pool.client.resume("other")
     so_far = len(short.started())
     pool.reach(urgent, "succeeded")
@@ -102,8 +102,9 @@ def test_a_task_in_a_resumed_queue_goes_ahead_of_the_list(short, pool):
 
 def test_a_line_of_higher_priority_goes_ahead_of_the_list(short, pool):
     short.start(workers=1, settings=f"[queues.urgent]\n{CALL}priority = 1")
-    urgent = short.submit(["nap"] * 3000)[-1] + 1
-    until(short.reserved)
+    short.submit(["nap"] * 3000)
+    until_reserved(short)
+    urgent = short.sql("SELECT max(id) FROM tasks")[0][0] + 1
     pool.write("quick", fifo="urgent.fifo")
     until(lambda: short.sql(f"SELECT 1 FROM tasks WHERE id = {urgent}"))
     so_far = len(short.started())
@@ -142,8 +143,9 @@ def test_a_task_that_must_not_repeat_is_never_reserved(short):
 @pytest.mark.parametrize("command", [("stop", "--drain"), ("reload",), ("scale", 1)])
 def test_workers_that_leave_give_the_list_back(short, pool, command):
     short.start(workers=3)
-    tasks = short.submit(["nap"] * 1500)
-    until(short.reserved)
+    short.submit(["nap"] * 1500)
+    until_reserved(short)
+    tasks = [task for (task,) in short.sql("SELECT id FROM tasks ORDER BY id")]
     pool.run(*command)
     if command[0] == "stop":
         assert short.sql("SELECT count(*) FROM tasks WHERE unmet <> 0 OR state = 'running'") == [(0,)]

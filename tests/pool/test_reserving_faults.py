@@ -13,16 +13,18 @@ from short_tasks import ShortTasks
 
 from ptaskd.ipc import scoreboard
 
-TASKS = 1000
-
 
 @pytest.fixture
 def short(pool):
     """Two workers are busy with short tasks."""
     made = ShortTasks(pool)
     made.start(workers=2)
-    made.submit(["nap"] * TASKS)
+    made.submit(["nap"] * 1000)
     return made
+
+
+def all_tasks(short):
+    return [task for (task,) in short.sql("SELECT id FROM tasks ORDER BY id")]
 
 
 def kill_everything(short):
@@ -55,7 +57,7 @@ def repeated(short):
     """Wait until all tasks have succeeded, and return those that started twice."""
     short.finish()
     starts = Counter(short.started())
-    assert sorted(starts) == list(range(1, TASKS + 1))
+    assert sorted(starts) == all_tasks(short)
     assert short.sql("SELECT DISTINCT state, unmet FROM tasks") == [("succeeded", 0)]
     assert max(starts.values()) <= 2
     return {task for task, count in starts.items() if count == 2}
@@ -77,7 +79,7 @@ def test_a_killed_supervisor_costs_no_attempt_and_no_entry_is_taken_without_it(s
         kill(supervisor_of(pool))
     until(lambda: not workers_of(pool))
     assert not moment.untaken & set(short.started())
-    assert short.charged().keys() == set(range(1, TASKS + 1)) - set(short.started())
+    assert short.charged().keys() == set(all_tasks(short)) - set(short.started())
     assert not short.reserved()
     pool.start()
     assert_only_these_crashed(short, set())
@@ -171,11 +173,12 @@ def test_cancel_holds_tasks_back_while_the_scoreboard_is_deleted(short, pool):
 @pytest.mark.parametrize("fault", [reboot, delete_scoreboard])
 def test_a_dependency_that_is_added_to_a_reserved_task_of_a_dead_pool_holds(short, pool, fault):
     child = max(kill_everything(short).untaken)
+    [parent] = short.submit(["quick"])  # the last of the others may be in the list, and so be the child
     fault(short)
-    pool.client.edit(child, after=TASKS)
+    pool.client.edit(child, after=parent)
     pool.start()
     short.finish()
-    assert short.started().index(child) > short.started().index(TASKS)
+    assert short.started().index(child) > short.started().index(parent)
 
 
 def test_a_task_that_must_not_repeat_fails_after_a_kill_even_if_the_journal_is_lost(pool, gate):

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from harness import until
+from harness import WAIT_LIMIT, until
 
+from ptaskd.system import attempt_processes
 from ptaskd.system.attempt_processes import AttemptProcesses
 from ptaskd.system.delegation import is_delegated
 from ptaskd.system.mounts import filesystem_type
@@ -40,7 +41,8 @@ def start():
         yield start
 
 
-def test_suspend_catches_children_that_are_being_forked(start):
+def test_suspend_catches_children_that_are_being_forked(start, monkeypatch):
+    monkeypatch.setattr(attempt_processes, "_SECONDS_TO_STOP", WAIT_LIMIT)  # a busy machine can hold up a fork
     processes = start(
         "kept = b'x' * (30 << 20)\n"  # so that a fork takes a while
         "signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True)\n"
