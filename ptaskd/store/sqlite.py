@@ -2,10 +2,9 @@
 
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from math import inf
 from weakref import WeakSet
 
@@ -16,6 +15,7 @@ from ptaskd.store.database import Database
 from ptaskd.store.transaction import Access, Row, Transaction
 from ptaskd.system.files import open_private, remove, sync_file
 from ptaskd.system.flock import Flock
+from ptaskd.system.fork_guard import ForkGuard
 
 _PAGE = 2048
 _NEW_FILE = f"PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = MEMORY"
@@ -33,26 +33,17 @@ _PAGES_PER_SHRINK = 500
 _LONGEST_PATH = 500
 """SQLite takes 512 bytes, less room for "-journal", and a new store begins with ".new" on its name."""
 
-# A connection must not cross a fork: the child would believe that it holds its parent's file locks.
-# So a fork waits for transactions in other threads, and every connection is closed first.
-_FORK_LOCK = threading.RLock()
-_IN_TRANSACTION: AbstractContextManager[object] = _FORK_LOCK
 _CONNECTED: WeakSet["SQLite"] = WeakSet()
 
 
-def _before_fork() -> None:
-    _FORK_LOCK.acquire()
+def _close_all() -> None:
     for database in list(_CONNECTED):
         database.close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_FORK_LOCK.release, after_in_child=_FORK_LOCK.release)
-
-
-def allow_concurrent_transactions() -> None:
-    """For a process that never forks. Otherwise a thread that waits to write holds up the reads of all others."""
-    global _IN_TRANSACTION
-    _IN_TRANSACTION = nullcontext()
+# A connection must not cross a fork: the child would believe that it holds its parent's file locks.
+# So a fork waits for transactions in other threads, and every connection is closed first.
+_FORKS = ForkGuard(before_fork=_close_all)
 
 
 class SQLite(Database):
@@ -70,7 +61,7 @@ class SQLite(Database):
 
     def _begin(self, access: Access) -> Transaction:
         with ExitStack() as locks:
-            locks.enter_context(_IN_TRANSACTION)
+            locks.enter_context(_FORKS.held_off())
             if self._connection is not None and self._log_identity() != self._log_at_open:
                 self._leave_deleted_log()
             if self._connection is None:
@@ -92,7 +83,7 @@ class SQLite(Database):
             raise self._explain(error) from None
 
     def sync(self, idle: bool = False) -> None:
-        with _IN_TRANSACTION:
+        with _FORKS.held_off():
             self.sync_log()
             [(_, pages, _)] = self.execute("PRAGMA wal_checkpoint(PASSIVE)")
             if pages < _LONG_LOG and not idle:
@@ -105,7 +96,7 @@ class SQLite(Database):
                     self.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
 
     def shrink(self) -> bool:
-        with _IN_TRANSACTION, self._lock:
+        with _FORKS.held_off(), self._lock:
             try:
                 (self._connection or self._connect()).executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})")
             except sqlite3.Error as error:
@@ -129,7 +120,7 @@ class SQLite(Database):
             raise self._damaged(verdict.splitlines()[-1])
 
     def close(self) -> None:
-        with _IN_TRANSACTION:
+        with _FORKS.held_off():
             if self._connection is not None:
                 self._connection.close()
                 self._connection = None

@@ -13,7 +13,6 @@ import uvicorn
 
 from ptaskd.config.paths import Paths
 from ptaskd.errors import PtaskdError, UsageError
-from ptaskd.store.sqlite import allow_concurrent_transactions
 from ptaskd.web.app import create_app
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]/]*)):)?(?P<port>[0-9]{1,5})")
@@ -48,7 +47,6 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def serve_forever(self) -> None:
-        allow_concurrent_transactions()
         self.run([self._socket])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -90,6 +90,7 @@ def test_one_client_serves_threads_and_forks_at_once(pool):
     def submit(_):
         return [client.submit("true").id for _ in range(10)]
 
+    submit(None)  # Python leaves a module locked in the child if another thread imports it during a fork
     with ThreadPoolExecutor(4) as threads:
         batches = threads.map(submit, range(4))
         for _ in range(3):
@@ -100,4 +101,4 @@ def test_one_client_serves_threads_and_forks_at_once(pool):
                     os._exit(1)
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 10
     assert len({task for ids in batches for task in ids}) == 40
-    assert [(task.id, task.state) for task in pool.finish()] == [(n, "succeeded") for n in range(1, 71)]
+    assert [(task.id, task.state) for task in pool.finish()] == [(n, "succeeded") for n in range(1, 81)]
