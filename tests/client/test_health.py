@@ -8,14 +8,16 @@ import sqlite3
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import psycopg
 import pytest
 from harness import WAIT_LIMIT, kill, until
-from pool_processes import freeze, holder, supervisor_of, until_asleep, until_idle, workers_of
+from pool_processes import descriptors_of, freeze, holder, supervisor_of, until_asleep, until_idle, workers_of
 
 from ptaskd.config.paths import REPAIR_TIMEOUT, Paths
+from ptaskd.ipc.wakeup import WakeupPipe
 from ptaskd.model.health import Activity, Facts, Startable, StoreFacts, WorkerFacts
 from ptaskd.report import health
 from ptaskd.store.postgres.session import lock_key
@@ -216,6 +218,26 @@ def test_another_program_in_a_write_transaction(pool):
     with program(pool, "(db := sqlite3.connect('.ptaskd/tasks.db')).execute('BEGIN IMMEDIATE')") as pid:
         message = until_fails(pool, "store")
         assert f"process {pid} " in message and "tasks.db and does nothing" in message
+    until_well(pool)
+
+
+def test_it_answers_while_another_thread_waits_for_the_store(pool):
+    pool.start(workers=1)
+    with ThreadPoolExecutor() as threads, open(lock_path := pool / ".ptaskd/store.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        submitted = threads.submit(pool.client.submit, "true")
+        until(lambda: [*descriptors_of(os.getpid()).values()].count(lock_path) > 1, "the submit to wait")
+        pool.client.health()
+        assert not submitted.done()
+    assert submitted.result().id == 1
+
+
+def test_the_cause_that_lasts_replaces_one_that_has_passed(pool):
+    pool.start(workers=1)
+    with closing(WakeupPipe(Paths(pool.directory).supervisor_wakeup)) as wakeup:
+        wakeup.wake("a passing cause")
+        until(lambda: wakeup.wake("a lasting cause") or "lasting" in problems(pool).get("supervisor", ""))
+    assert [pool.log().count(f"a {kind} cause") for kind in ("passing", "lasting")] == [1, 1]
     until_well(pool)
 
 

@@ -12,15 +12,19 @@ class RepeatedErrors:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._reported_at = 0.0
+        self._reported_at = self._current_reported_at = 0.0
         self.current: str | None = None
-        """The first message of the error that is going on, if there is one."""
+        """The message of the error that is going on. Another takes its place only once it is no longer reported."""
 
     def report(self, message: str) -> None:
         self._reported_at = time.monotonic()
         if self.current is None:
-            self.current = message
             self._log.write(f"{message}; the pool keeps what it has accepted, and keeps trying", ERROR)
+        elif message != self.current:
+            if self._reported_at < self._current_reported_at + _OVER_AFTER:
+                return
+            self._log.write(f"the trouble goes on, with another cause: {message}", ERROR)
+        self.current, self._current_reported_at = message, self._reported_at
 
     def expire(self) -> float | None:
         """Forget an error that is over. Returns the seconds until the current one may be over."""
