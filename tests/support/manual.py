@@ -25,7 +25,8 @@ _COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*\n)((?:(?!\$ ).*\n)*)", re.MULTILINE)
 _COMMAND_ON_HOST = re.compile(r"^(\w+)\$ (.*\n)((?:(?!\w+\$ ).*\n)*)", re.MULTILINE)
 _ONLY_LOOKS = re.compile(r"(ptaskd|q) (-C \S+ )?(list|ls|status|show|logs|results|health|schedules)\b")
 _MEASURED = re.compile(
-    r"[\d.]+ ?(ms|s|[KMG]iB)\b|\d+\.\d{3}\b|\d{4}-\d\d-\d\d[ T]?|\d\d:\d\d(:\d\d)?|\d{4,}|(?<=worker )\d"
+    r"[\d.]+ ?(ms|s|[KMG]iB)\b|\d+\.\d{3}\b|\d{4}-\d\d-\d\d[ T]?|\d\d:\d\d(:\d\d)?|\d{4,}"
+    r"|(?<=worker )\d|(?<=PID )\d+"
 )
 
 

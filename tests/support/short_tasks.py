@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from harness import WAIT_LIMIT, until
@@ -97,7 +98,7 @@ class ShortTasks:
         """During the block, no transaction can begin, and each worker is held in a task. No part of Moment is empty."""
         with closing(Flock(self.paths.store_lock)) as lock, closing(Scoreboard(self.paths)) as scoreboard:
             while True:
-                until(self.reserved, "tasks to be reserved")
+                self._until_busy(self.reserved, "tasks to be reserved")
                 with lock:
                     (self.pool / "held").write_text("")
                     (self.pool / "hold").touch()
@@ -110,7 +111,23 @@ class ShortTasks:
                             return
                     finally:
                         (self.pool / "hold").unlink()
-                until(lambda started=started: len(self.started()) > len(started) + 10, "the pool to go on")
+                self._until_busy(partial(self._has_gone_on, len(started)), "the pool to go on")
+
+    def _until_busy(self, condition, what):
+        """A test that is slow to catch the pool may outlast its tasks, so this adds more."""
+
+        def holds():
+            if not self.sql("SELECT 1 FROM tasks WHERE state = 'queued' LIMIT 1"):
+                self.submit(["nap"] * 1000)
+            return condition()
+
+        until(holds, what)
+
+    def _has_gone_on(self, started):
+        """A task that has slept through the end of one hold would not tell of the next."""
+        held = ", ".join(map(str, self._ids_in("held")))
+        is_held = self.sql(f"SELECT 1 FROM tasks WHERE id IN ({held}) AND state IN ('queued', 'running')")
+        return len(self.started()) > started + 10 and not is_held
 
     def _ids_in(self, name):
         path = self.pool / name
