@@ -15,6 +15,24 @@ from ptaskd.ipc import pruned_files
 from ptaskd.store import Store
 
 _TASKS_PER_TRANSACTION = 250
+_SECONDS_PER_STEP = 0.2
+_FEWEST_PER_STEP = 16
+
+
+class Expiry:
+    """The supervisor's deletions. It has other duties, and tasks with files go far more slowly than those without."""
+
+    def __init__(self, paths: Paths, store: Store) -> None:
+        self._paths = paths
+        self._store = store
+        self.most_per_step = _FEWEST_PER_STEP
+        """How many tasks can go in a moment, judging by the last deletion."""
+
+    def discard(self, ids: Sequence[int]) -> list[int]:
+        began = time.monotonic()
+        if gone := discard(self._paths, self._store, sorted(ids), expired=True):
+            self.most_per_step = max(_FEWEST_PER_STEP, int(_SECONDS_PER_STEP * len(gone) / (time.monotonic() - began)))
+        return gone
 
 
 def discard(paths: Paths, store: Store, ids: Sequence[int], expired: bool = False) -> list[int]:

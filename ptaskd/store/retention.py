@@ -24,8 +24,8 @@ _LEAST_KEEP_OF_CALL = 10.0
 _PRUNABLE = f"""{ENDING} > 0 AND (has_dependents = 0 OR (
     SELECT 1 FROM edges WHERE parent = tasks.id AND (SELECT ending FROM tasks AS task WHERE task.id = child) = 0
     LIMIT 1) IS NULL)"""
-TASKS_PER_LOOK = 250
-"""The most that `Pruning.expired` returns at once."""
+TASKS_PER_LOOK = 1000
+"""The most that `Pruning.expired` returns at once. It is more than a pool can end during one step of its supervisor."""
 _OLDEST = f"""SELECT ending, id, finished_at, substr(options, 1, {len(START_OF_CALL)}) FROM tasks
               WHERE state = '{{}}' AND {_PRUNABLE} ORDER BY ending, id LIMIT {TASKS_PER_LOOK}"""
 _EXPIRED_FAILURE = "ending of expired failure"

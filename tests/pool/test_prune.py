@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from harness import until
+from stores import draft, only
 
 from ptaskd.config.paths import Paths
 from ptaskd.config.settings import Launch
@@ -150,6 +151,16 @@ def test_keep_prunes_only_successes_that_no_open_task_needs(pool):
     until(lambda: ids(pool) == [1, 2, 4] and not size(pool, "output/**/*"))
     pool.client.cancel(child)
     until(lambda: ids(pool) == [2, 4])
+
+
+def test_keep_works_off_a_backlog_in_lots_that_grow(store, monkeypatch):
+    """With one small lot for each step of the supervisor, a pool of quick tasks would outrun its pruning."""
+    monkeypatch.setattr(retention, "_SECONDS_PER_STEP", 3600)
+    store.changes.cancel(only(*store.enqueue.submit([draft()] * 2100, durable=False)))
+    expiry, lots = retention.Expiry(store._paths, store), []
+    while due := store.pruning.expired(keep=None, keep_failed=0)[0]:
+        lots.append(len(expiry.discard(due[: expiry.most_per_step])))
+    assert lots == [16, 1000, 1000, 84]
 
 
 def test_keep_wakes_an_idle_pool_and_gives_the_space_back(pool):

@@ -6,6 +6,7 @@ import pytest
 from stores import FAILURE, STOPPED, SUCCESS, add, advance, claim_next, draft, only, run_next, show
 
 from ptaskd.model.task import ENDED, Selection, State
+from ptaskd.store.retention import TASKS_PER_LOOK
 
 ROOT, BLOCKED, RUNNING, FAILED, DOOMED, DONE, DUE = range(1, 8)
 SETTINGS = {"queues": {"paused": {}}, "resources": {"gpu": {"amount": 9}}, "on_finish": "true"}
@@ -141,7 +142,7 @@ def test_frequent_operations_do_not_scan(new_store, sampled, request):
     seed(store)
     sample("when tiny")
     costs(store)
-    grow(store, SMALL, ENDED)
+    grow(store, TASKS_PER_LOOK + 10, ENDED)
     sample("with only history")
     grow(store, SMALL, waiting)
     sample("when full")

@@ -30,8 +30,6 @@ _LARGEST_MARGIN = 1 << 30
 _INTERVAL_NEAR_LIMIT = 0.1
 _INTERVAL = 1.0
 _LONGEST_STEP = 0.02
-_SECONDS_PER_DELETION = 0.2
-_FEWEST_PER_DELETION = 16
 _REST_PER_SECOND_MEASURED = 5
 _DIRECTORIES_PER_SWEEP = 4
 _SECONDS_BETWEEN_WARNINGS = 60.0
@@ -55,7 +53,7 @@ class DiskLimit:
         self._began_at = 0.0
         self._least_used = inf
         """The lowest size since pruning last had nothing to do."""
-        self._most_per_deletion = _FEWEST_PER_DELETION
+        self._expiry = retention.Expiry(pool.paths, store)
         self._is_gate_closed = True  # a supervisor that was killed may have left it so
         self._warn_at: dict[str, float] = {}
         self._logged_reason: str | None = None
@@ -113,7 +111,7 @@ class DiskLimit:
             if oldest:
                 self._least_used = min(self._least_used, used)
                 self._set_gate(closed=used > self._least_used + self._margin // 4)
-                if self._prune(oldest[: self._most_per_deletion], excess) == len(oldest) < TASKS_PER_LOOK:
+                if self._prune(oldest[: self._expiry.most_per_step], excess) == len(oldest) < TASKS_PER_LOOK:
                     self._set_gate(closed=False)
                 return self._store.pruning.rest
         self._least_used = max(used, self._limit - self._margin)
@@ -129,7 +127,7 @@ class DiskLimit:
 
     def _prune(self, oldest: list[int], excess: int) -> int:
         """Delete as many of `oldest` as should free `excess` bytes. Returns how many those were."""
-        paths, store = self._pool.paths, self._store
+        store = self._store
         if store.is_shared and self._sweep(min(oldest)):
             return 0
         in_store, in_files, chosen = store.disk_usage.of_tasks(oldest), self._output.of_tasks(oldest), []
@@ -137,10 +135,7 @@ class DiskLimit:
             chosen.append(task)
             if (excess := excess - in_store.get(task, 0) - in_files[task]) <= 0:
                 break
-        began = time.monotonic()
-        retention.discard(paths, store, sorted(chosen), expired=True)
-        per_second = len(chosen) / (time.monotonic() - began)
-        self._most_per_deletion = max(_FEWEST_PER_DELETION, int(per_second * _SECONDS_PER_DELETION))
+        self._expiry.discard(chosen)
         store.payloads.free(store.payloads.copies())
         return len(chosen)
 

@@ -34,6 +34,7 @@ class Maintenance:
         self._sync_at: float | None = self._active_at
         self._prune_at = self._sweep_at = self._renew_at = 0.0
         self._unswept: list[str] = []
+        self._expiry = retention.Expiry(pool.paths, store)
         self._may_shrink = False
         self._in_contact_since: float | None = None
         self._disk_limit = DiskLimit(pool, store, pool.settings.max_disk) if pool.settings.max_disk else None
@@ -65,7 +66,9 @@ class Maintenance:
         if (now := time.monotonic()) < self._prune_at:
             return self._prune_at - now
         due, wait = self._store.pruning.expired(keep, keep_failed)
-        gone = retention.discard(self._pool.paths, self._store, sorted(due), expired=True)
+        if len(due) > self._expiry.most_per_step:
+            due, wait = due[: self._expiry.most_per_step], 0
+        gone = self._expiry.discard(due)
         self._may_shrink |= bool(gone)
         self._sweep(now, _PRUNE_INTERVAL)
         if wait != 0 and self._may_shrink and self._sync_at is None:  # a busy pool would fill the space again
