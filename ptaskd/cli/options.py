@@ -37,7 +37,7 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
 
 
 def complete(what: str) -> Callable[[click.Context, click.Parameter, str], list[Any]]:
-    """A callback that completes "ids", "queues", "states" or "reasons" in the shell."""
+    """A callback that completes "ids", "names", "queues", "states" or "reasons" in the shell."""
 
     def candidates(context: click.Context, _parameter: click.Parameter, incomplete: str) -> list[Any]:
         from ptaskd.cli.commands import completion
@@ -58,7 +58,7 @@ def task_options(*names: str, without: Iterable[str] = ()) -> Callable[[Function
 
 def _flag(name: str) -> Callable[[Any], Any]:
     option = OPTIONS[name]
-    what = {"queue": "queues", "after": "ids", "after_any": "ids"}.get(name)
+    what = {"name": "names", "queue": "queues", "after": "ids", "after_any": "ids"}.get(name)
     return _TASK.option(
         f"--{option.flag or name.replace('_', '-')}",
         name,
@@ -127,7 +127,10 @@ selection_options = stack(
         "--queue", metavar="QUEUE", shell_complete=complete("queues"), help="Select only the tasks of this queue."
     ),
     _SELECTION.option(
-        "--name", metavar="PATTERN", help="Select only the tasks whose name matches this pattern, such as 'test-*'."
+        "--name",
+        metavar="PATTERN",
+        shell_complete=complete("names"),
+        help="Select only the tasks whose name matches this pattern, such as 'test-*'.",
     ),
     _SELECTION.option("--all", is_flag=True, help="Select every task."),
 )

@@ -92,7 +92,13 @@ _OTHER_OPTIONS: Mapping[str, Mapping[str, str]] = {
 """Our spelling of other programs' options, by command. Those under "" hold for all, and an empty one is not needed."""
 _FOR_TASKS = {"start": "unsuspend", "stop": "cancel", "restart": "retry", "status": "show"}
 _FOR_QUEUES = {"start": "resume", "stop": "pause", "restart": "retry --state failed --queue", "status": "list --queue"}
-_WITHOUT_ARGUMENTS = {"": "list", "prune": "prune --all", "scale": "status", "completion": "completion bash"}
+_WITHOUT_ARGUMENTS = {
+    "": "list",
+    "prune": "prune --all",
+    "scale": "status",
+    "completion": "completion bash",
+    "backup": "backup pool.tar.gz",
+}
 _IDS = re.compile(r"[0-9]+(-[0-9]+)?|last")
 
 
@@ -177,6 +183,10 @@ def _with_right_command(name: str, arguments: list[str]) -> list[str]:
     """`start`, `stop`, `restart` and `status` are about the pool here, and about tasks or groups in pueue."""
     if name == "cancel":
         return _with_signal(arguments)
+    if name == "show" and _selects_several(arguments):
+        return ["list", *arguments]
+    if name == "web" and arguments and re.fullmatch(r"(\S+:)?[0-9]+", arguments[0]):
+        return ["web", "--listen", *arguments]
     if name not in _FOR_TASKS or not arguments:
         return [name, *arguments]
     first = arguments[0]
@@ -189,6 +199,11 @@ def _with_right_command(name: str, arguments: list[str]) -> list[str]:
     if name == "status" and first in [*_options("list"), "-a"] and first != "--json":
         return ["list", *arguments]
     return [name, *arguments] if first.startswith("-") else [*_FOR_QUEUES[name].split(), *arguments]
+
+
+def _selects_several(arguments: list[str]) -> bool:
+    filters = _options("list").keys() - _options("show").keys()
+    return sum(not word.startswith("-") for word in arguments) > 1 or not filters.isdisjoint(arguments)
 
 
 def _with_signal(arguments: list[str]) -> list[str]:

@@ -56,6 +56,7 @@ def test_names_and_last_are_offered(pool):
     assert offered(pool, "ptaskd cancel la") == ["last", "lab"]
     assert offered(pool, "ptaskd ls ") == ["1", "2", "3", "lab"]
     assert offered(pool, "ptaskd submit --after lab") == ["lab"]
+    assert offered(pool, "ptaskd cancel --name ") == offered(pool, "ptaskd submit --name l") == ["lab"]
 
 
 @pytest.mark.parametrize("shell", SETUP)

@@ -12,7 +12,7 @@ from click.shell_completion import CompletionItem, get_completion_class
 from ptaskd.cli.help import Command
 from ptaskd.cli.pool import pool_paths
 from ptaskd.errors import PtaskdError
-from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Reason, State
+from ptaskd.model.task import ENDED, OPEN, UNSUCCESSFUL, Reason, State, Task
 from ptaskd.report import text
 
 if TYPE_CHECKING:
@@ -82,19 +82,28 @@ def candidates(what: str, context: click.Context, incomplete: str) -> list[Compl
         with Session(paths, strict=False) as session:
             if what == "queues":
                 found = dict.fromkeys(session.queue_names())
+            elif what == "names":
+                found = _names(_fitting_tasks(session.store, context))
             elif what == "ids":
-                found = _tasks(session.store, _STATES_FOR.get(context.command.name or "", tuple(State)))
+                tasks = _fitting_tasks(session.store, context)
+                found = _ids(tasks) | _names(tasks)
                 if incomplete:  # with nothing typed, `last` would keep a single fitting task from completing
                     found = {"last": "your latest submit", **found}
     return [CompletionItem(value, help=meaning) for value, meaning in found.items() if value.startswith(incomplete)]
 
 
-def _tasks(store: "Store", states: Collection[State]) -> dict[str, str]:
-    """Ids and names. Each state has its own latest tasks, so that many successes do not hide a failure."""
+def _fitting_tasks(store: "Store", context: click.Context) -> list[Task]:
+    """Each state has its own latest tasks, so that many successes do not hide a failure."""
+    states = _STATES_FOR.get(context.command.name or "", tuple(State))
     tasks = store.queries.running()
     for state in ENDED:
         tasks += store.queries.next_and_latest(_MOST_IDS, _MOST_IDS, [state])
-    fitting = sorted((task for task in tasks if task.state in states), key=lambda task: task.id)
-    ids = {str(task.id): f"{task.state} {text.clip(text.label_of(task), 40)}" for task in fitting}
-    names = {task.name: f"task {task.id}" for task in fitting if task.name and _PLAIN_NAME.fullmatch(task.name)}
-    return ids | names
+    return sorted((task for task in tasks if task.state in states), key=lambda task: task.id)
+
+
+def _ids(tasks: list[Task]) -> dict[str, str]:
+    return {str(task.id): f"{task.state} {text.clip(text.label_of(task), 40)}" for task in tasks}
+
+
+def _names(tasks: list[Task]) -> dict[str, str]:
+    return {task.name: f"task {task.id}" for task in tasks if task.name and _PLAIN_NAME.fullmatch(task.name)}
