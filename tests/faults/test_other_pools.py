@@ -9,9 +9,9 @@ from contextlib import closing
 import psutil
 import pytest
 from harness import is_alive, kill, until
+from pool_processes import holding
 
 from ptaskd.config.paths import Paths
-from ptaskd.system.flock import Flock
 
 
 def copy_directory(source, target):
@@ -22,7 +22,7 @@ def copy_directory(source, target):
         return [name for name, path in paths.items() if not (os.path.isfile(path) or os.path.isdir(path))]
 
     paths = Paths(source.directory)
-    with closing(Flock(paths.store_lock)) as store, closing(Flock(paths.queue_lock)) as queue, store, queue:
+    with holding(paths.store_lock, paths.queue_lock):
         shutil.copytree(source.directory, target.directory, ignore=special, dirs_exist_ok=True)
 
 

@@ -6,19 +6,18 @@ import select
 import signal
 import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import psycopg
 import pytest
 from harness import WAIT_LIMIT, is_alive, kill, until
-from pool_processes import freeze, supervisor_of, until_asleep, workers_of
+from pool_processes import freeze, holding, supervisor_of, until_asleep, workers_of
 from stores import STOPPED
 
 from ptaskd.config.paths import Paths
 from ptaskd.ipc import journal
 from ptaskd.ipc.scoreboard import Scoreboard
-from ptaskd.system.flock import Flock
 
 LEASE = 6
 MANY = 6000
@@ -64,7 +63,7 @@ def freeze_when(pool, pids, condition):
     """Freeze `pids` at a moment when none is changing the scoreboard and `condition` holds. Returns its value."""
 
     def try_once():
-        with closing(Flock(Paths(pool.directory).scoreboard_lock)) as lock, lock:
+        with holding(Paths(pool.directory).scoreboard_lock):
             freeze(*pids)
         return condition() or thaw(*pids)
 

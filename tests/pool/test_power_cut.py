@@ -1,13 +1,11 @@
 """A power cut keeps what was synced. So syncs must come in the right order, and either file may lag the other."""
 
 import os
-from contextlib import closing
 
 from harness import kill, until
-from pool_processes import freeze, supervisor_of, workers_of
+from pool_processes import freeze, holding, supervisor_of, workers_of
 
 from ptaskd.config.paths import Paths
-from ptaskd.system.flock import Flock
 
 TRACER = """
 import os
@@ -53,7 +51,7 @@ def test_spool_that_lags_the_store_swallows_no_later_line(pool):
     spool = pool / ".ptaskd/spool/default.a"
     empty = spool.stat().st_size
     paths = Paths(pool.directory)
-    with closing(Flock(paths.store_lock)) as store, closing(Flock(paths.queue_lock)) as queue, store, queue:
+    with holding(paths.store_lock, paths.queue_lock):
         freeze(supervisor_of(pool))  # a timer may wake it at any moment, and it must not keep a lock
     pool.write("true, and longer than the next line")
     pool.reach(1, "failed")

@@ -18,17 +18,6 @@ def until_none_runs(short):
     until(lambda: not short.reserved() and not short.sql("SELECT 1 FROM tasks WHERE state = 'running'"))
 
 
-def until_reserved(short):
-    """The reserved tasks. A test that is slow to catch some may outlast its tasks, so this adds more."""
-
-    def reserved():
-        if not short.sql("SELECT 1 FROM tasks WHERE state = 'queued' LIMIT 1"):
-            short.submit(["nap"] * 1000)
-        return short.reserved()
-
-    return until(reserved)
-
-
 def test_short_tasks_are_reserved_and_each_runs_once(short):
     short.start(workers=3)
     tasks = short.submit(["quick"] * 2000)
@@ -42,7 +31,7 @@ def test_short_tasks_are_reserved_and_each_runs_once(short):
 def test_nothing_starts_once_pause_has_returned(short, pool):
     short.start(workers=2)
     for _ in range(5):
-        until_reserved(short)
+        short.until_reserved()
         pool.client.pause()
         so_far = len(short.started())
         assert not short.reserved()
@@ -55,7 +44,7 @@ def test_a_cancelled_task_does_not_start_though_it_was_reserved(short, pool):
     short.start(workers=2)
     spared = set()
     while len(spared) < 50:
-        until_reserved(short)
+        short.until_reserved()
         pool.client.cancel(state="queued")  # those that were reserved a moment ago may all have started by now
         unstarted = short.sql("SELECT id FROM tasks WHERE state = 'cancelled' AND attempts = 0")
         spared = short.ever_reserved().intersection(task for (task,) in unstarted)
@@ -68,7 +57,7 @@ def test_an_edit_reaches_a_task_that_was_reserved(short, pool):
     short.start(workers=1)
     edited = []
     while not edited:
-        edited = pool.client.edit(*until_reserved(short), where={"state": "queued"}, command="fail")
+        edited = pool.client.edit(*short.until_reserved(), where={"state": "queued"}, command="fail")
     assert {task.state for task in pool.client.wait(*edited)} == {"failed"}
 
 
@@ -79,7 +68,7 @@ def test_a_task_of_higher_priority_is_next_once_submit_has_returned(short, pool)
         freeze(supervisor := supervisor_of(pool))  # or else it would close the list too, a moment later
     try:
         for _ in range(5):
-            until_reserved(short)
+            short.until_reserved()
             urgent = pool.client.submit("quick", priority=1).id
             so_far = len(short.started())
             pool.reach(urgent, "succeeded")
@@ -93,7 +82,7 @@ def test_a_task_in_a_resumed_queue_goes_ahead_of_the_list(short, pool):
     pool.client.pause("other")
     urgent = pool.client.submit("quick", priority=1, queue="other").id
     short.submit(["nap"] * 3000)
-    until_reserved(short)
+    short.until_reserved()
     pool.client.resume("other")
     so_far = len(short.started())
     pool.reach(urgent, "succeeded")
@@ -103,8 +92,8 @@ def test_a_task_in_a_resumed_queue_goes_ahead_of_the_list(short, pool):
 def test_a_line_of_higher_priority_goes_ahead_of_the_list(short, pool):
     short.start(workers=1, settings=f"[queues.urgent]\n{CALL}priority = 1")
     short.submit(["nap"] * 3000)
-    until_reserved(short)
-    urgent = short.sql("SELECT max(id) FROM tasks")[0][0] + 1
+    short.until_reserved()
+    urgent = short.ids()[-1] + 1
     pool.write("quick", fifo="urgent.fifo")
     until(lambda: short.sql(f"SELECT 1 FROM tasks WHERE id = {urgent}"))
     so_far = len(short.started())
@@ -144,8 +133,8 @@ def test_a_task_that_must_not_repeat_is_never_reserved(short):
 def test_workers_that_leave_give_the_list_back(short, pool, command):
     short.start(workers=3)
     short.submit(["nap"] * 1500)
-    until_reserved(short)
-    tasks = [task for (task,) in short.sql("SELECT id FROM tasks ORDER BY id")]
+    short.until_reserved()
+    tasks = short.ids()
     pool.run(*command)
     if command[0] == "stop":
         assert short.sql("SELECT count(*) FROM tasks WHERE unmet <> 0 OR state = 'running'") == [(0,)]

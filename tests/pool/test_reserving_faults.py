@@ -23,10 +23,6 @@ def short(pool):
     return made
 
 
-def all_tasks(short):
-    return [task for (task,) in short.sql("SELECT id FROM tasks ORDER BY id")]
-
-
 def kill_everything(short):
     with short.caught() as moment:
         kill(*(process.pid for process in short.pool.processes()))
@@ -57,7 +53,7 @@ def repeated(short):
     """Wait until all tasks have succeeded, and return those that started twice."""
     short.finish()
     starts = Counter(short.started())
-    assert sorted(starts) == all_tasks(short)
+    assert sorted(starts) == short.ids()
     assert short.sql("SELECT DISTINCT state, unmet FROM tasks") == [("succeeded", 0)]
     assert max(starts.values()) <= 2
     return {task for task, count in starts.items() if count == 2}
@@ -79,7 +75,7 @@ def test_a_killed_supervisor_costs_no_attempt_and_no_entry_is_taken_without_it(s
         kill(supervisor_of(pool))
     until(lambda: not workers_of(pool))
     assert not moment.untaken & set(short.started())
-    assert short.charged().keys() == set(all_tasks(short)) - set(short.started())
+    assert short.charged().keys() == set(short.ids()) - set(short.started())
     assert not short.reserved()
     pool.start()
     assert_only_these_crashed(short, set())

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -11,6 +11,7 @@ from harness import until
 
 from ptaskd.config.paths import Paths
 from ptaskd.ipc.slots import Slots
+from ptaskd.system.flock import Flock
 
 
 def slots_of(pool):
@@ -36,6 +37,15 @@ def descriptors_of(pid):
         with suppress(FileNotFoundError):
             targets[link.name] = link.readlink()
     return targets
+
+
+@contextmanager
+def holding(*lock_files):
+    """Hold these locks of a pool, taken in this order, so that none of its processes has one."""
+    with ExitStack() as held:
+        for path in lock_files:
+            held.enter_context(held.enter_context(closing(Flock(path))))
+        yield
 
 
 def freeze(*pids):

@@ -81,6 +81,9 @@ class ShortTasks:
     def ever_reserved(self):
         return {task for (tasks,) in self.sql("SELECT tasks FROM reserved_lists") for task in json.loads(tasks)}
 
+    def ids(self):
+        return [task for (task,) in self.sql("SELECT id FROM tasks ORDER BY id")]
+
     def started(self):
         """The task of each attempt that has begun, in order."""
         return self._ids_in("started")
@@ -98,7 +101,7 @@ class ShortTasks:
         """During the block, no transaction can begin, and each worker is held in a task. No part of Moment is empty."""
         with closing(Flock(self.paths.store_lock)) as lock, closing(Scoreboard(self.paths)) as scoreboard:
             while True:
-                self._until_busy(self.reserved, "tasks to be reserved")
+                self.until_reserved()
                 with lock:
                     (self.pool / "held").write_text("")
                     (self.pool / "hold").touch()
@@ -113,6 +116,10 @@ class ShortTasks:
                         (self.pool / "hold").unlink()
                 self._until_busy(partial(self._has_gone_on, len(started)), "the pool to go on")
 
+    def until_reserved(self):
+        """The reserved tasks, once there are some."""
+        return self._until_busy(self.reserved, "tasks to be reserved")
+
     def _until_busy(self, condition, what):
         """A test that is slow to catch the pool may outlast its tasks, so this adds more."""
 
@@ -121,7 +128,7 @@ class ShortTasks:
                 self.submit(["nap"] * 1000)
             return condition()
 
-        until(holds, what)
+        return until(holds, what)
 
     def _has_gone_on(self, started):
         """A task that has slept through the end of one hold would not tell of the next."""
