@@ -137,7 +137,7 @@ def test_no_task_starts_on_any_host_once_a_change_has_returned(host, reserved, s
 def test_change_waits_for_a_silent_host_whose_old_reservations_never_start(host, reserved, sql, change):
     a, desk = host("a", "[queues.probe]", workers=2, lease=LEASE), host("desk", "[queues.probe]", workers=0)
     fill(desk, reserved, a)
-    with frozen_when(a, processes_of(a), lambda: look_at_scoreboard(a)[1]) as listed:
+    with frozen_when(a, processes_of(a), lambda: is_between_transactions(sql) and look_at_scoreboard(a)[1]) as listed:
         assert listed <= reserved(a)
         assert "waiting for host a to give back" in desk.run(*change).stderr
         assert sql("SELECT seen_at + lease < extract(epoch FROM clock_timestamp()) FROM hosts") == [(True,)]
